@@ -1,0 +1,43 @@
+"""What the HTTP side needs of the worker pools."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
+
+from workers.request import Output, Request
+
+
+class Overloaded(Exception):
+    """The queue is full."""
+
+
+class Unavailable(Exception):
+    """No worker can take requests now."""
+
+
+class Generation(Protocol):
+    """One request's outputs, in order and each once, whichever workers they come from."""
+
+    def __aiter__(self) -> AsyncIterator[Output]:
+        """Ends after the output that has a `finish`."""
+
+    def close(self) -> None:
+        """Cancel the request if it has not ended, and free its place. Always call it; twice is harmless."""
+
+
+class Backend(Protocol):
+    @property
+    def ready(self) -> bool:
+        """Whether requests can be served."""
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that the workers take, prompt and answer together. Raises `Unavailable`."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+        """Start all of the requests, or none: raises `Overloaded` or `Unavailable` at once."""
+
+    async def status(self) -> dict[str, Any]:
+        """The body of `GET /status`."""
+
+    async def metrics(self) -> bytes:
+        """The workers' metrics in Prometheus text format, to follow the router's own."""

@@ -1,0 +1,1 @@
+"""The wire contract. `make protos` writes the stubs."""

@@ -1,0 +1,1 @@
+"""Moves a sequence's pages between workers. Knows neither Ray nor models."""

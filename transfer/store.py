@@ -1,0 +1,89 @@
+"""The bytes of the pages, on a CPU or a GPU, and the fences that order access to them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from transfer import digest
+from transfer.layout import Layout
+
+
+class PageStore:
+    """Each plane as one or more *segments*: uint8 views `[pages, bytes]`, whose rows may lie at any stride.
+
+    A page is its row in every segment, in order. Work for handoffs runs on a CUDA stream of its own.
+    """
+
+    def __init__(self, layout: Layout, segments: Mapping[str, Sequence[torch.Tensor]]) -> None:
+        self.layout = layout
+        self.segments = {plane.name: tuple(segments[plane.name]) for plane in layout.planes}
+        for plane in layout.planes:
+            views = self.segments[plane.name]
+            if any(view.dtype != torch.uint8 or view.dim() != 2 or view.stride(1) != 1 for view in views):
+                raise ValueError(f"the segments of plane {plane.name} must be uint8 [pages, bytes] views")
+            if (width := sum(view.shape[1] for view in views)) != plane.page_bytes:
+                raise ValueError(f"plane {plane.name} has pages of {plane.page_bytes} bytes, not {width}")
+        self.device = self.segments[layout.planes[0].name][0].device
+        self._on_cuda = self.device.type == "cuda"
+        self._compute_stream = torch.cuda.current_stream(self.device) if self._on_cuda else None
+        self._handoff_stream = torch.cuda.Stream(self.device) if self._on_cuda else None
+
+    @classmethod
+    def allocate(cls, layout: Layout, sizes: Mapping[str, int], device: torch.device) -> "PageStore":
+        """Zeroed planes of one segment each, so that a page, with all its layers, moves in one piece."""
+        shapes = {plane.name: (sizes[plane.name], plane.page_bytes) for plane in layout.planes}
+        return cls(layout, {name: [torch.zeros(s, dtype=torch.uint8, device=device)] for name, s in shapes.items()})
+
+    @property
+    def digest_name(self) -> str:
+        return digest.DEVICE_DIGEST if self._on_cuda else digest.HOST_DIGEST
+
+    def fence(self) -> Callable[[], None]:
+        """Mark the work that the engine has queued so far; the result blocks until that work has ended.
+
+        The engine's stream is the one that was current when the store was made. On a CPU nothing is queued.
+        """
+        if self._compute_stream is None:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._compute_stream)
+        return event.synchronize
+
+    def digests(self, plane: str, pages: Sequence[int]) -> npt.NDArray[np.uint64]:
+        """One digest for each page's content. Blocks; fence first."""
+        with self._handoff_work():
+            take = digest.on_device if self._on_cuda else digest.on_host
+            return take(self.segments[plane], pages)
+
+    def gather(self, plane: str, pages: Sequence[int]) -> bytes:
+        """The pages' bytes, one page after another. Blocks."""
+        with self._handoff_work():
+            rows = torch.tensor(pages, device=self.device)
+            parts = [view.index_select(0, rows) for view in self.segments[plane]]
+            return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).cpu().numpy().tobytes()
+
+    def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> None:
+        """The inverse of `gather`. Blocks until the bytes have landed."""
+        views = self.segments[plane]
+        with self._handoff_work():
+            rows = torch.tensor(pages, device=self.device)
+            block = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
+            block = block.view(len(pages), self.layout[plane].page_bytes)
+            for view, part in zip(views, block.split([view.shape[1] for view in views], dim=1), strict=True):
+                view.index_copy_(0, rows, part)
+
+    @contextmanager
+    def _handoff_work(self) -> Iterator[None]:
+        # The engine may have made its tensors in inference mode, outside which they cannot be written.
+        with torch.inference_mode():
+            if self._handoff_stream is None:
+                yield
+                return
+            with torch.cuda.stream(self._handoff_stream):
+                try:
+                    yield
+                finally:
+                    self._handoff_stream.synchronize()

@@ -1,0 +1,41 @@
+"""A worker's settings, as plain data. The orchestrator's config validates them and documents them to users."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from transfer.settings import HandoffSettings
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+IndexDType = Literal["auto", "bfloat16", "fp8"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    """A hub name or a folder."""
+    dtype: DType = "auto"
+    index_dtype: IndexDType = "auto"
+    """How index-K is stored; `auto` follows `dtype`."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    deterministic: bool | None = None
+    """None turns it on where it is cheap."""
+    threads: int = 1
+    max_length: int | None = None
+    """Prompt and answer together; at most the model's own context, which is the default."""
+    cache_tokens: int | None = None
+    """The size of the page pools. None sizes them from the memory at hand."""
+    page_tokens: int = 16
+    chunk_tokens: int = 256
+    """The most tokens in one step."""
+    max_sequences: int = 64
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    role: Literal["prefill", "decode"]
+    engine: EngineConfig
+    handoff: HandoffSettings = field(default_factory=HandoffSettings)
+    min_handoff_tokens: int = 1
+    """A request that lacks fewer tokens than this is computed where it decodes."""
+    hang_seconds: float = 120.0
+    """A step that takes longer marks the worker as hung."""

@@ -1,0 +1,77 @@
+"""The interface between a worker and whichever engine runs in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from transfer.layout import Layout
+from transfer.pages import Committed, Pins, PrefillJob, Reservation
+from transfer.pool import PageCounts
+from workers.request import Output, Request
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int
+    waiting: int
+    pages: PageCounts
+    prompt_tokens: int
+    """Tokens computed since the start, other than those that were fed back straight from sampling."""
+    generated_tokens: int
+    preemptions: int
+    step_seconds: float
+    """For how long the step in progress has run; 0 between steps."""
+
+
+class Engine(ABC):
+    """Runs a model over paged state.
+
+    Every call, and every callback, is made on the worker's event loop, and none blocks it: the model runs
+    on another thread. So pools and handoffs need no locks, and a handoff never waits for a step.
+    """
+
+    layout: Layout
+    identity: Mapping[str, str]
+    """All besides the layout that two engines must share to exchange pages: weights, config, dtypes."""
+    max_length: int
+    """The longest sequence, prompt and answer together, that both the model and the pools allow."""
+    pins: Mapping[str, Pins]
+    """For each plane."""
+
+    @abstractmethod
+    async def run(self, emit: Callable[[list[Output]], None]) -> None:
+        """Step until cancelled, asleep while idle. `emit` gets each step's outputs in one call."""
+
+    @abstractmethod
+    def add(self, request: Request, committed: Committed | None = None) -> None:
+        """Generate. The engine takes over the committed pages; what they lack, it computes."""
+
+    @abstractmethod
+    def prefill(self, job: PrefillJob) -> None:
+        """Compute pages for another worker. No callback is made before this returns."""
+
+    @abstractmethod
+    def cancel(self, id: str) -> None:
+        """End a request or a job, if it is still there, also from within a callback. Nothing more is heard."""
+
+    @abstractmethod
+    def uncached(self, request: Request) -> int:
+        """How many tokens a handoff would spare: all but the request's last, less the prefix hit."""
+
+    @abstractmethod
+    async def reserve(self, request: Request) -> Reservation:
+        """Wait in line for the pages of all but the request's last token, and take them all at once.
+
+        Cancelling the wait takes nothing. The reservation ends in `add` or in `release`.
+        """
+
+    @abstractmethod
+    def quarantine(self, reservation: Reservation) -> None:
+        """Note that the handoff failed, while reads may still write to the empty pages. `release` follows."""
+
+    @abstractmethod
+    def release(self, reservation: Reservation) -> None:
+        """Give back a reservation that was not committed. Nothing in its empty pages may be cached."""
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...

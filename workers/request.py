@@ -1,0 +1,66 @@
+"""What a router asks of a worker, and what it gets back. Token ids only; no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 is off."""
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    """Unsigned, 64 bits. Each draw is keyed by it and by the position, so any worker can resume a request."""
+    logprobs: int | None = None
+    """If set, report each token's logprob under the model's own distribution, and this many of the best."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    max_tokens: int
+    """The most tokens in the answer, `generated` included."""
+    sampling: Sampling = Sampling()
+    stop_tokens: Sequence[int] = ()
+    generated: Sequence[int] = ()
+    """The answer so far, when a request resumes. Penalties and the grammar's state are rebuilt from it."""
+    grammar: str | None = None
+    """An llguidance grammar that the whole answer must follow."""
+    salt: bytes = b""
+    """Requests share cached pages only if their salts are equal."""
+    priority: int = 0
+    """Lower runs sooner."""
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    """The output's token is a stop token, or completes the grammar."""
+    LENGTH = "length"
+    INVALID = "invalid"
+    """No worker could serve the request, such as for a bad grammar. There is no token."""
+    ERROR = "error"
+    """This worker failed; another may succeed. There is no token."""
+
+
+@dataclass(slots=True)
+class Output:
+    """One token of one request, or its failure."""
+
+    request_id: str
+    token: int | None
+    finish: Finish | None = None
+    logprob: float | None = None
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    cached_tokens: int = 0
+    """On a request's first output: prompt tokens that no worker computed anew."""
+    overruled: bool = False
+    """The grammar forbade the model's first choice."""
+    error: str = ""

@@ -1,0 +1,1 @@
+"""The built-in engine: paged, continuously batched inference in plain torch."""
