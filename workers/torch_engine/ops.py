@@ -1,0 +1,103 @@
+"""Building blocks whose result for a row does not depend on the other rows.
+
+On a CPU, torch's own `silu`, `sigmoid` and `softplus` round the last elements of a tensor differently from
+the rest. `exp`, `log1p` and arithmetic do not, so the versions here are made of those.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workers.torch_engine.models.base import ModelOptions
+
+_TILE_ROWS = {"cpu": 16, "cuda": 128}
+
+# (weight shape, has bias, threads, rows) -> whether one product gives the bits that tiles give.
+_agrees_with_tiles: dict[tuple[tuple[int, ...], bool, int, int], bool] = {}
+
+
+class Linear:
+    """`x @ weight.T + bias` in `options.dtype`. On a CPU only oneDNN's packed copy of the weight is kept."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, options: ModelOptions) -> None:
+        self.out_features, self.in_features = weight.shape
+        self._options = options
+        self._packed = _can_pack(options)
+        weight = weight.to(options.device, options.dtype).contiguous()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        self._bias = None if bias is None else bias.to(options.device, options.dtype, copy=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.dim() != 2:
+            return self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        rows = x.shape[0]
+        if not rows:
+            return x.new_empty(0, self.out_features)
+        if self._options.deterministic and not self._is_invariant(rows):
+            return in_tiles(self.product, x)
+        return self.product(x.contiguous())
+
+    def product(self, x: Tensor) -> Tensor:
+        """The bare matrix product, which may round differently for each number of rows."""
+        if self._packed:
+            result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            return result
+        return functional.linear(x, self._weight, self._bias)
+
+    def _is_invariant(self, rows: int) -> bool:
+        # oneDNN usually sums in one order at every size, but does not promise to, so each size is tried
+        # once. A 16-bit result would hide another order from the trial.
+        if not self._packed or self._options.dtype != torch.float32:
+            return False
+        key = ((self.out_features, self.in_features), self._bias is not None, torch.get_num_threads(), rows)
+        if (agrees := _agrees_with_tiles.get(key)) is None:
+            generator = torch.Generator().manual_seed(0)
+            trials = torch.randn(-(-32 // self.out_features), self.in_features, generator=generator)
+            agrees = _agrees_with_tiles[key] = all(
+                bool((self.product(trial.repeat(rows, 1)) == expected).all())
+                for trial, expected in zip(trials, in_tiles(self.product, trials), strict=True)
+            )
+        return agrees
+
+
+def _can_pack(options: ModelOptions) -> bool:
+    if options.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if options.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return options.dtype == torch.float32
+
+
+def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a row-wise function to a fixed number of rows at a time, so that it always picks one kernel."""
+    tile, rows = _TILE_ROWS[x.device.type], x.shape[0]
+    padded = x.new_zeros(-(-rows // tile) * tile, *x.shape[1:])
+    padded[:rows] = x
+    return torch.cat([function(part) for part in padded.split(tile)])[:rows]
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Normalise the last dimension in float32, and scale in `x`'s dtype."""
+    if x.is_cuda:
+        # The fused kernel gives each row a block of its own; `mean` would split rows by their number.
+        normed = functional.rms_norm(x, x.shape[-1:], None, eps)
+    else:
+        wide = x.float()
+        normed = (wide * (wide * wide).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()).to(x.dtype)
+    return normed if weight is None else normed * weight
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
+
+
+def silu(x: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide / wide.neg().exp_().add_(1)).to(x.dtype)
+
+
+def softplus(x: Tensor) -> Tensor:
+    wide = x.float()
+    return wide.abs().neg_().exp_().log1p_().add_(wide.clamp(min=0)).to(x.dtype)
