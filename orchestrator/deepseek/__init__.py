@@ -1,0 +1,1 @@
+"""DeepSeek's prompt formats. These checkpoints ship no chat template."""
