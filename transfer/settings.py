@@ -12,8 +12,12 @@ class HandoffSettings:
     """The address to listen on, at which peers reach this worker."""
     transport: TransportChoice = "auto"
     lease_seconds: float = 30.0
-    """A source ends a lease whose offers have gone unread for this long."""
+    """A source ends a lease whose sink has been silent for this long."""
     silence_seconds: float = 15.0
     """A sink gives up on a source that has been silent, or on a read that has hung, for this long."""
     peer_share: float = 0.5
     """The part of a page pool that the handoffs with one peer may hold. One handoff is always allowed."""
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return min(1.0, self.silence_seconds / 3)

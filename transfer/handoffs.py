@@ -1,0 +1,131 @@
+"""A worker's whole part in handoffs, as source and as sink."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import grpc
+from prometheus_client import CollectorRegistry
+
+from protos.handoff_pb2_grpc import add_HandoffServicer_to_server
+from transfer.handshake import Greeting
+from transfer.messages import Cause
+from transfer.metrics import TransferMetrics
+from transfer.pages import Committed, Reservation
+from transfer.peer import HandoffFailed, Peer, connect
+from transfer.peers import Peers
+from transfer.room import Room
+from transfer.service import HandoffService
+from transfer.settings import HandoffSettings
+from transfer.shard import Shard
+from transfer.shares import Shares
+from transfer.sink import Sink
+from transfer.sink_driver import Consumer, SinkDriver
+from transfer.source_driver import Producer, SourceDriver
+
+DAMAGED_LIMIT = 5
+"""Handoffs in a row that fail their digests before a worker takes the blame."""
+
+
+class PagedEngine(Producer, Consumer, Protocol):
+    identity: Mapping[str, str]
+
+
+class Handoffs:
+    def __init__(
+        self,
+        incarnation: str,
+        engine: PagedEngine,
+        shards: Sequence[Shard],
+        settings: HandoffSettings,
+        registry: CollectorRegistry,
+    ) -> None:
+        infos = [shard.info for shard in shards]
+        ranks = {"digest": infos[0].digest, "shards": str(len(shards))}
+        self.greeting = Greeting(
+            incarnation, {**engine.identity, **engine.layout.fingerprint(), **ranks}, infos
+        )
+        self._engine = engine
+        self._shards = shards
+        self._settings = settings
+        self._metrics = TransferMetrics(registry)
+        self._source = SourceDriver(self.greeting, engine, shards, settings.peer_share)
+        self._peers = Peers(
+            partial(connect, me=self.greeting, layout=engine.layout, shards=shards, settings=settings)
+        )
+        self._sink = SinkDriver(
+            Sink(incarnation, engine.layout), engine, shards, self._peers, settings, self._metrics
+        )
+        self._shares = Shares(engine.pins, settings.peer_share)
+        self._room = Room(self._shares)
+        self._damaged_by: list[str] = []
+
+    def serve(self, server: grpc.aio.Server, working: Callable[[], bool]) -> None:
+        """Act as a source on `server`. `working` tells whether the engine makes progress."""
+        service = HandoffService(
+            self.greeting, self._source, self._engine.layout, self._shards, self._settings, working
+        )
+        add_HandoffServicer_to_server(service, server)
+
+    @property
+    def leases(self) -> int:
+        """How many sinks are pulling from this worker."""
+        return len(self._source.source.leases)
+
+    @property
+    def sickness(self) -> str | None:
+        """Why the worker should be restarted, if it should."""
+        if self._source.damaged_in_a_row >= DAMAGED_LIMIT:
+            return f"sinks found the pages of its last {self._source.damaged_in_a_row} leases damaged"
+        # While all of the damage comes from one source, that source is the suspect.
+        if len(self._damaged_by) >= DAMAGED_LIMIT and len(set(self._damaged_by)) > 1:
+            return f"its last {len(self._damaged_by)} handoffs, from several sources, arrived damaged"
+        if (stuck := self._shares.weight(self._sink.stuck())) > self._settings.peer_share:
+            return f"reads that never ended keep {stuck:.0%} of a plane's pages in quarantine"
+        return None
+
+    async def pull(
+        self, address: str, lacking: int, reserve: Callable[[], Awaitable[Reservation]], priority: int = 0
+    ) -> Committed:
+        """One attempt to get the pages of about `lacking` tokens from the source at `address`.
+
+        Raises `HandoffFailed`. If it fails or is cancelled, the reservation is released in due course.
+        """
+        outcome: str = Cause.CANCELLED
+        try:
+            peer = await self._peers.get(address)
+            committed = await self._pull(peer, lacking, reserve, priority)
+        except HandoffFailed as failure:
+            outcome = failure.cause
+            if failure.cause is Cause.DAMAGED:
+                self._damaged_by.append(peer.terms.source)
+            raise
+        else:
+            outcome = "committed"
+            self._damaged_by.clear()
+            return committed
+        finally:
+            self._metrics.handoffs.labels(outcome).inc()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._source.close(), self._sink.close())
+        await self._peers.close()
+
+    async def _pull(
+        self, peer: Peer, lacking: int, reserve: Callable[[], Awaitable[Reservation]], priority: int
+    ) -> Committed:
+        pages = {plane: len(indexes) for plane, indexes in self._engine.layout.manifest(lacking).items()}
+        async with self._room.enter(peer.terms.source, pages, priority) as leave:
+            try:
+                if not self._peers.is_current(peer):
+                    raise HandoffFailed(Cause.UNREACHABLE, "the connection to the source was closed")
+                reservation = await reserve()
+            except BaseException:
+                leave()
+                raise
+            started = time.monotonic()
+            committed = await self._sink.pull(peer, reservation, priority, on_settled=leave)
+            self._metrics.seconds.labels(peer.transport).observe(time.monotonic() - started)
+            return committed

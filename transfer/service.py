@@ -1,0 +1,98 @@
+"""The source's gRPC service."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import grpc
+
+from protos import handoff_pb2 as pb
+from protos.handoff_pb2_grpc import HandoffServicer
+from transfer import wire
+from transfer.handshake import Greeting, Mismatch, agree
+from transfer.layout import Layout
+from transfer.messages import Abort, Cause, LeaseId, ToSink
+from transfer.rpc import Outbox
+from transfer.settings import HandoffSettings
+from transfer.shard import Shard
+from transfer.source_driver import SourceDriver
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_DATA_BYTES = 1 << 20
+
+
+class HandoffService(HandoffServicer):
+    def __init__(
+        self,
+        me: Greeting,
+        driver: SourceDriver,
+        layout: Layout,
+        shards: Sequence[Shard],
+        settings: HandoffSettings,
+        working: Callable[[], bool],
+    ) -> None:
+        """`working` tells whether the engine makes progress. If not, heartbeats stop and sinks go elsewhere."""
+        self._me = me
+        self._driver = driver
+        self._layout = layout
+        self._shards = shards
+        self._settings = settings
+        self._working = working
+
+    async def Hello(self, request: pb.Greeting, context: Context) -> pb.Greeting:
+        try:
+            agree(sink=wire.decode_greeting(request), source=self._me)
+        except Mismatch as mismatch:
+            log.warning("refused worker %r: %r", request.incarnation, str(mismatch))
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(mismatch))
+        return wire.encode_greeting(self._me)
+
+    async def Lease(self, request_iterator: AsyncIterator[pb.SinkMessage], context: Context) -> None:
+        first = await context.read()
+        if first is grpc.aio.EOF or not first.HasField("open"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a lease starts with Open")
+        request = wire.decode_open(first.open)
+        outbox: Outbox[ToSink] = Outbox()
+        listener = asyncio.create_task(self._listen(request.lease, context, outbox))
+        try:
+            self._driver.open(request, outbox.put)
+            while True:
+                messages = await outbox.take(self._settings.heartbeat_seconds)
+                if messages or self._working():
+                    await context.write(message := wire.encode_to_sink(messages))
+                    if message.WhichOneof("end"):
+                        return
+        finally:
+            listener.cancel()
+            self._driver.abort(request.lease, Cause.CANCELLED)
+
+    async def _listen(self, lease: LeaseId, context: Context, outbox: Outbox[ToSink]) -> None:
+        seconds = self._settings.lease_seconds
+        expiry = asyncio.timeout(seconds)
+        try:
+            async with expiry:
+                while (received := await context.read()) is not grpc.aio.EOF:
+                    expiry.reschedule(asyncio.get_running_loop().time() + seconds)
+                    if message := wire.decode_to_source(lease, received):
+                        self._driver.receive(message)
+                        break
+        except TimeoutError:
+            self._driver.abort(lease, Cause.LAPSED, f"the sink was silent for {seconds:g} s")
+        finally:
+            # Whatever ended the lease is in the outbox ahead of this, unless the sink did.
+            outbox.put(Abort(lease, Cause.CANCELLED))
+
+    async def Read(self, request: pb.ReadRequest, context: Context) -> None:
+        offer = self._driver.source.offered(wire.decode_lease(request.lease), request.offer)
+        if offer is None or request.shard >= len(self._shards):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the lease holds no such offer")
+        step = max(1, _DATA_BYTES // self._layout[offer.plane].page_bytes)
+        for start in range(0, len(offer.pages), step):
+            data = await self._shards[request.shard].gather(offer.plane, offer.pages[start : start + step])
+            # Once unpinned, the pages may hold another user's state.
+            if self._driver.source.offered(offer.lease, offer.number) is None:
+                await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")
+            await context.write(pb.PageData(data=data))

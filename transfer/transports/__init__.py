@@ -1,0 +1,1 @@
+"""The ways in which a page's bytes cross between workers."""

@@ -1,0 +1,211 @@
+"""A NIXL agent over one page store, owned by one thread.
+
+It uses NIXL's native bindings, because the public wrapper makes the progress thread spin while idle.
+"""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from nixl import _bindings as nixl
+
+from transfer.handshake import NixlEndpoint, Segment
+from transfer.store import PageStore
+from transfer.transports.base import ReadFailed
+
+log = logging.getLogger(__name__)
+
+_IDLE_MICROSECONDS = 1_000_000
+"""The progress thread's sleep. Traffic wakes it early."""
+_POLL_SECONDS = 50e-6, 5e-3
+"""Reads in flight are polled, ever less often while none ends."""
+
+
+@dataclass
+class _Side:
+    """One agent's pages as prepared descriptor lists: for each plane, its handle and its segments."""
+
+    planes: dict[str, tuple[int, list[Segment]]]
+    users: int = 0
+    """Connections and reads in flight."""
+    torn_down: bool = False
+
+    def rows(self, plane: str, pages: Sequence[int]) -> tuple[int, np.ndarray]:
+        handle, segments = self.planes[plane]
+        numbers = np.array(pages, dtype=np.int32)
+        if numbers.max() >= segments[0].rows:
+            raise ReadFailed(f"plane {plane} has no page {numbers.max()}")
+        starts = np.arange(len(segments), dtype=np.int32) * segments[0].rows
+        return handle, (starts[:, None] + numbers).ravel()
+
+
+@dataclass
+class _Read:
+    peer: str
+    handle: int
+    result: Future[None]
+
+
+class NixlAgent:
+    """Every method returns at once. `name` must never have been used: NIXL mistakes a reused one."""
+
+    def __init__(self, name: str, store: PageStore, host: str) -> None:
+        if host in ("localhost", "::1") or host.startswith("127."):
+            # Left alone, UCX listens on every interface.
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _IDLE_MICROSECONDS
+        self._agent = nixl.nixlAgent(name, config)
+        self._agent.createBackend("UCX", {})
+        device = store.device.index if store.device.type == "cuda" else None
+        # Planes may be views on one storage, which is registered once. It must outlive the agent.
+        storages = [view.untyped_storage() for views in store.segments.values() for view in views]
+        self._storages = {storage.data_ptr(): storage for storage in storages}
+        regions = [
+            (address, storage.nbytes(), device or 0, "") for address, storage in self._storages.items()
+        ]
+        self._agent.registerMem(nixl.nixlRegDList(_memory(device), regions))
+        segments = [
+            Segment(plane, view.data_ptr(), view.shape[1], max(view.stride(0), view.shape[1]), view.shape[0])
+            for plane, views in store.segments.items()
+            for view in views
+        ]
+        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), _place(), _has_rdma(), device, segments)
+        self._ours = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
+        self._peers: dict[str, _Side] = {}
+        self._reads: list[_Read] = []
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
+        self._inbox = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="baton-nixl", daemon=True)
+        self._thread.start()
+
+    def connect(self, peer: str, endpoint: NixlEndpoint) -> Future[None]:
+        return self._submit(partial(self._connect, peer, endpoint))
+
+    def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Future[None]:
+        return self._submit(partial(self._read, peer, plane, theirs, ours))
+
+    def disconnect(self, peer: str) -> Future[None]:
+        return self._submit(partial(self._disconnect, peer))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(timeout=5)
+
+    def _submit(self, job: Callable[[Future[None]], None]) -> Future[None]:
+        result: Future[None] = Future()
+        result.set_running_or_notify_cancel()
+        self._inbox.put((job, result))
+        return result
+
+    def _run(self) -> None:
+        shortest, longest = _POLL_SECONDS
+        pause = shortest
+        while True:
+            try:
+                if (item := self._inbox.get(timeout=pause if self._reads else None)) is None:
+                    return
+                job, result = item
+                job(result)
+            except queue.Empty:
+                pass
+            except Exception as error:
+                result.set_exception(ReadFailed(f"NIXL: {error}"))
+            pending = [read for read in self._reads if self._goes_on(read, self._agent.getXferStatus)]
+            pause = min(longest, pause * 1.2) if pending and len(pending) == len(self._reads) else shortest
+            self._reads = pending
+
+    def _prepare(self, agent: str, endpoint: NixlEndpoint) -> _Side:
+        planes: dict[str, list[Segment]] = {}
+        for segment in endpoint.segments:
+            planes.setdefault(segment.plane, []).append(segment)
+
+        def prepare(segments: list[Segment]) -> int:
+            rows = [(s.address, s.width, endpoint.device or 0, s.stride, s.rows) for s in segments]
+            return int(
+                self._agent.prepXferDlist(agent, _memory(endpoint.device), np.array(rows, dtype=np.uint64))
+            )
+
+        return _Side({plane: (prepare(segments), segments) for plane, segments in planes.items()})
+
+    def _connect(self, peer: str, endpoint: NixlEndpoint, result: Future[None]) -> None:
+        if (side := self._peers.get(peer)) is None:
+            self._agent.loadRemoteMD(endpoint.metadata)
+            side = self._peers[peer] = self._prepare(peer, endpoint)
+        elif side.torn_down:
+            raise ReadFailed("the last connection to this peer is still being torn down")
+        side.users += 1
+        result.set_result(None)
+
+    def _disconnect(self, peer: str, result: Future[None]) -> None:
+        self._let_go(peer)
+        result.set_result(None)
+
+    def _let_go(self, peer: str) -> None:
+        side = self._peers[peer]
+        side.users -= 1
+        if not side.users:
+            del self._peers[peer]
+            for handle, _ in side.planes.values():
+                self._agent.releasedDlistH(handle)
+            with suppress(nixl.nixlNotFoundError):
+                self._agent.invalidateRemoteMD(peer)
+
+    def _read(
+        self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int], result: Future[None]
+    ) -> None:
+        if (side := self._peers.get(peer)) is None or side.torn_down:
+            raise ReadFailed("the connection is closed")
+        handle = self._agent.makeXferReq(
+            nixl.NIXL_READ, *self._ours.rows(plane, ours), *side.rows(plane, theirs)
+        )
+        side.users += 1
+        read = _Read(peer, handle, result)
+        if self._goes_on(read, self._agent.postXferReq):
+            self._reads.append(read)
+
+    def _goes_on(self, read: _Read, call: Callable[[int], object]) -> bool:
+        """Post or poll a read, and report its end. It has ended when it is done or its connection is gone."""
+        side = self._peers[read.peer]
+        failure = None
+        try:
+            if call(read.handle) == nixl.NIXL_IN_PROG:
+                return True
+        except Exception as error:
+            side.torn_down |= isinstance(error, nixl.nixlRemoteDisconnectError)
+            if not side.torn_down:
+                log.error("a NIXL read failed (%s) but may still write: its pages stay in quarantine", error)
+                return False
+            failure = ReadFailed(f"NIXL lost the connection: {error}")
+        # The read is over whatever becomes of its bookkeeping.
+        with suppress(Exception):
+            self._agent.releaseXferReq(read.handle)
+        self._let_go(read.peer)
+        if failure:
+            read.result.set_exception(failure)
+        else:
+            read.result.set_result(None)
+        return False
+
+
+def _memory(device: int | None) -> object:
+    return nixl.DRAM_SEG if device is None else nixl.VRAM_SEG
+
+
+def _place() -> str:
+    """UCX copies directly only between processes that share a kernel and these namespaces."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return " ".join([boot, *(os.readlink(f"/proc/self/ns/{name}") for name in ("pid", "ipc", "net"))])
+
+
+def _has_rdma() -> bool:
+    return any(Path("/dev/infiniband").glob("uverbs*"))

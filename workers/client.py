@@ -1,0 +1,116 @@
+"""A router's connection to one worker. Imports no torch."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import grpc
+
+from protos import worker_pb2 as pb
+from protos.worker_pb2_grpc import WorkerStub
+from transfer.handshake import Mismatch
+from transfer.rpc import Outbox, describe, open_channel
+from transfer.tasks import Tasks
+from workers import wire
+from workers.request import Output, Request
+from workers.status import WorkerStatus
+
+_STATUS_SECONDS = 10.0
+_ORDERS_BYTES = 16 << 20
+
+
+class WorkerUnreachable(Exception):
+    """The worker does not answer, or speaks no protocol version of ours."""
+
+
+class Session:
+    """A router's requests on one worker, over one stream. No method raises or calls back before it returns."""
+
+    def __init__(
+        self,
+        stub: WorkerStub,
+        tasks: Tasks,
+        on_outputs: Callable[[list[Output]], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        self._outbox: Outbox[pb.Start | str] = Outbox()
+        self._tasks = tasks
+        self._closed = False
+        self._listener = tasks.spawn(self._listen(stub, on_outputs, on_end))
+
+    def start(self, request: Request, sources: Sequence[str]) -> None:
+        """`sources` are the addresses of workers to pull the prompt's pages from, best first."""
+        self._outbox.put(wire.encode_start(request, sources))
+
+    def cancel(self, id: str) -> None:
+        """Outputs that are already on their way still arrive."""
+        self._outbox.put(id)
+
+    def close(self) -> None:
+        """Cancel all of the session's requests. Nothing more is heard, not even `on_end`."""
+        self._closed = True
+        self._listener.cancel()
+
+    async def _listen(
+        self, stub: WorkerStub, on_outputs: Callable[[list[Output]], None], on_end: Callable[[str], None]
+    ) -> None:
+        reason = "the connection to the worker was closed"
+        try:
+            call = stub.Session()
+            speaker = self._tasks.spawn(self._speak(call))
+            try:
+                while (step := await call.read()) is not grpc.aio.EOF and not self._closed:
+                    on_outputs(wire.decode_step(step))
+            finally:
+                speaker.cancel()
+                call.cancel()
+        except grpc.aio.AioRpcError as error:
+            reason = describe(error)
+        except grpc.aio.UsageError:
+            pass
+        finally:
+            if not self._closed:
+                on_end(reason)
+
+    async def _speak(self, call: grpc.aio.StreamStreamCall[pb.Orders, pb.Step]) -> None:
+        # If the stream breaks, its reader reports why.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                orders, size = pb.Orders(), 0
+                for item in await self._outbox.take():
+                    if size > _ORDERS_BYTES:
+                        await call.write(orders)
+                        orders, size = pb.Orders(), 0
+                    if isinstance(item, str):
+                        orders.cancels.append(item)
+                    else:
+                        orders.starts.append(item)
+                        size += item.ByteSize()
+                await call.write(orders)
+
+
+class WorkerClient:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._channel = open_channel(address)
+        self._stub = WorkerStub(self._channel)
+        self._tasks = Tasks()
+
+    async def status(self, metrics: bool = False) -> WorkerStatus:
+        try:
+            return wire.decode_status(
+                await self._stub.Status(pb.StatusRequest(metrics=metrics), timeout=_STATUS_SECONDS)
+            )
+        except grpc.aio.AioRpcError as error:
+            raise WorkerUnreachable(f"the worker at {self.address}: {describe(error)}") from None
+        except (Mismatch, grpc.aio.UsageError) as error:
+            raise WorkerUnreachable(f"the worker at {self.address}: {error}") from None
+
+    def session(self, on_outputs: Callable[[list[Output]], None], on_end: Callable[[str], None]) -> Session:
+        """`on_outputs` gets each step. `on_end` gets the reason if the stream breaks, which ends its requests."""
+        return Session(self._stub, self._tasks, on_outputs, on_end)
+
+    async def close(self) -> None:
+        """Sessions that are still open get their `on_end`."""
+        await self._channel.close()
+        await self._tasks.cancel()

@@ -1,0 +1,15 @@
+"""Builds the engine that a worker's config names."""
+
+from collections.abc import Sequence
+
+from transfer.shard import LocalShard, Shard
+from workers.config import WorkerConfig
+from workers.engine import Engine
+
+
+def load_engine(config: WorkerConfig) -> tuple[Engine, Sequence[Shard]]:
+    """A warm engine, and the memory of its ranks. Blocks."""
+    from workers.torch_engine.engine import TorchEngine
+
+    engine = TorchEngine(config.engine)
+    return engine, [LocalShard(engine.store, config.handoff)]

@@ -1,0 +1,100 @@
+"""A request's life on a decode worker: handoff, retries, decoding, cancellation."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from transfer.handoffs import Handoffs
+from transfer.messages import Cause
+from transfer.pages import Committed
+from transfer.peer import HandoffFailed
+from transfer.tasks import Tasks
+from workers.engine import Engine
+from workers.request import Finish, Output, Request
+from workers.retry import next_source
+
+log = logging.getLogger(__name__)
+
+Reply = Callable[[Output], None]
+
+
+class Requests:
+    """The worker owns a request from its start, so one cancel frees its pages here and on its source."""
+
+    def __init__(self, engine: Engine, handoffs: Handoffs, min_handoff_tokens: int) -> None:
+        self._engine = engine
+        self._handoffs = handoffs
+        self._min_handoff_tokens = min_handoff_tokens
+        self._replies: dict[str, Reply] = {}
+        self._pulling: dict[str, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+
+    def __len__(self) -> int:
+        return len(self._replies)
+
+    @property
+    def pulling(self) -> int:
+        """How many requests the engine does not have yet."""
+        return len(self._pulling)
+
+    def start(self, request: Request, sources: Sequence[str], reply: Reply) -> None:
+        length = len(request.prompt) + len(request.generated)
+        if request.id in self._replies:
+            reply(Output(request.id, None, Finish.ERROR, error="the request's id is in use"))
+        elif not 0 < length < self._engine.max_length:
+            problem = f"a request needs 1 to {self._engine.max_length - 1} tokens, but has {length}"
+            reply(Output(request.id, None, Finish.INVALID, error=problem))
+        else:
+            self._replies[request.id] = reply
+            self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
+
+    def cancel(self, id: str) -> None:
+        if self._replies.pop(id, None) is None:
+            return
+        if task := self._pulling.pop(id, None):
+            task.cancel()
+        else:
+            self._engine.cancel(id)
+
+    def cancel_all(self, reply: Reply) -> None:
+        """Cancel the requests that answer through `reply`."""
+        for id in [id for id, other in self._replies.items() if other == reply]:
+            self.cancel(id)
+
+    def fail_all(self, error: str) -> None:
+        for id in list(self._replies):
+            self._fail(id, error)
+
+    def deliver(self, outputs: list[Output]) -> None:
+        replies = self._replies
+        for output in outputs:
+            if reply := (replies.pop if output.finish else replies.get)(output.request_id, None):
+                reply(output)
+
+    def _fail(self, id: str, error: str) -> None:
+        self._replies[id](Output(id, None, Finish.ERROR, error=error))
+        self.cancel(id)
+
+    async def _admit(self, request: Request, sources: Sequence[str]) -> None:
+        try:
+            self._engine.add(request, await self._pull(request, sources))
+        except Exception as error:
+            log.exception("request %r could not start", request.id)
+            self._fail(request.id, f"the worker could not start the request: {error}")
+        else:
+            self._pulling.pop(request.id, None)
+
+    async def _pull(self, request: Request, sources: Sequence[str]) -> Committed | None:
+        """None means that the engine computes the prompt."""
+        failures: list[tuple[str, Cause]] = []
+        while (source := next_source(sources, failures)) is not None:
+            if (lacking := self._engine.uncached(request)) < self._min_handoff_tokens:
+                break
+            try:
+                reserve = partial(self._engine.reserve, request)
+                return await self._handoffs.pull(source, lacking, reserve, request.priority)
+            except HandoffFailed as failure:
+                log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
+                failures.append((source, failure.cause))
+        return None

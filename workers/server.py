@@ -1,0 +1,109 @@
+"""A worker: an engine, its handoffs, and the gRPC server in front of both. Knows nothing of Ray."""
+
+import asyncio
+import logging
+import os
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry
+
+from protos.worker_pb2_grpc import add_WorkerServicer_to_server
+from transfer.handoffs import Handoffs
+from transfer.rpc import open_server
+from transfer.shard import Shard
+from transfer.tasks import Tasks
+from workers.config import WorkerConfig
+from workers.engine import Engine
+from workers.engines import load_engine
+from workers.lifecycle import Requests
+from workers.metrics import WorkerMetrics
+from workers.service import WorkerService
+from workers.status import WorkerStatus
+
+log = logging.getLogger(__name__)
+
+
+class Unhealthy(Exception):
+    """The worker must be restarted."""
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig, engine: Engine, shards: Sequence[Shard]) -> None:
+        self.id = f"{config.role}-{uuid.uuid4().hex[:16]}"
+        self._config = config
+        self._engine = engine
+        self._shards = shards
+        registry = CollectorRegistry()
+        self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
+        self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry)
+        self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens)
+        self._server, self.address = open_server(config.handoff.host)
+        self._handoffs.serve(self._server, working=lambda: self._sickness() is None)
+        add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
+        self._tasks = Tasks()
+        self._crash: str | None = None
+        self._draining = False
+
+    async def start(self) -> None:
+        self._tasks.spawn(self._run_engine())
+        await self._server.start()
+        log.info("worker %s listens at %s", self.id, self.address)
+
+    async def stop(self, grace_seconds: float = 0.0) -> None:
+        """Finish the requests and leases at hand, for so long at most; routers resume the rest elsewhere."""
+        self._draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_seconds):
+                while (self._requests or self._handoffs.leases) and self._sickness() is None:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        # Lets the last outputs leave. Sessions never end by themselves.
+        await self._server.stop(grace=min(grace_seconds, 0.2))
+        await self._handoffs.close()
+        await self._tasks.cancel()
+        for shard in self._shards:
+            shard.close()
+
+    def check_health(self) -> None:
+        if sickness := self._sickness():
+            raise Unhealthy(f"worker {self.id} must restart: {sickness}")
+
+    def status(self, metrics: bool = False) -> WorkerStatus:
+        stats = self._engine.stats()
+        return WorkerStatus(
+            id=self.id,
+            role=self._config.role,
+            pid=os.getpid(),
+            fingerprint=self._handoffs.greeting.fingerprint_hash,
+            max_length=self._engine.max_length,
+            running=stats.running,
+            waiting=stats.waiting + self._requests.pulling,
+            pages=stats.pages,
+            healthy=self._sickness() is None,
+            draining=self._draining,
+            metrics=self._metrics.text() if metrics else "",
+        )
+
+    def _sickness(self) -> str | None:
+        if self._crash:
+            return self._crash
+        stats = self._engine.stats()
+        if stats.step_seconds > self._config.hang_seconds:
+            return f"one step has taken {stats.step_seconds:.0f} s"
+        return self._handoffs.sickness
+
+    async def _run_engine(self) -> None:
+        try:
+            await self._engine.run(self._requests.deliver)
+        except Exception as error:
+            log.exception("the engine of worker %s failed", self.id)
+            self._crash = f"its engine failed: {error}"
+            self._requests.fail_all(f"worker {self.id} failed: {error}")
+
+
+async def start_worker(config: WorkerConfig) -> Worker:
+    """Load the model and serve, on the running event loop."""
+    worker = Worker(config, *await asyncio.to_thread(load_engine, config))
+    await worker.start()
+    return worker

@@ -1,0 +1,43 @@
+"""The gRPC service through which routers reach a worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from protos import worker_pb2 as pb
+from protos.worker_pb2_grpc import WorkerServicer
+from transfer.rpc import Outbox
+from transfer.service import Context
+from workers import wire
+from workers.lifecycle import Requests
+from workers.request import Output
+from workers.status import WorkerStatus
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, requests: Requests, status: Callable[[bool], WorkerStatus]) -> None:
+        self._requests = requests
+        self._status = status
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusReply:
+        return wire.encode_status(self._status(request.metrics))
+
+    async def Session(self, request_iterator: AsyncIterator[pb.Orders], context: Context) -> None:
+        outbox: Outbox[Output] = Outbox()
+        speaker = asyncio.create_task(self._speak(outbox, context))
+        try:
+            while (orders := await context.read()) is not grpc.aio.EOF:
+                for start in orders.starts:
+                    self._requests.start(wire.decode_start(start), start.sources[:], outbox.put)
+                for id in orders.cancels:
+                    self._requests.cancel(id)
+        finally:
+            self._requests.cancel_all(outbox.put)
+            speaker.cancel()
+            await asyncio.gather(speaker, return_exceptions=True)
+
+    @staticmethod
+    async def _speak(outbox: Outbox[Output], context: Context) -> None:
+        while True:
+            await context.write(wire.encode_step(await outbox.take()))
