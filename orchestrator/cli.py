@@ -1,0 +1,22 @@
+"""The `baton` command. Each command imports what is heavy only when it runs."""
+
+import typer
+
+from orchestrator.commands.layout import layout
+from orchestrator.commands.parse import parse
+from orchestrator.commands.render import render
+from orchestrator.commands.serve import serve
+from orchestrator.commands.tiny_model import tiny_model
+
+app = typer.Typer(
+    help="Disaggregated LLM serving on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, render, parse, layout, tiny_model):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="baton")

@@ -1,0 +1,1 @@
+"""The Ray Serve application, and the processes that `baton serve` runs it in."""

@@ -1,0 +1,58 @@
+"""The Serve application. A Serve config imports it as `orchestrator.cluster.application:build`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+
+from orchestrator.cluster.environment import REPLICA
+from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
+from orchestrator.config import Config, config_from_args
+
+NAME = "baton"
+STOP_SECONDS = 5
+"""What a replica may take to stop after its drain, before Serve kills it."""
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` has the keys of a config file."""
+    return bind(config_from_args(args))
+
+
+def bind(config: Config) -> serve.Application:
+    gpus, threads = shares(config, ray.cluster_resources())
+    pools = [
+        deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
+        for role, count in config.pools.items()
+    ]
+    return deployment(RouterReplica, "router", config.routers, config, 0).bind(config, *pools)
+
+
+def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
+    """The GPUs and the CPU threads of each worker, in a cluster with these resources."""
+    workers = config.prefill + config.decode
+    threads = config.threads or max(1, int(resources.get("CPU", 1)) // workers)
+    if config.gpus_per_worker is not None:
+        return config.gpus_per_worker, threads
+    if config.device == "cpu" or not resources.get("GPU"):
+        return 0, threads
+    # Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must fit it.
+    return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
+
+
+def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:
+    declared: serve.Deployment = serve.deployment(
+        replica,
+        name=name,
+        num_replicas=count,
+        # Cores are shared, not reserved, so that any number of replicas can start.
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": REPLICA}},
+        health_check_period_s=2,
+        health_check_timeout_s=30,
+        graceful_shutdown_wait_loop_s=0.05,
+        graceful_shutdown_timeout_s=config.drain_seconds + STOP_SECONDS,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    return declared

@@ -1,0 +1,54 @@
+"""Where routers find workers and each other: Ray's key-value store, which does not need Serve's controller."""
+
+import json
+from dataclasses import astuple, dataclass
+
+import ray
+import xxhash
+from ray import serve
+from ray.experimental import internal_kv
+
+_NAMESPACE = b"baton"
+
+
+@dataclass(frozen=True)
+class Member:
+    role: str
+    id: str
+    address: str
+    actor: str
+    """The name of the Ray actor. The entry counts for as long as Ray lists that name."""
+
+
+class Directory:
+    """The replicas that serve one model. Each call blocks on Ray's head.
+
+    An entry is all in its key, so that one call reads them all.
+    """
+
+    def __init__(self, model: str) -> None:
+        # While one model replaces another, a router must not send its token ids to the other's workers.
+        self._prefix = xxhash.xxh3_64_hexdigest(model.encode(errors="surrogateescape")).encode()
+
+    def join(self, role: str, member_id: str, address: str) -> Member:
+        """Enter the calling replica."""
+        member = Member(role, member_id, address, serve.get_replica_context().replica_id.to_full_id_str())
+        internal_kv._internal_kv_put(self._key(member), b"", namespace=_NAMESPACE)
+        return member
+
+    def leave(self, member: Member) -> None:
+        internal_kv._internal_kv_del(self._key(member), namespace=_NAMESPACE)
+
+    def members(self) -> list[Member]:
+        """The living members. Removes the entries of the dead."""
+        keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
+        # Read second: an actor has its name before it joins, so one that lacks it by now has died.
+        alive = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+        members = [Member(*json.loads(key.removeprefix(self._prefix))) for key in keys]
+        for member in members:
+            if member.actor not in alive:
+                self.leave(member)
+        return [member for member in members if member.actor in alive]
+
+    def _key(self, member: Member) -> bytes:
+        return self._prefix + json.dumps(astuple(member)).encode()

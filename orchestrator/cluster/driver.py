@@ -1,0 +1,132 @@
+"""The child of `baton serve`: deploys the application, shows progress, and stops when its input ends."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ApplicationStatusOverview
+from rich.console import Console
+
+from orchestrator.cluster.application import NAME, bind
+from orchestrator.cluster.connect import join_ray, start_ray
+from orchestrator.cluster.report import banner, progress, start_failure
+from orchestrator.cluster.supervisor import kill_session
+from orchestrator.config import Config
+
+POLL_SECONDS = 0.25
+CHECK_SECONDS = 5.0
+
+
+class Failure(Exception):
+    """The deployment cannot go on."""
+
+
+class Driver:
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self._config = config
+        self._scratch = scratch
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
+        self._must_delete = False
+        """Whether killing this session would cut requests, or leave the application behind in a cluster."""
+
+    def run(self) -> None:
+        threading.Thread(target=self._watch_lifeline, daemon=True).start()
+        try:
+            self._serve()
+        except Exception as error:
+            self._say(f"baton: {error if isinstance(error, Failure) else repr(error)}")
+            if not self._config.address:
+                self._say(f"Ray's logs are in {self._scratch / 'session_latest' / 'logs'}")
+        finally:
+            try:
+                if self._must_delete:
+                    serve.delete(NAME)
+            finally:
+                self._exit()
+
+    def _serve(self) -> None:
+        config, dashboard = self._config, None
+        if config.address:
+            self._say(f"Joining Ray at {config.address}")
+            join_ray(self._scratch, config.address)
+        else:
+            self._say("Starting Ray")
+            addresses = start_ray(
+                self._scratch, dashboard=config.dashboard, dashboard_port=config.dashboard_port
+            )
+            dashboard = addresses["webui_url"]
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        # The routers listen for themselves. Serve's proxy would cost many times as much for each token.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        if NAME in serve.status().applications:
+            raise Failure(f"this cluster already runs an application named {NAME}; stop it first")
+        with self._lock:
+            self._must_delete = bool(config.address)
+        target = serve.RunTarget(bind(config), name=NAME, route_prefix=None, external_scaler_enabled=True)
+        (router,) = serve.run_many([target], wait_for_applications_running=False)
+        if url := self._wait_until_ready(router):
+            with self._lock:
+                self._must_delete = True
+            print(banner(config, url, dashboard, os.environ.get("RAY_AUTH_TOKEN_PATH")), flush=True)
+        while not self._stop.wait(CHECK_SECONDS):
+            self._check_alive()
+        self._say("Stopping once the running requests end. Interrupt again to stop at once.")
+
+    def _wait_until_ready(self, router: DeploymentHandle) -> str | None:
+        """The URL of the API, or None if told to stop first."""
+        shown = ""
+        with self._console.status("Starting") as spinner:
+            while not self._stop.wait(POLL_SECONDS):
+                status = self._status()
+                if cause := start_failure(status):
+                    raise Failure(cause)
+                if (line := progress(status, self._config)) != shown:
+                    shown = line
+                    (spinner.update if self._console.is_terminal else self._say)(line)
+                if status.status == "RUNNING" and (url := router.url_if_ready.remote().result()):
+                    return str(url)
+        return None
+
+    def _status(self) -> ApplicationStatusOverview:
+        status = serve.status().applications.get(NAME)
+        if status is None:
+            raise Failure(f"the application {NAME} was deleted from the cluster")
+        return status
+
+    def _check_alive(self) -> None:
+        """Nothing here may need Serve's controller: requests go on while it restarts."""
+        if not any(node["Alive"] for node in ray.nodes()):
+            self._must_delete = False
+            raise Failure("Ray's node has died")
+
+    def _watch_lifeline(self) -> None:
+        os.read(sys.stdin.fileno(), 1)
+        with self._lock:
+            self._stop.set()
+            if not self._must_delete:
+                self._exit()
+
+    def _say(self, line: str) -> None:
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            self._console.print(line)
+
+    def _exit(self) -> None:
+        """The supervisor cleans up too, unless it was killed."""
+        self._console.show_cursor()
+        kill_session(os.getpid())
+        if self._stop.is_set() or self._config.address:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(0 if self._stop.is_set() else 1)
+
+
+if __name__ == "__main__":
+    Driver(Config.model_validate_json(sys.argv[2]), Path(sys.argv[1])).run()

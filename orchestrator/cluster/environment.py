@@ -1,0 +1,38 @@
+"""Variables that Ray reads when it is imported, and so must be set before a process starts."""
+
+import site
+from collections.abc import Mapping
+from pathlib import Path
+
+REPLICA = {
+    # By default each replica wakes ten times a second to export Serve's request metrics, which stay empty here.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "30000",
+}
+
+LOOPBACK = {
+    # Despite its name, this keeps Ray on any system from looking for an outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+_DEFAULTS = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about Ray's own calls.
+    "RAY_DEDUP_LOGS": "0",
+    # Every replica has a runtime environment, so it could not use a process that was started ahead.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # A hung worker cannot drain, and holds its GPU until it is killed.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+
+def embedded_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ` for a process that starts an embedded Ray."""
+    token = Path(environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser().absolute()
+    return {
+        **{name: value for name, value in _DEFAULTS.items() if name not in environ},
+        **LOOPBACK,
+        # Ray's own processes get another home, and must still find these.
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }

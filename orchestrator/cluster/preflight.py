@@ -1,0 +1,64 @@
+"""Finds what would stop a deployment, before Ray starts."""
+
+import os
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from orchestrator.api.model import load_model
+from orchestrator.config import Config, ConfigError
+from workers.checkpoint import check_servable, locate
+
+
+def preflight(config: Config) -> Config:
+    """Returns the config with the model named so that any process finds it.
+
+    Raises `ConfigError` or `CheckpointError`.
+    """
+    if config.address:
+        _check_reachable(config.address)
+    elif config.dashboard and config.dashboard_port:
+        _check_free("127.0.0.1", config.dashboard_port, "--dashboard-port")
+    # In a cluster the routers may run elsewhere, but nobody would then ask for loopback.
+    if not config.address or config.host in ("127.0.0.1", "::1", "localhost"):
+        _check_free(config.host, config.port, "--port")
+    check_servable(locate(config.model, weights=False))
+    name = load_model(config.api()).name
+    model = config.model
+    # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
+    if not config.address or Path(model).expanduser().is_dir():
+        model = str(locate(model, weights=not config.address).path.absolute())
+    return config.model_copy(update={"model": model, "served_model_name": name})
+
+
+def listen(host: str, port: int, *, shared: bool) -> socket.socket:
+    """A listening socket. With `shared`, the kernel spreads connections over all that ask for the port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, reuse_port=shared)
+
+
+def _check_free(host: str, port: int, flag: str) -> None:
+    try:
+        listen(host, port, shared=False).close()
+    except OSError as error:
+        if error.errno and error.errno > 0:
+            reason = os.strerror(error.errno).lower()
+        else:
+            reason = "no such host"
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {reason}; choose another {flag} or --host"
+        ) from None
+
+
+def _check_reachable(address: str) -> None:
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except ValueError:
+        raise ConfigError(f"--address is {address!r}; give the HOST:PORT of a Ray head, or auto") from None
+    except OSError as error:
+        raise ConfigError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None

@@ -1,0 +1,111 @@
+"""Serve's replicas: thin shells that start, announce, check and drain a worker or a router.
+
+Serve awaits `__init__` and `__del__`, and runs every method on one event loop.
+"""
+
+import asyncio
+import logging
+import os
+from typing import Literal
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as serve_replica
+
+from orchestrator.cluster.directory import Directory
+from orchestrator.config import Config
+
+log = logging.getLogger(__name__)
+
+FOLLOW_SECONDS = 0.5
+
+
+class WorkerReplica:
+    async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
+        from workers.server import start_worker  # Imports torch, which a router must not.
+
+        node = _prepare_process()
+        self._drain_seconds = config.drain_seconds
+        self._directory = Directory(config.model)
+        threads = min(threads, os.cpu_count() or 1)
+        self._worker = await start_worker(config.worker(role, host=node, threads=threads))
+        self._member = await asyncio.to_thread(
+            self._directory.join, role, self._worker.id, self._worker.address
+        )
+
+    async def check_health(self) -> None:
+        self._worker.check_health()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_member"):  # Serve calls this after a failed start too.
+            leave = asyncio.to_thread(self._directory.leave, self._member)
+            await asyncio.gather(leave, self._worker.stop(self._drain_seconds))
+
+
+class RouterReplica:
+    async def __init__(self, config: Config, *pools: object) -> None:  # type: ignore[misc]
+        """`pools` only makes the workers part of the application: no request goes through Serve's handles."""
+        from orchestrator.api.app import create_app
+        from orchestrator.cluster.http import HttpServer, url_of
+        from orchestrator.routing.dispatcher import Dispatcher
+
+        node = _prepare_process()
+        self._url = url_of(config.host, config.port, node)
+        endpoint = f"{node}:{config.port}"
+        self._directory = Directory(config.model)
+        self._dispatcher = Dispatcher(
+            max_requests=config.max_requests,
+            pools=config.pools,
+            endpoint=endpoint,
+        )
+        app = await asyncio.to_thread(create_app, self._dispatcher, config.api())
+        self._follower = asyncio.create_task(self._follow())
+        self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
+        self._member = await asyncio.to_thread(self._directory.join, "router", str(os.getpid()), endpoint)
+
+    async def url_if_ready(self) -> str | None:
+        return self._url if self._dispatcher.ready else None
+
+    async def check_health(self) -> None:
+        self._http.check_health()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_member"):
+            await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
+            self._follower.cancel()
+            await self._dispatcher.close()
+
+    async def _follow(self) -> None:
+        while True:
+            try:
+                members = await asyncio.to_thread(self._directory.members)
+                workers = {member.id: member.address for member in members if member.role != "router"}
+                await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])
+            except Exception as error:
+                log.warning("Cannot follow the list of workers, so keeping the last one: %r", error)
+            await asyncio.sleep(FOLLOW_SECONDS)
+
+
+def _prepare_process() -> str:
+    """Returns the node's address."""
+    _show_logs()
+    node: str = ray.util.get_node_ip_address()
+    if node == "127.0.0.1":
+        _keep_serve_on_loopback()
+    return node
+
+
+def _keep_serve_on_loopback() -> None:
+    """After `__init__`, Serve opens a gRPC port of its own on every interface, and has no setting for that."""
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")  # type: ignore[attr-defined, assignment]
+
+
+def _show_logs() -> None:
+    """Ray passes a replica's standard error to the terminal and the dashboard."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    for package in ("orchestrator", "workers", "transfer"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [handler]
+        logger.propagate = False

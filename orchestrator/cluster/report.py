@@ -1,0 +1,47 @@
+"""What `baton serve` tells its user while it starts."""
+
+import json
+import re
+import shlex
+
+from ray.serve.schema import ApplicationStatusOverview
+
+from orchestrator.config import Config
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_EXCEPTION = re.compile(r"^[\w.]+(Error|Exception)\b.*", re.MULTILINE)
+
+
+def progress(status: ApplicationStatusOverview, config: Config) -> str:
+    wanted = {**config.pools, "router": config.routers}
+    states = {name: deployment.replica_states for name, deployment in status.deployments.items()}
+    counts = [f"{name} {states.get(name, {}).get('RUNNING', 0)}/{n}" for name, n in wanted.items()]
+    waits = {
+        deployment.message for deployment in status.deployments.values() if "schedul" in deployment.message
+    }
+    return " ".join([f"Loading {config.served_model_name}: {', '.join(counts)}", *sorted(waits)])
+
+
+def start_failure(status: ApplicationStatusOverview) -> str | None:
+    """The cause, as soon as any replica has failed to start. Serve would try several times more."""
+    for name, deployment in status.deployments.items():
+        if "failed to start" in deployment.message:
+            message = _COLOUR.sub("", deployment.message).strip()
+            causes = [match[0] for match in _EXCEPTION.finditer(message)]
+            return f"a {name} replica failed to start: {causes[-1] if causes else message}"
+    return status.message if status.status == "DEPLOY_FAILED" else None
+
+
+def banner(config: Config, url: str, dashboard: str | None, token_path: str | None) -> str:
+    body = {
+        "model": config.served_model_name,
+        "messages": [{"role": "user", "content": "Hello!"}],
+        "max_tokens": 64,
+    }
+    lines = [
+        f"Baton is ready at {url}, with {config.prefill} prefill and {config.decode} decode workers. Try:",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
+    ]
+    if dashboard:
+        lines.insert(0, f"Ray's dashboard is at http://{dashboard}; log in with the token in {token_path}")
+    return "\n".join(lines)

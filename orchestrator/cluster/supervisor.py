@@ -1,0 +1,88 @@
+"""Runs Ray's driver as a child in a session of its own, and sees to it that the whole session ends.
+
+The terminal's signals so reach only this process. The child's standard input is a lifeline: its end, by a
+signal here or by this process's death, tells the child to stop.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from orchestrator.cluster.environment import embedded_environment
+from orchestrator.config import Config
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_MARGIN_SECONDS = 20
+"""What a stop may take beyond the drain, before everything is killed."""
+REPEAT_SECONDS = 0.5
+"""Signals closer than this are one: a wrapper may pass on the signal that its whole group got."""
+
+
+def supervise(config: Config) -> int:
+    """Serve until a signal or a failure. Returns the exit status."""
+    scratch = make_scratch()
+    child = subprocess.Popen(
+        # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
+        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch), config.model_dump_json()],
+        stdin=subprocess.PIPE,
+        env=os.environ | ({} if config.address else embedded_environment(os.environ)),
+        start_new_session=True,
+    )
+    stopped_at: float | None = None
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        nonlocal stopped_at
+        if stopped_at is None:
+            stopped_at = time.monotonic()
+            assert child.stdin is not None
+            child.stdin.close()
+            signal.alarm(int(config.drain_seconds) + STOP_MARGIN_SECONDS)
+        elif time.monotonic() - stopped_at > REPEAT_SECONDS:
+            child.kill()
+
+    for number in (*STOP_SIGNALS, signal.SIGALRM):
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup still works.
+            signal.signal(number, on_signal)
+    status = child.wait()
+    kill_session(child.pid)
+    if stopped_at is not None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        return 0
+    if status < 0:
+        print(f"baton: Ray's driver was ended by {signal.Signals(-status).name}", file=sys.stderr)
+    return 1
+
+
+def make_scratch() -> Path:
+    """A private folder for Ray's sockets and logs. A socket's whole path must fit in 107 bytes."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= 20
+    return Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
+
+
+def kill_session(session: int) -> None:
+    """Kill every process of a session but this one, and wait until they are gone."""
+    while members := session_members(session):
+        for process in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(0.02)
+
+
+def session_members(session: int) -> list[psutil.Process]:
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
+            if pid != os.getpid() and os.getsid(pid) == session:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    members.append(process)
+    return members

@@ -1,0 +1,227 @@
+"""The settings of a deployment, from flags, then `BATON_*` variables, then a YAML file."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+
+from orchestrator.api.settings import ApiSettings
+from transfer.settings import HandoffSettings, TransportChoice
+from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
+
+PREFIX = "BATON_"
+# Kubernetes gives each pod variables for every Service nearby, such as BATON_SERVICE_HOST for one named baton.
+_SERVICE_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
+_SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
+
+
+class ConfigError(Exception):
+    """The settings cannot be used. The message is one line that says which, and why."""
+
+
+class Config(BaseModel):
+    """Each field is also a flag and a variable; its description is the flag's help."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder."
+    )
+    served_model_name: str | None = Field(
+        None, description="The model's name in the API; by default, --model."
+    )
+    profile: str | None = Field(None, description="DeepSeek's prompt format; by default, the model's own.")
+
+    prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers compute the prompts.")
+    decode: int = Field(1, ge=1, description="Decode workers.")
+    routers: int = Field(1, ge=1, description="Routers. Those on one host share the port.")
+    threads: int | None = Field(None, ge=1, description="CPU threads a worker; by default, an equal share.")
+    gpus_per_worker: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="GPUs a worker; by default 1, or an equal share where there are too few.",
+    )
+
+    engine: Literal["torch", "vllm"] = Field("torch", description="What runs the model.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the model runs.")
+    dtype: DType = Field("auto", description="The type of the weights and the cache.")
+    index_dtype: IndexDType = Field("auto", description="The type of DeepSeek's index-K.")
+    deterministic: bool | None = Field(
+        None, description="Keep answers independent of the load; by default, on where it is cheap."
+    )
+    max_length: int | None = Field(
+        None,
+        ge=2,
+        description="The most tokens in prompt and answer together; by default, the model's context.",
+    )
+    cache_tokens: int | None = Field(
+        None, ge=1, description="Tokens in each worker's page pool; by default, sized from the memory."
+    )
+    page_tokens: int = Field(EngineConfig.page_tokens, ge=1, description="Tokens in a page.")
+    chunk_tokens: int = Field(EngineConfig.chunk_tokens, ge=1, description="The most tokens in a step.")
+    max_sequences: int = Field(EngineConfig.max_sequences, ge=1, description="The most sequences in a step.")
+
+    handoff: Literal["always", "auto"] = Field(
+        "always", description="Hand off every prompt, or only those with --min-handoff-tokens uncached."
+    )
+    min_handoff_tokens: int = Field(256, ge=1, description="The threshold of --handoff auto.")
+    transport: TransportChoice = Field("auto", description="What carries the pages.")
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address that the API listens on.")
+    port: int = Field(8000, ge=1, le=65535, description="The API's port.")
+    max_requests: int = Field(
+        2048, ge=1, description="Sequences that a router holds, running or waiting, before it answers 429."
+    )
+    max_body_bytes: int = Field(ApiSettings.max_body_bytes, ge=1, description="A larger body gets 413.")
+    max_json_depth: int = Field(
+        ApiSettings.max_json_depth, ge=8, le=200, description="A deeper body gets 400."
+    )
+    log_raw_output: bool = Field(False, description="Log the model's text when a tool call is malformed.")
+    drain_seconds: float = Field(20, ge=0, description="How long a stopping replica may finish its requests.")
+
+    address: str | None = Field(
+        None, description="Join the Ray cluster at HOST:PORT instead of starting one."
+    )
+    dashboard: bool = Field(True, description="Run the embedded Ray's dashboard.")
+    dashboard_port: int | None = Field(
+        None, ge=1, le=65535, description="The dashboard's port; by default, the first free one from 8265."
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `no` and `on` as booleans, which pydantic would take for 0 and 1."""
+        if isinstance(value, bool) and not is_switch(cls.model_fields[str(info.field_name)]):
+            raise ValueError("this setting is not a switch")
+        return value
+
+    @field_validator("engine")
+    @classmethod
+    def _engine_exists(cls, engine: str) -> str:
+        if engine == "vllm":
+            raise ValueError("this release has no vLLM engine; use torch")
+        return engine
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        if self.dashboard and self.dashboard_port == self.port:
+            raise ValueError(f"port and dashboard_port are both {self.port}; change one")
+        return self
+
+    @property
+    def pools(self) -> dict[str, int]:
+        """The size of each pool that exists: Serve has no deployments of no replicas."""
+        return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
+
+    def api(self) -> ApiSettings:
+        return ApiSettings(**self.model_dump(include=set(ApiSettings.__dataclass_fields__)))
+
+    def worker(self, role: Literal["prefill", "decode"], *, host: str, threads: int) -> WorkerConfig:
+        """The settings of one worker, on the node at `host`."""
+        shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
+        return WorkerConfig(
+            role=role,
+            engine=EngineConfig(**shared | {"threads": threads}),
+            handoff=HandoffSettings(host=host, transport=self.transport),
+            min_handoff_tokens=self.min_handoff_tokens if self.handoff == "auto" else 1,
+        )
+
+
+Layer = dict[str, tuple[Any, str]]
+"""For each setting, its value and the words that tell the user where it came from."""
+
+
+def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> Config:
+    """Merge the three sources. A flag that is None was not given."""
+    named = file or environ.get(f"{PREFIX}CONFIG")
+    given = {key: (value, flag(key)) for key, value in flags.items() if value is not None}
+    return _validate((_read_file(Path(named)) if named else {}) | _read_variables(environ) | given)
+
+
+def config_from_args(args: Mapping[str, Any]) -> Config:
+    """The config in the `args` of a Serve application, whose keys are those of the file."""
+    return _validate(_read_keys(list(args.items()), "the application's args"))
+
+
+def is_switch(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _validate(layer: Layer) -> Config:
+    try:
+        return Config(**{key: value for key, (value, _) in layer.items()})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ")
+        if fault["loc"]:
+            value, origin = layer[str(fault["loc"][0])]
+            reason = f"{origin} is {value!r}: {reason[0].lower()}{reason[1:]}"
+        raise ConfigError(reason) from None
+
+
+def _read_variables(environ: Mapping[str, str]) -> Layer:
+    known = {PREFIX + key.upper(): key for key in Config.model_fields}
+    layer: Layer = {}
+    for name, value in environ.items():
+        injected = _SERVICE_NAME.fullmatch(name) or _SERVICE_VALUE.fullmatch(value)
+        if not name.startswith(PREFIX) or name == f"{PREFIX}CONFIG" or injected or not value.strip():
+            continue
+        if name not in known:
+            near = _nearest(name.removeprefix(PREFIX).lower())
+            hint = f"did you mean {PREFIX}{near.upper()}?" if near else "unset it"
+            raise ConfigError(f"the variable {name} is not a setting; {hint}")
+        layer[known[name]] = (value.strip(), name)
+    return layer
+
+
+def _read_file(path: Path) -> Layer:
+    try:
+        content = path.expanduser().read_bytes()
+        document = yaml.safe_load(content)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold lines of the form `key: value`")
+    # Loading keeps only the last of two equal keys, so take the keys from the syntax tree.
+    keys = [key.value for key, _ in yaml.compose(content, yaml.SafeLoader).value]
+    return _read_keys([(key, document.get(key)) for key in keys], str(path))
+
+
+def _read_keys(items: list[tuple[str, Any]], source: str) -> Layer:
+    layer: Layer = {}
+    for spelled, value in items:
+        key = spelled.replace("-", "_")
+        if key not in Config.model_fields:
+            near = _nearest(key.lower())
+            hint = f"did you mean {near}?" if near else "`baton serve --help` lists them"
+            raise ConfigError(f"{spelled!r} in {source} is not a setting; {hint}")
+        if key in layer:
+            raise ConfigError(f"{key} is set twice in {source}; keep one")
+        layer[key] = (value, f"{spelled} in {source}")
+    return {key: entry for key, entry in layer.items() if entry[0] is not None}
+
+
+def _nearest(key: str) -> str | None:
+    return next(iter(difflib.get_close_matches(key, Config.model_fields, n=1)), None)

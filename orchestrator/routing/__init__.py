@@ -1,0 +1,1 @@
+"""Which workers take a request, and its life among them. Nothing here knows Ray."""

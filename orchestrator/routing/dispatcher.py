@@ -1,0 +1,219 @@
+"""Sends requests to workers, and moves them when a decode worker fails."""
+
+import asyncio
+import itertools
+import math
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from prometheus_client import Counter as MetricCounter
+
+from orchestrator.backend import Generation, Overloaded, Unavailable
+from orchestrator.routing.flight import Flight
+from orchestrator.routing.link import Link, Patience
+from orchestrator.routing.metrics import merge_expositions, reporter
+from orchestrator.routing.policy import Candidate, route
+from workers.client import WorkerClient
+from workers.request import Finish, Output, Request
+from workers.status import WorkerStatus
+
+RETRIES = MetricCounter(
+    "baton_request_retries", "Requests that the router resumed after a decode worker failed."
+)
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: str
+    flight: Flight
+    decode: Link
+    source: Link | None
+    """The prefill worker whose load it counts toward, until its first output."""
+
+
+class Dispatcher:
+    """Implements `Backend`, on one event loop. A flight is on a worker, parked, paused or ended."""
+
+    def __init__(
+        self,
+        *,
+        max_requests: int,
+        pools: Mapping[str, int],
+        endpoint: str = "",
+        patience: Patience | None = None,
+        connect: Callable[[str], WorkerClient] = WorkerClient,
+    ) -> None:
+        """`pools` has the number of workers to expect in each role; `endpoint` is where this router listens."""
+        self._max_requests = max_requests
+        self._pools = Counter(pools)
+        self._endpoint = endpoint
+        self._endpoints = {endpoint}
+        self._patience = patience or Patience()
+        self._connect = connect
+        self._links: dict[str, Link] = {}
+        self._flights: dict[Flight, Attempt | None] = {}
+        self._attempts: dict[str, Attempt] = {}
+        self._parked: dict[Flight, asyncio.TimerHandle] = {}
+        # Unique among routers too, whatever ids the requests have.
+        self._attempt_ids = map(f"{secrets.token_hex(4)}.{{}}".format, itertools.count())
+        self._warm_at = math.inf
+
+    async def follow(self, workers: Mapping[str, str], endpoints: Collection[str] = ()) -> None:
+        """Take the directory's word on the workers (id to address) and on the routers' endpoints."""
+        self._endpoints = {self._endpoint, *endpoints}
+        for worker_id in workers.keys() - self._links.keys():
+            address = workers[worker_id]
+            self._links[worker_id] = Link(
+                worker_id,
+                self._connect(address),
+                address,
+                self._patience,
+                on_outputs=self._on_outputs,
+                on_up=self._on_up,
+                on_down=self._on_down,
+            )
+        for link in self._links.values():
+            link.listed = link.id in workers
+        for link in [link for link in self._links.values() if not link.listed and not link.assigned]:
+            await self._links.pop(link.id).close()
+
+    async def close(self) -> None:
+        for flight in list(self._flights):
+            flight.close()
+        await self.follow({})
+
+    @property
+    def ready(self) -> bool:
+        return time.monotonic() >= self._warm_at and bool(self._decoders())
+
+    @property
+    def max_length(self) -> int:
+        return min(status.max_length for status in self._require_decoders())
+
+    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+        self._require_decoders()
+        if len(self._flights) + len(requests) > self._max_requests:
+            raise Overloaded(f"The queue is full: this router holds {self._max_requests} requests at most.")
+        flights = [Flight(request, on_caught_up=self._place, on_close=self._forget) for request in requests]
+        for flight in flights:
+            self._flights[flight] = None
+            self._place(flight)
+        return list(flights)
+
+    async def status(self) -> dict[str, Any]:
+        links = [link for link in self._links.values() if link.candidate]
+        answers = await asyncio.gather(*(link.ask() for link in links))
+        found = sorted(filter(None, answers), key=lambda status: (status.role != "prefill", status.id))
+        keys = ("id", "role", "pid", "running", "waiting", "pages")
+        rows = [asdict(status) for status in found if not status.draining]
+        return {"workers": [{key: row[key] for key in keys} for row in rows]}
+
+    async def metrics(self) -> bytes:
+        ours = [link for link in self._links.values() if reporter(link.id, self._endpoints) == self._endpoint]
+        answers = await asyncio.gather(*(link.ask(metrics=True) for link in ours if link.status))
+        return merge_expositions(status.metrics for status in answers if status).encode()
+
+    def _candidates(self) -> list[Candidate]:
+        return [candidate for link in self._links.values() if (candidate := link.candidate)]
+
+    def _decoders(self) -> list[WorkerStatus]:
+        return [each.status for each in self._candidates() if each.status.role == "decode"]
+
+    def _require_decoders(self) -> list[WorkerStatus]:
+        if decoders := self._decoders():
+            return decoders
+        raise Unavailable("No decode worker is ready. Try again shortly.")
+
+    def _place(self, flight: Flight) -> None:
+        chosen = route(self._candidates(), len(flight.request.prompt) + 1, flight.failed_on)
+        if chosen is None:
+            self._park(flight)
+            return
+        self._unpark(flight)
+        sources = [self._links[worker_id] for worker_id in chosen.sources]
+        attempt_id = f"{flight.request.id}.{next(self._attempt_ids)}"
+        attempt = Attempt(attempt_id, flight, self._links[chosen.decode], sources[0] if sources else None)
+        self._flights[flight] = self._attempts[attempt_id] = attempt
+        for link in (attempt.decode, *sources[:1]):
+            link.assigned += 1
+        attempt.decode.start(flight.attempt(attempt_id), [source.address for source in sources])
+
+    def _on_outputs(self, outputs: list[Output]) -> None:
+        """The path of every token."""
+        for output in outputs:
+            attempt = self._attempts.get(output.request_id)
+            if attempt is None:
+                continue  # Its attempt was cancelled or replaced.
+            if attempt.source is not None:
+                self._release_source(attempt)
+            if output.finish is Finish.ERROR:
+                self._retry(attempt, output.error)
+            elif not attempt.flight.deliver(output):
+                self._end(attempt, cancel=output.finish is None)
+
+    def _on_up(self) -> None:
+        now = time.monotonic()
+        if now < self._warm_at:
+            # A new router is not ready until its pools are, or the first prompts would skip the handoff.
+            found = Counter(each.status.role for each in self._candidates())
+            if found >= self._pools:
+                self._warm_at = now
+            elif found["decode"]:
+                self._warm_at = min(self._warm_at, now + self._patience.warm_up)
+        for flight in list(self._parked):
+            self._place(flight)
+
+    def _on_down(self, link: Link, reason: str) -> None:
+        for attempt in [attempt for attempt in self._attempts.values() if attempt.decode is link]:
+            self._retry(attempt, reason)
+
+    def _retry(self, attempt: Attempt, reason: str) -> None:
+        self._end(attempt, cancel=False)
+        flight, link = attempt.flight, attempt.decode
+        flight.failed_on.append(link.id)
+        if len(flight.failed_on) > self._patience.retries:
+            flight.fail(
+                f"The request failed {len(flight.failed_on)} times, last on worker {link.id}: {reason}"
+            )
+            return
+        RETRIES.inc()
+        if any(status.id not in flight.failed_on for status in self._decoders()):
+            self._place(flight)
+        else:
+            self._park(flight)  # Until a probe shows that one of them is still fit.
+
+    def _end(self, attempt: Attempt, *, cancel: bool) -> None:
+        del self._attempts[attempt.id]
+        self._flights[attempt.flight] = None
+        self._release_source(attempt)
+        attempt.decode.assigned -= 1
+        if cancel:
+            attempt.decode.cancel(attempt.id)
+
+    def _release_source(self, attempt: Attempt) -> None:
+        if attempt.source is not None:
+            attempt.source.assigned -= 1
+            attempt.source = None
+
+    def _park(self, flight: Flight) -> None:
+        if flight not in self._parked:
+            loop = asyncio.get_running_loop()
+            self._parked[flight] = loop.call_later(self._patience.replacement, self._give_up, flight)
+
+    def _unpark(self, flight: Flight) -> None:
+        if timer := self._parked.pop(flight, None):
+            timer.cancel()
+
+    def _give_up(self, flight: Flight) -> None:
+        self._unpark(flight)
+        flight.fail(f"No decode worker could take the request within {self._patience.replacement:g} seconds.")
+
+    def _forget(self, flight: Flight) -> None:
+        self._unpark(flight)
+        if attempt := self._flights.get(flight):
+            self._end(attempt, cancel=True)
+        self._flights.pop(flight, None)

@@ -1,0 +1,128 @@
+"""A router's connection to one worker, and what it knows of that worker's health and load."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.routing.policy import Candidate, takes_requests
+from workers.client import Session, WorkerClient, WorkerUnreachable
+from workers.request import Output, Request
+from workers.status import WorkerStatus
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a router waits, in seconds, and how often it tries."""
+
+    probe_period: float = 1.0
+    probe_timeout: float = 3.0
+    missed_probes: int = 3
+    """A worker that misses this many in a row is hung. Counted, not timed, as the router may stall too."""
+    replacement: float = 60.0
+    """For a decode worker to appear, when a running request has lost its own."""
+    warm_up: float = 30.0
+    """For the rest of the pools, once a new router has found a decode worker."""
+    retries: int = 3
+    """Failed decode workers that one request may leave behind."""
+
+
+class Link:
+    def __init__(
+        self,
+        worker_id: str,
+        client: WorkerClient,
+        address: str,
+        patience: Patience,
+        *,
+        on_outputs: Callable[[list[Output]], None],
+        on_up: Callable[[], None],
+        on_down: Callable[["Link", str], None],
+    ) -> None:
+        self.id = worker_id
+        self.address = address
+        self.status: WorkerStatus | None = None
+        """None until the worker answers, and whenever it is out of reach."""
+        self.listed = True
+        """False once the worker has left the directory. It may still be finishing requests."""
+        self.assigned = 0
+        """This router's requests that are there now."""
+        self._foreign = 0
+        self._missed = 0
+        self._client = client
+        self._session: Session | None = None
+        self._patience = patience
+        self._on_outputs, self._on_up, self._on_down = on_outputs, on_up, on_down
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def candidate(self) -> Candidate | None:
+        if self.status is None or not self.listed or not takes_requests(self.status):
+            return None
+        return Candidate(self.status, self.assigned + self._foreign, late=self._missed > 0)
+
+    def start(self, request: Request, sources: Sequence[str]) -> None:
+        if self._session is None:
+            self._session = self._client.session(self._on_outputs, self._drop)
+        self._session.start(request, sources)
+
+    def cancel(self, attempt_id: str) -> None:
+        if self._session is not None:
+            self._session.cancel(attempt_id)
+
+    async def ask(self, *, metrics: bool = False) -> WorkerStatus | None:
+        """The worker's status at this moment, or None if it does not answer."""
+        try:
+            return await self._ask(metrics)
+        except (WorkerUnreachable, TimeoutError):
+            return None
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        self._end_session()
+        await self._client.close()
+
+    async def _ask(self, metrics: bool) -> WorkerStatus:
+        async with asyncio.timeout(self._patience.probe_timeout):
+            status = await self._client.status(metrics=metrics)
+        if status.id != self.id:
+            raise WorkerUnreachable(f"another worker now listens at {self.address}")
+        return status
+
+    async def _watch(self) -> None:
+        while True:
+            await self._probe()
+            await asyncio.sleep(self._patience.probe_period)
+
+    async def _probe(self) -> None:
+        assigned = self.assigned
+        try:
+            status = await self._ask(metrics=False)
+        except TimeoutError:
+            self._missed += 1
+            if self._missed >= self._patience.missed_probes:
+                self._drop("it stopped answering")
+        except WorkerUnreachable as error:
+            self._drop(str(error))
+        else:
+            self._missed = 0
+            if not status.healthy:
+                self._drop("it reports that it is unhealthy")
+                return
+            self.status = status
+            self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
+            self._on_up()
+
+    def _drop(self, reason: str) -> None:
+        if self.assigned and self.status is not None:
+            log.warning("Lost worker %s at %s, which had requests: %s", self.id, self.address, reason)
+        self.status = None
+        self._end_session()
+        self._on_down(self, reason)
+
+    def _end_session(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()

@@ -1,0 +1,27 @@
+import pytest
+
+from orchestrator.cluster.application import shares
+from orchestrator.cluster.http import url_of
+from orchestrator.config import Config
+
+
+@pytest.mark.parametrize(
+    ("settings", "resources", "expected"),
+    [
+        ({}, {"CPU": 2}, (0, 1)),
+        ({"prefill": 2, "decode": 2}, {"CPU": 2}, (0, 1)),
+        ({"prefill": 0}, {"CPU": 2}, (0, 2)),
+        ({}, {"CPU": 16, "GPU": 8}, (1, 8)),
+        ({}, {"CPU": 16, "GPU": 1}, (0.5, 8)),
+        ({"prefill": 2, "decode": 3}, {"CPU": 16, "GPU": 2}, (0.333, 3)),
+        ({"device": "cpu"}, {"CPU": 2, "GPU": 2}, (0, 1)),
+        ({"gpus_per_worker": 1, "threads": 4}, {}, (1, 4)),
+    ],
+)
+def test_workers_share_the_cores_and_gpus(settings, resources, expected):
+    assert shares(Config(**settings), resources) == expected
+
+
+def test_the_url_is_one_that_a_client_can_use():
+    assert url_of("0.0.0.0", 80, "10.0.0.2") == "http://10.0.0.2:80"
+    assert url_of("::1", 80, "10.0.0.2") == "http://[::1]:80"

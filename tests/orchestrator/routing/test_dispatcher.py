@@ -1,0 +1,283 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.backend import Overloaded, Unavailable
+from orchestrator.routing.dispatcher import Dispatcher
+from orchestrator.routing.flight import MAX_UNREAD
+from orchestrator.routing.link import Patience
+from transfer.pool import PageCounts
+from workers.client import WorkerUnreachable
+from workers.request import Finish, Output, Request
+from workers.status import WorkerStatus
+
+QUICK = Patience(probe_period=0.005, probe_timeout=0.02, replacement=30, warm_up=30)
+
+
+class FakeWorker:
+    """A client and its session in one. The token at each position of an answer is that position."""
+
+    def __init__(self, name):
+        role = {"p": "prefill", "d": "decode"}[name[0]]
+        self.state = WorkerStatus(
+            name, role, 1, "f", 9999, 0, 0, PageCounts(free=4), True, False, f"up_{name} 1\n"
+        )
+        self.running, self.started = {}, []
+        self.dead = self.hung = self.closed = False
+
+    async def status(self, metrics=False):
+        if self.dead:
+            raise WorkerUnreachable("refused")
+        if self.hung:
+            await asyncio.Event().wait()
+        return self.state
+
+    def session(self, on_outputs, on_end):
+        self.emit, self.end = on_outputs, on_end
+        return FakeSession(self)
+
+    async def close(self):
+        self.closed = True
+
+    def step(self, times=1):
+        for _ in range(times):
+            for request in list(self.running.values()):
+                token = len(request.generated)
+                self.running[request.id] = replace(request, generated=(*request.generated, token))
+                finish = Finish.LENGTH if token + 1 == request.max_tokens else None
+                if finish:
+                    del self.running[request.id]
+                self.emit([Output(request.id, token, finish, cached_tokens=7)])
+
+    def fail(self):
+        self.emit([Output(self.running.popitem()[0], None, Finish.ERROR, error="out of order")])
+
+    def die(self):
+        self.dead = True
+        self.end("connection reset")
+
+
+class FakeSession:
+    def __init__(self, worker):
+        self.worker = worker
+
+    def start(self, request, sources):
+        self.worker.running[request.id] = request
+        self.worker.started.append((request, sources))
+
+    def cancel(self, request_id):
+        self.worker.running.pop(request_id, None)
+
+    def close(self):
+        self.worker.running.clear()
+
+
+class World(dict):
+    def __init__(self, pools=None, endpoint="", **patience):
+        self.router = Dispatcher(
+            max_requests=4,
+            pools=pools or {"decode": 1},
+            endpoint=endpoint,
+            patience=replace(QUICK, **patience),
+            connect=lambda address: self.setdefault(address, FakeWorker(address)),
+        )
+
+    async def list(self, *names, endpoints=()):
+        await self.router.follow({name: name for name in names}, endpoints)
+        await asyncio.sleep(0)
+
+    def ask(self, max_tokens=5):
+        return self.router.generate([Request("r", [1, 2, 3], max_tokens)])[0]
+
+
+@pytest.fixture
+async def make():
+    worlds = []
+
+    async def make(*names, **options):
+        worlds.append(World(**options))
+        await worlds[-1].list(*names)
+        return worlds[-1]
+
+    yield make
+    for world in worlds:
+        await world.router.close()
+
+
+async def until(predicate):
+    async with asyncio.timeout(10):
+        while not predicate():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+async def read(generation):
+    async with asyncio.timeout(10):
+        return [output async for output in generation]
+
+
+async def tokens(generation):
+    return [output.token for output in await read(generation)]
+
+
+async def test_requests_spread_over_both_pools(make):
+    world = await make("d1", "d2", "p1", "p2")
+    first, second = world.ask(), world.ask()
+    assert [world[name].started[0][1] for name in ("d1", "d2")] == [["p1", "p2"], ["p2", "p1"]]
+    world["d1"].step(5)
+    world["d2"].step(5)
+    assert first.backlog == 5
+    assert await tokens(first) == await tokens(second) == [0, 1, 2, 3, 4]
+
+
+async def test_load_from_other_routers_counts(make):
+    world = await make("d1", "d2")
+    world["d1"].state = replace(world["d1"].state, running=3)
+    await until(lambda: world.router._links["d1"].candidate.load == 3)
+    world.ask()
+    assert world["d2"].started
+
+
+@pytest.mark.parametrize("fault", ["dies", "hangs", "errs", "sickens"])
+async def test_an_answer_goes_on_from_another_worker(make, fault):
+    world = await make("d1", "d2")
+    generation = world.ask()
+    old, new = world["d1"], world["d2"]
+    old.step(2)
+    if fault == "dies":
+        old.die()
+    elif fault == "errs":
+        old.fail()
+    elif fault == "hangs":
+        old.hung = True
+    else:
+        old.state = replace(old.state, healthy=False)
+    await until(lambda: new.running)
+    assert not old.running
+    old.emit([Output(old.started[0][0].id, 666)])
+    new.step(3)
+    outputs = await read(generation)
+    assert [(o.request_id, o.token, o.cached_tokens) for o in outputs[1:]] == [
+        ("r", i, 0) for i in range(1, 5)
+    ]
+    assert outputs[0].cached_tokens == 7
+
+
+async def test_a_request_waits_for_a_replacement(make):
+    world = await make("d1")
+    generation = world.ask()
+    world["d1"].step(2)
+    world["d1"].die()
+    assert not world.router.ready
+    with pytest.raises(Unavailable):
+        world.ask()
+    await world.list("d2")
+    world["d2"].step(3)
+    assert await tokens(generation) == [0, 1, 2, 3, 4]
+    assert world["d1"].closed
+
+
+async def test_the_wait_for_a_replacement_is_bounded(make):
+    world = await make("d1", replacement=0.02)
+    generation = world.ask()
+    world["d1"].die()
+    (output,) = await read(generation)
+    assert output.finish is Finish.ERROR
+    assert "No decode worker" in output.error
+
+
+async def test_a_poisonous_request_spends_its_budget_and_no_more(make):
+    world = await make("d1")
+    generation = world.ask()
+    for _ in range(QUICK.retries + 1):
+        await until(lambda: world["d1"].running)
+        world["d1"].fail()
+    (output,) = await read(generation)
+    assert output.finish is Finish.ERROR
+    assert "out of order" in output.error
+    assert len({request.id for request, _ in world["d1"].started}) == QUICK.retries + 1
+
+
+async def test_an_invalid_request_is_not_retried(make):
+    world = await make("d1", "d2")
+    generation = world.ask()
+    world["d1"].emit([Output(world["d1"].started[0][0].id, None, Finish.INVALID, error="bad grammar")])
+    assert [output.error for output in await read(generation)] == ["bad grammar"]
+    assert not world["d2"].started
+
+
+async def test_a_full_queue_refuses_all_of_a_batch_until_a_place_is_freed(make):
+    world = await make("d1")
+    held = [world.ask() for _ in range(3)]
+    batch = [Request("a", [1], 1), Request("b", [1], 1)]
+    with pytest.raises(Overloaded):
+        world.router.generate(batch)
+    held[0].close()
+    held[0].close()
+    assert len(world["d1"].running) == 2
+    assert len(world.router.generate(batch)) == 2
+
+
+async def test_a_closed_request_is_not_resumed(make):
+    world = await make("d1")
+    generation = world.ask()
+    world["d1"].die()
+    generation.close()
+    await world.list("d2")
+    assert not world["d2"].started
+    assert await read(generation) == []
+
+
+async def test_a_reader_that_stalls_holds_bounded_memory_and_loses_nothing(make):
+    world = await make("d1", retries=0)
+    generation = world.ask(MAX_UNREAD + 10)
+    world["d1"].step(MAX_UNREAD + 10)
+    assert generation.backlog == MAX_UNREAD
+    assert not world["d1"].running
+    reader = asyncio.create_task(tokens(generation))
+    await until(lambda: world["d1"].running)
+    world["d1"].step(10)
+    assert await reader == list(range(MAX_UNREAD + 10))
+
+
+async def test_a_leaving_worker_finishes_what_it_has_and_gets_nothing_new(make):
+    world = await make("d1", "d2")
+    generation = world.ask()
+    await world.list("d2")
+    world.ask(), world.ask()
+    assert (len(world["d1"].started), world["d1"].closed) == (1, False)
+    world["d1"].step(5)
+    assert await tokens(generation) == [0, 1, 2, 3, 4]
+    await world.list("d2")
+    assert world["d1"].closed
+
+
+async def test_a_new_router_waits_for_its_pools_but_not_for_ever(make):
+    pools = {"prefill": 1, "decode": 1}
+    world = await make("d1", pools=pools)
+    assert not world.router.ready
+    await world.list("d1", "p1")
+    assert world.router.ready
+    await world.list("d1")
+    assert world.router.ready
+    impatient = await make("d1", pools=pools, warm_up=0.01)
+    await until(lambda: impatient.router.ready)
+
+
+async def test_status_is_fresh_and_lists_only_ready_workers(make):
+    world = await make("d1", "d2", "d3", probe_period=60)
+    world["d1"].state = replace(world["d1"].state, running=2)
+    world["d2"].state = replace(world["d2"].state, draining=True)
+    world["d3"].dead = True
+    pages = {"free": 4, "cached": 0, "live": 0, "pinned": 0, "quarantined": 0}
+    row = {"id": "d1", "role": "decode", "pid": 1, "running": 2, "waiting": 0, "pages": pages}
+    assert await world.router.status() == {"workers": [row]}
+
+
+async def test_two_endpoints_report_each_worker_once(make):
+    names, lines = [f"d{i}" for i in range(8)], []
+    for endpoint in "ab":
+        world = await make(endpoint=endpoint)
+        await world.list(*names, endpoints=["a", "b"])
+        lines += (await world.router.metrics()).decode().splitlines()
+    assert sorted(lines) == [f"up_{name} 1" for name in names]

@@ -1,0 +1,183 @@
+"""Real `baton serve` processes, on a Ray that the whole test run shares."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.cluster.environment import embedded_environment
+from orchestrator.cluster.supervisor import kill_session, make_scratch
+from orchestrator.config import flag
+
+BATON = str(Path(sys.executable).with_name("baton"))
+START_SECONDS = 400
+HEAD = """
+import os, sys
+from pathlib import Path
+from orchestrator.cluster.connect import start_ray
+from orchestrator.cluster.supervisor import kill_session
+print(start_ray(Path(sys.argv[1]))["gcs_address"], flush=True)
+sys.stdin.read()
+kill_session(os.getpid())
+os._exit(0)
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(predicate, what, seconds=60, period=0.05):
+    """The first true result of `predicate`."""
+    deadline = time.monotonic() + seconds
+    while not (result := predicate()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
+        time.sleep(period)
+    return result
+
+
+@functools.cache
+def _scratch():
+    path = make_scratch()
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return path
+
+
+def environment():
+    """The environment of a test's `baton`: none of the user's settings, and a Ray token of its own."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("BATON_", "RAY_"))}
+    return kept | {"HF_HUB_OFFLINE": "1", "RAY_AUTH_TOKEN_PATH": str(_scratch() / "token")}
+
+
+def ray_environment():
+    """The environment of a process that starts or joins the shared Ray."""
+    return environment() | embedded_environment(environment())
+
+
+def require_loopback():
+    outward = [
+        name for name, stats in psutil.net_if_stats().items() if stats.isup and not name.startswith("lo")
+    ]
+    if outward:
+        pytest.fail(f"Ray tests need a network with only loopback, as `make test` gives; found {outward}")
+
+
+@functools.cache
+def shared_ray():
+    """The address of a Ray that lasts as long as this process."""
+    require_loopback()
+    head = subprocess.Popen(
+        [sys.executable, "-c", HEAD, str(_scratch())],
+        env=ray_environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    atexit.register(kill_session, head.pid)
+    atexit.register(head.communicate)
+    address = head.stdout.readline().strip()
+    assert address, "the shared Ray did not start"
+    return address
+
+
+class Baton:
+    """One `baton serve`. Keywords are its flags."""
+
+    def __init__(self, model, *, embedded=False, cwd=None, env=None, wrapper=(), **flags):
+        require_loopback()
+        where = {"dashboard": False} if embedded else {"address": shared_ray()}
+        flags = {"model": model, "port": free_port(), "served_model_name": "test", **where, **flags}
+        self.model = flags["served_model_name"] or str(model)
+        self.url = f"http://127.0.0.1:{flags['port']}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
+        descriptor, self._log = tempfile.mkstemp(dir=_scratch(), suffix=".log")
+        self.process = subprocess.Popen(
+            [*wrapper, BATON, "serve", *_arguments(flags)],
+            env=(environment() if embedded else ray_environment()) | (env or {}),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=descriptor,
+            stderr=descriptor,
+        )
+        os.close(descriptor)
+
+    def log(self):
+        return Path(self._log).read_text(errors="replace")
+
+    def wait_for_line(self, text):
+        def seen():
+            ended = self.process.poll() is not None
+            found = text in self.log()
+            assert found or not ended, f"baton serve ended:\n{self.log()}"
+            return found
+
+        wait_for(seen, lambda: f"{text!r} in:\n{self.log()}", START_SECONDS, period=0.1)
+
+    def stop(self, number=signal.SIGTERM):
+        """Returns the exit status."""
+        self.http.close()
+        self.process.send_signal(number)
+        return self.process.wait(120)
+
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
+
+    def workers(self, role=None):
+        rows = self.http.get("/status").raise_for_status().json()["workers"]
+        return [row for row in rows if role in (None, row["role"])]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of that name that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def wait_idle(self):
+        """Wait until no worker has a sequence, or a page that is live, pinned or quarantined."""
+
+        def idle():
+            rows = self.workers()
+            held = [row["pages"][state] for row in rows for state in ("live", "pinned", "quarantined")]
+            return rows and not any(held) and not any(row["running"] + row["waiting"] for row in rows)
+
+        # Shorter than a lease, so that pages which only an expiry frees count as lost.
+        wait_for(idle, lambda: f"idle workers: {self.workers()}", seconds=20)
+
+
+@contextlib.contextmanager
+def serve(model, **options):
+    """A ready `Baton`. The shared Ray holds one at a time; `embedded=True` gives it a Ray of its own."""
+    baton = Baton(model, **options)
+    try:
+        baton.wait_for_line("Baton is ready")
+        yield baton
+    finally:
+        baton.stop()
+        print(baton.log())
+
+
+def _arguments(flags):
+    for key, value in flags.items():
+        if isinstance(value, bool):
+            yield flag(key if value else f"no_{key}")
+        elif value is not None:
+            yield f"{flag(key)}={value}"
