@@ -1,0 +1,260 @@
+"""Grammar rules for JSON that fits a schema.
+
+Objects, arrays, plain strings and plain numbers are written out here, because llguidance's own compiler fixes
+the order of members, lets markup into strings, and admits numbers that no double holds. It gets the rest.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, literal, regex
+from orchestrator.dsml.schemas import referent
+from orchestrator.dsml.string_rules import bounds, repeat
+
+Schema = dict[str, Any]
+
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_KEYWORDS_BY_TYPE = {
+    "object": OBJECT_KEYWORDS - {"type"}
+    | {"patternProperties", "minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}
+    | {"dependentRequired", "dependentSchemas", "dependencies"},
+    "array": {"items", "minItems", "maxItems", "prefixItems", "additionalItems", "unevaluatedItems"}
+    | {"uniqueItems", "contains", "minContains", "maxContains"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": _NUMBER_KEYWORDS,
+    "integer": _NUMBER_KEYWORDS,
+    "boolean": set(),
+    "null": set(),
+}
+_GENERAL = {
+    "type",
+    "enum",
+    "const",
+    "$ref",
+    "$dynamicRef",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+    "then",
+    "else",
+}
+_KEYWORDS = _GENERAL.union(*_KEYWORDS_BY_TYPE.values())
+
+# Runs of digits and whitespace are bounded, so that no model can stay in one for good.
+_INTEGER = r"-?(0|[1-9]\d{0,39})"
+_SCALARS = {
+    "integer": _INTEGER,
+    "number": _INTEGER + r"(\.\d{1,40})?([eE](-\d{1,3}|\+?([01]?\d{1,2}|2[0-5]\d)))?",
+    "boolean": "true|false",
+    "null": "null",
+}
+_SPACE = r"( |\n[ \t]{0,40})?"
+_CHARACTER = (
+    r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))"
+)
+_QUOTE = literal('"')
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class JsonRules:
+    def __init__(self, lark: Lark, root: Any, *, strict: bool, banned: str, think: str | None = None) -> None:
+        """Unless `strict`, a part of the schema that cannot be enforced is left out.
+
+        `banned` is a pattern kept out of strings, and `think` a rule for the tokens that they may hold too.
+        """
+        self.strict = strict
+        self._lark = lark
+        self._root = root
+        self._clean = lark.terminal(lacking(banned))
+        self._think = think
+        self._rules: dict[int, tuple[Any, str]] = {}
+
+    def branches(self, schema: Any) -> list[Schema]:
+        """Simpler schemas whose union is `schema`, with only the keywords that constrain."""
+        branches, waiting, seen = [], [schema], set()
+        while waiting:
+            part = waiting.pop()
+            if part is False or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if not isinstance(part, Mapping):
+                if part is not True and self.strict:
+                    raise Unenforceable(f"{json.dumps(part)[:40]} is not a schema")
+                part = {}
+            part = {key: value for key, value in part.items() if key in _KEYWORDS and _binds(key, value)}
+            match list(part.items()):
+                case [("$ref", reference)] if (target := referent(reference, self._root)) is not None:
+                    waiting.append(target)
+                case [("anyOf", list(options))] | [("allOf" | "oneOf", [_] as options)]:
+                    waiting += reversed(options)
+                case _:
+                    branches += _by_type(part)
+        return branches
+
+    def value(self, schema: Any) -> str:
+        if id(schema) not in self._rules:
+            name = self._lark.reserve()
+            self._rules[id(schema)] = schema, name
+            options = [self._branch(branch) for branch in self.branches(schema)]
+            if not options and self.strict:
+                raise Unenforceable("no value fits it")
+            self._lark.define(name, " | ".join(options) or self._anything)
+        return self._rules[id(schema)][1]
+
+    def members(
+        self,
+        schema: Schema,
+        member: Callable[[str, Any], str],
+        extra: Callable[[Sequence[str], Any], str],
+        comma: str,
+    ) -> str:
+        """An object's members in any order. Undeclared ones come only where the schema invites them."""
+        properties, required = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()))
+        others = schema.get("additionalProperties", True)
+        invited = schema.get("additionalProperties", "properties" not in schema) is not False
+        return self._lark.members(
+            [member(name, properties.get(name, others)) for name in required],
+            [
+                member(name, part)
+                for name, part in properties.items()
+                if name not in required and part is not False
+            ],
+            extra([*properties, *required], others) if invited else None,
+            comma,
+        )
+
+    def object(self, schema: Schema, reserved: Sequence[str] = ()) -> str:
+        colon = regex(": ?")
+
+        def member(name: str, part: Any) -> str:
+            return self._lark.rule(f"{_key(name)} {colon} {self.value(part)}")
+
+        def extra(taken: Sequence[str], part: Any) -> str:
+            key = f"({_QUOTE} {regex(_CHARACTER + '{0,256}')} {_QUOTE}) & {self._clean}"
+            if names := [*taken, *reserved]:
+                # An escape would be a second way to spell a name that is taken.
+                key += f" & ~{either(map(_key, names))} & " + lacking(r"\\[u/]")
+            return self._lark.rule(f"{self._lark.terminal(key)} {colon} {self.value(part)}")
+
+        members = self.members(schema, member, extra, regex(f",{_SPACE}"))
+        return self._lark.rule(" ".join([regex(r"\{" + _SPACE), members, regex(_SPACE + r"\}")]))
+
+    def compiled(self, schema: Schema, *, lenient: bool = False) -> str:
+        """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
+        options = _OPTIONS | {"lenient": lenient, "json_allow_general_unicode_escapes": True}
+        body = "%json " + json.dumps(_self_contained(schema, self._root) | {"x-guidance": options})
+        check(f"start: {body}")
+        return self._lark.rule(body)
+
+    def _branch(self, schema: Schema) -> str:
+        try:
+            return self._written_out(schema) or self.compiled(schema)
+        except Unenforceable:
+            if self.strict:
+                raise
+        try:
+            return self.compiled(schema, lenient=True)
+        except Unenforceable:
+            kind = str(schema.get("type"))
+            return self._written_out({"type": kind}) or self._anything
+
+    def _written_out(self, schema: Schema) -> str | None:
+        kind, keywords = str(schema.get("type")), schema.keys() - {"type"}
+        if not schema:
+            return self._anything
+        if kind in _SCALARS and not keywords:
+            return regex(_SCALARS[kind])
+        if is_plain_object(schema):
+            return self.object(schema)
+        if kind == "string" and keywords <= {"minLength", "maxLength"}:
+            return self._string(*bounds(schema, "minLength", "maxLength"))
+        if kind == "array" and keywords <= {"items", "minItems", "maxItems"}:
+            items = schema.get("items", True)
+            if items is True or isinstance(items, Mapping):
+                return self._array(items, *bounds(schema, "minItems", "maxItems"))
+        return None
+
+    @cached_property
+    def _anything(self) -> str:
+        return self.value({"type": ["object", "array", "string", "number", "boolean", "null"]})
+
+    def _string(self, low: int, high: int | None) -> str:
+        lark = self._lark
+        text = lark.terminal(f"{regex(_CHARACTER + repeat(low, high))} & {self._clean}")
+        whole = lark.terminal(f"{_QUOTE} {text} {_QUOTE}")
+        if not self._think or (low, high) != (0, None):
+            return whole
+        start, end = lark.terminal(f"{_QUOTE} {text}"), lark.terminal(f"{text} {_QUOTE}")
+        return lark.rule(f"{whole} | {start} {self._think} ({text} {self._think})* {end}")
+
+    def _array(self, items: Any, low: int, high: int | None) -> str:
+        inner = ""
+        if high != 0:
+            item = inner = self.value(items)
+            if high != 1:
+                inner += f" ({regex(',' + _SPACE)} {item}){repeat(max(low - 1, 0), high and high - 1)}"
+            inner = inner if low else f"({inner})?"
+        return self._lark.rule(" ".join([regex(r"\[" + _SPACE), inner, regex(_SPACE + r"\]")]))
+
+
+def is_plain_object(schema: Schema) -> bool:
+    required = schema.get("required", [])
+    return (
+        schema.get("type") == "object"
+        and schema.keys() <= OBJECT_KEYWORDS
+        and isinstance(schema.get("properties", {}), Mapping)
+        and isinstance(required, list)
+        and all(isinstance(name, str) for name in required)
+    )
+
+
+def _key(name: str) -> str:
+    return literal(json.dumps(name, ensure_ascii=False))
+
+
+def _binds(keyword: str, value: Any) -> bool:
+    """Clients write null, or the default, for keywords that they do not use."""
+    if value is None:
+        return keyword == "const"
+    return (keyword, value) not in (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    kinds = schema.get("type", "object" if "properties" in schema else None)
+    if kinds is None:
+        return [schema]
+    branches = []
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
+        relevant = _GENERAL | _KEYWORDS_BY_TYPE.get(str(kind), _KEYWORDS)
+        branches.append({key: value for key, value in schema.items() if key in relevant} | {"type": kind})
+    # An enum may leave one of the types without a value, so such a schema stays in one piece.
+    return [schema] if len(branches) > 1 and len(schema.keys() & _GENERAL) > 1 else branches
+
+
+def _self_contained(schema: Schema, root: Any) -> Schema:
+    """`schema`, with copies of the parts of `root` that it refers to."""
+    names: dict[str, str] = {}
+    definitions: Schema = {}
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, list):
+            return [copy(item) for item in part]
+        if not isinstance(part, Mapping):
+            return part
+        result = {key: copy(item) for key, item in part.items() if key not in ("$defs", "$id", "$schema")}
+        if isinstance(reference := part.get("$ref"), str):
+            if reference not in names:
+                if (target := referent(reference, root)) is None:
+                    raise Unenforceable(f"the $ref {reference!r} points at nothing in the schema")
+                names[reference] = f"d{len(names)}"
+                definitions[names[reference]] = copy(target)
+            result["$ref"] = f"#/$defs/{names[reference]}"
+        return result
+
+    return {**copy(schema), "$defs": definitions}

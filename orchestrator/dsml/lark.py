@@ -1,0 +1,99 @@
+"""Writes grammars in llguidance's Lark syntax. Callers' text enters only through `literal` and `regex`."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from llguidance import LLMatcher, regex_to_lark
+
+ANYTHING = "/(?s:.*)/"
+_MAX_UNORDERED = 64
+"""A rule's parameter has this many bits, and each member takes one."""
+
+
+class Unenforceable(Exception):
+    """No grammar holds a model to this schema. The message says why."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def regex(pattern: str) -> str:
+    """As in JSON Schema, `\\d` and `\\w` mean ASCII."""
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def lacking(pattern: str) -> str:
+    """A terminal for any text in which `pattern` does not occur."""
+    return f"({ANYTHING} & ~({ANYTHING} {regex(pattern)} {ANYTHING}))"
+
+
+def check(grammar: str) -> None:
+    if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar)):
+        lines = [line.strip() for line in error.splitlines() if line.strip()]
+        # A bad pattern's cause comes after its echo; any other cause comes first.
+        raise Unenforceable(next((line for line in lines if line.startswith("error:")), lines[0])[:300])
+
+
+class Lark:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+
+    def text(self, start: str) -> str:
+        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines, ""])
+
+    def reserve(self, prefix: str = "r") -> str:
+        """A name to `define` later, for a rule that refers to itself."""
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str) -> str:
+        return self._named("r", body)
+
+    def terminal(self, body: str) -> str:
+        """One lexeme. The lexer never backs up, so free text and the tag that ends it must share one."""
+        return self._named("T", body)
+
+    def _named(self, prefix: str, body: str) -> str:
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = self.reserve(prefix)
+            self.define(self._names[prefix, body], body)
+        return self._names[prefix, body]
+
+    def members(self, required: Sequence[str], optional: Sequence[str], extra: str | None, comma: str) -> str:
+        """Each required member once, each optional one at most once, and any number of extras."""
+        members = [*required, *optional]
+        extras = self.rule(f"({comma} {extra})*") if extra else ""
+        if not members:
+            return self.rule(f"({extra} {extras})?" if extra else '""')
+        if len(members) > _MAX_UNORDERED:
+            return self._ordered(required, optional, extras, comma)
+        rest = self.reserve()
+        complete = f"is_ones([0:{len(required)}])" if required else "true"
+        steps = [f"{extras or literal('')} %if {complete}"]
+        first = [] if required else ['""']
+        for bit, member in enumerate(members):
+            steps.append(f"{extras} {comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})")
+            first.append(f"{member} {rest}::{1 << bit:#x}")
+        if extra:
+            first.append(f"{extra} {rest}::0x0")
+        self.define(f"{rest}::_", "\n  | ".join(steps))
+        return self.rule(" | ".join(first))
+
+    def _ordered(self, required: Sequence[str], optional: Sequence[str], extras: str, comma: str) -> str:
+        if required:
+            tail = " ".join(f"({comma} {member})?" for member in optional)
+            return self.rule(f"{f' {comma} '.join(required)} {tail} {extras}")
+        some = optional[0]
+        for member in optional[1:]:
+            some = self.rule(f"{some} ({comma} {member})? | {member}")
+        return self.rule(f"({some} {extras})?")
