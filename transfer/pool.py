@@ -1,7 +1,7 @@
 """Who owns each page of a plane. Bookkeeping only: the bytes are in `store`."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 
@@ -25,8 +25,9 @@ class PagePool:
     A page's generation changes whenever it gets a new owner, so an equal generation means equal bytes.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_unpin: Callable[[], None] = lambda: None) -> None:
         self.size = size
+        self._on_unpin = on_unpin
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._holds = [0] * size
@@ -40,6 +41,10 @@ class PagePool:
     def available(self) -> int:
         """How many pages `allocate` can give."""
         return len(self._free) + len(self._cached)
+
+    @property
+    def pinned(self) -> Set[int]:
+        return self._pins.keys()
 
     def allocate(self, count: int) -> list[int]:
         """Take private pages, each held once, evicting cached ones as needed. Ask `available` first."""
@@ -72,8 +77,11 @@ class PagePool:
                 del self._cached[page]
             holds[page] += 1
 
-    def release(self, pages: Iterable[int]) -> None:
-        """Drop an owner. Pages that become cached are evicted in this order, so give the last first."""
+    def release(self, pages: Iterable[int], *, evict_first: bool = False) -> None:
+        """Drop an owner. Pages that become cached are evicted in this order, so give the last first.
+
+        With `evict_first` they are as good as free: they go before any page that was cached earlier.
+        """
         holds = self._holds
         for page in pages:
             if not holds[page]:
@@ -83,6 +91,8 @@ class PagePool:
                 self._quarantined.discard(page)
                 if page in self._key_of:
                     self._cached[page] = None
+                    if evict_first:
+                        self._cached.move_to_end(page, last=False)
                 else:
                     self._free.append(page)
 
@@ -113,6 +123,7 @@ class PagePool:
             if (count := pins.pop(page)) > 1:
                 pins[page] = count - 1
         self.release(reversed(pages))
+        self._on_unpin()
 
     def generations(self, pages: Sequence[int]) -> list[int]:
         return list(map(self._generations.__getitem__, pages))
@@ -122,6 +133,8 @@ class PagePool:
         self._quarantined.update(pages)
 
     def counts(self) -> PageCounts:
-        free, cached, pinned, quarantined = map(len, (self._free, self._cached, self._pins, self._quarantined))
+        free, cached, pinned, quarantined = map(
+            len, (self._free, self._cached, self._pins, self._quarantined)
+        )
         live = self.size - free - cached - pinned - quarantined
         return PageCounts(free, cached, live, pinned, quarantined)

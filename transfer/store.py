@@ -35,7 +35,9 @@ class PageStore:
     def allocate(cls, layout: Layout, sizes: Mapping[str, int], device: torch.device) -> "PageStore":
         """Zeroed planes of one segment each, so that a page, with all its layers, moves in one piece."""
         shapes = {plane.name: (sizes[plane.name], plane.page_bytes) for plane in layout.planes}
-        return cls(layout, {name: [torch.zeros(s, dtype=torch.uint8, device=device)] for name, s in shapes.items()})
+        return cls(
+            layout, {name: [torch.zeros(s, dtype=torch.uint8, device=device)] for name, s in shapes.items()}
+        )
 
     @property
     def digest_name(self) -> str:

@@ -5,6 +5,7 @@ the rest. `exp`, `log1p` and arithmetic do not, so the versions here are made of
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -76,6 +77,38 @@ def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     padded = x.new_zeros(-(-rows // tile) * tile, *x.shape[1:])
     padded[:rows] = x
     return torch.cat([function(part) for part in padded.split(tile)])[:rows]
+
+
+def ordered_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Float32 `[batch, m, k] @ [batch, k, n]`, each element summed in the order of `k`.
+
+    So an element's bits depend on no shape, and zeros that pad `k` change nothing. It is as fast as `bmm`
+    where that sums in the same order, which on a CPU it tends to for `k` up to 128.
+    """
+    if not a.is_cuda and b.stride(2) == 1 and _bmm_is_ordered(*a.shape, b.shape[2], torch.get_num_threads()):
+        return torch.bmm(a, b)
+    return _by_bags(a, b)
+
+
+def _by_bags(a: Tensor, b: Tensor) -> Tensor:
+    batch, m, k = a.shape
+    rows = torch.arange(batch * k, device=a.device).view(batch, 1, k).expand(batch, m, k).reshape(-1)
+    starts = torch.arange(0, len(rows), k, device=a.device)
+    return weighted_rows(b.contiguous().flatten(0, 1), rows, starts, a.reshape(-1)).view(batch, m, -1)
+
+
+@lru_cache(maxsize=16384)
+def _bmm_is_ordered(batch: int, m: int, k: int, n: int, threads: int) -> bool:
+    if min(m, n) < 4:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.rand(batch, *shape, generator=generator) - 0.5 for shape in ((m, k), (k, n)))
+    return torch.equal(torch.bmm(a, b), _by_bags(a, b))
+
+
+def weighted_rows(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """For each run of `rows` that begins at one of `starts`, the weighted sum of those rows, taken in order."""
+    return torch.embedding_bag(table, rows, starts, False, 0, False, weights.contiguous())[0]
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -1,0 +1,42 @@
+"""What transformers answers, in float32."""
+
+from functools import lru_cache
+
+import pytest
+import torch
+
+
+@lru_cache(maxsize=4)
+def load(model):
+    from transformers import AutoModelForCausalLM
+
+    from workers.checkpoint import locate
+
+    return AutoModelForCausalLM.from_pretrained(locate(model, weights=True).path, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def greedy(model, prompt, count):
+    """`count` greedy tokens, past any end of sequence, and their logprobs."""
+    tokens, logprobs, cache, new = [], [], None, list(prompt)
+    for _ in range(count):
+        result = load(str(model))(torch.tensor([new]), cache=cache, use_cache=True, logits_to_keep=1)
+        logprob, token = result.logits[0, -1].log_softmax(0).max(0)
+        tokens.append(token.item())
+        logprobs.append(logprob.item())
+        cache, new = result.past_key_values, tokens[-1:]
+    return tokens, logprobs
+
+
+@torch.inference_mode()
+def distributions(model, prompt, answer):
+    """The logprobs `[len(answer), vocabulary]` before each token of an answer, from one pass."""
+    tokens = torch.tensor([[*prompt, *answer[:-1]]])
+    return load(str(model))(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0].log_softmax(-1)
+
+
+def assert_greedy(model, prompt, tokens, logprobs):
+    """Check an answer against `greedy`'s, at the cost of one pass."""
+    expected_logprobs, expected_tokens = distributions(model, prompt, tokens).max(-1)
+    assert list(tokens) == expected_tokens.tolist()
+    assert list(logprobs) == pytest.approx(expected_logprobs.tolist(), abs=1e-3)
