@@ -36,7 +36,7 @@ class Room:
     async def enter(
         self, source: str, pages: Mapping[str, int], priority: int
     ) -> AsyncIterator[Callable[[], None]]:
-        """Wait for room for a handoff, which runs in the block. Call the result once its pages are settled."""
+        """Wait for room for the handoff in the block. Call the result once its pages are settled."""
         entry = _Entry(self._shares.weight(pages), priority, asyncio.get_running_loop().create_future())
         line = self._lines.setdefault(source, _Line())
         insort(line.waiting, entry, key=lambda other: other.priority)

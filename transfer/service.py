@@ -34,7 +34,7 @@ class HandoffService(HandoffServicer):
         settings: HandoffSettings,
         working: Callable[[], bool],
     ) -> None:
-        """`working` tells whether the engine makes progress. If not, heartbeats stop and sinks go elsewhere."""
+        """`working` tells whether the engine makes progress. If not, heartbeats stop."""
         self._me = me
         self._driver = driver
         self._layout = layout

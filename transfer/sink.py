@@ -155,7 +155,7 @@ class Sink:
         return None if handoff is None or handoff.failed else handoff
 
     def _wanted(self, reservation: Reservation) -> dict[str, list[int]]:
-        """What the sink must hold comes from its own layout, for every plane, never from the source (guard 4)."""
+        """What the sink must hold, in every plane, follows from its own layout (guard 4)."""
         wanted = {}
         for name, indexes in self._layout.manifest(reservation.length).items():
             hits = reservation.hits[name]
@@ -176,7 +176,7 @@ class Sink:
         return self._advance(offer.lease, handoff)
 
     def _advance(self, id: LeaseId, handoff: _Handoff) -> list[Command]:
-        """Read only after the fence on the pages' last user (guard 3), and commit only after that (guard 5)."""
+        """Read only after the fence on the pages' last user (guard 3); commit after reading (guard 5)."""
         if not handoff.fenced:
             return []
         commands: list[Command] = []

@@ -46,6 +46,7 @@ class _Pull:
     reads: int = 0
     reading_since: float = 0.0
     quarantined: Reservation | None = None
+    failed_at: float = 0.0
 
 
 class SinkDriver:
@@ -99,7 +100,7 @@ class SinkDriver:
         long_ago = time.monotonic() - self._settings.silence_seconds
         pages: Counter[str] = Counter()
         for pull in self._pulls.values():
-            if pull.quarantined and pull.reading_since < long_ago:
+            if pull.quarantined and pull.failed_at < long_ago:
                 pages.update({plane: len(table) for plane, table in pull.quarantined.empty.items()})
         return pages
 
@@ -128,7 +129,7 @@ class SinkDriver:
                         self._peers.drop(pull.peer)
                 case Quarantine(_, reservation):
                     self._engine.quarantine(reservation)
-                    pull.quarantined = reservation
+                    pull.quarantined, pull.failed_at = reservation, time.monotonic()
                 case Release(lease, reservation):
                     self._engine.release(reservation)
                     self._pulls.pop(lease).on_settled()

@@ -167,7 +167,7 @@ class Source:
         return speaks and source == self._incarnation and fingerprint == self._fingerprint
 
     def _admit(self, sink: str) -> list[Command]:
-        """Start a sink's waiting leases while they fit its share, so that a slow sink cannot use up the pool."""
+        """Start a sink's waiting leases while they fit its share: a slow sink cannot use up the pool."""
         commands: list[Command] = []
         waiting = [(id, lease) for id, lease in self.leases.items() if id.sink == sink and not lease.admitted]
         for id, lease in sorted(waiting, key=lambda item: item[1].priority):

@@ -32,7 +32,7 @@ class Producer(Protocol):
 
 
 class _Seals:
-    """The content digests of a plane's full pages, each kept from its first seal for as long as its generation.
+    """The content digests of a plane's full pages, kept from their first seal for a whole generation.
 
     So a cached prefix is digested once, and damage that it takes while cached is caught by the sink.
     """
@@ -54,7 +54,7 @@ class SourceDriver:
         self._tasks = Tasks()
 
     def open(self, request: Open, send: Callable[[ToSink], None]) -> None:
-        """`send` gets the lease's messages, of which the last is a Confirm or an Abort. `abort` must follow."""
+        """`send` gets the lease's messages, the last a Confirm or an Abort. Call `abort` when done."""
         if request.lease in self._senders:
             send(Abort(request.lease, Cause.FAILED, "the lease is open already"))
             return

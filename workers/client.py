@@ -24,7 +24,7 @@ class WorkerUnreachable(Exception):
 
 
 class Session:
-    """A router's requests on one worker, over one stream. No method raises or calls back before it returns."""
+    """A router's requests on one worker, over one stream. No method raises or calls back."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class WorkerClient:
             raise WorkerUnreachable(f"the worker at {self.address}: {error}") from None
 
     def session(self, on_outputs: Callable[[list[Output]], None], on_end: Callable[[str], None]) -> Session:
-        """`on_outputs` gets each step. `on_end` gets the reason if the stream breaks, which ends its requests."""
+        """`on_outputs` gets each step; `on_end`, the reason if the stream breaks and ends its requests."""
         return Session(self._stub, self._tasks, on_outputs, on_end)
 
     async def close(self) -> None:
