@@ -1,4 +1,4 @@
-"""Writes a conversation as DeepSeek's models read it: `Markup` for the format's text, `str` for the users'."""
+"""Writes a conversation as DeepSeek's models read it, in pieces of `Markup` and of users' text."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -111,7 +111,7 @@ def _transcript(conversation: Conversation, profile: Profile) -> str:
 
 
 def _difference(expected: str, readings: list[str]) -> str:
-    at, closest = max((len(commonprefix([expected, text])), text) for text in readings)
+    at, closest = max((len(commonprefix([expected, text])), text) for text in readings)  # noqa: RUF071
     line = expected.count("\n", 0, at) + 1
     around = slice(max(0, at - _CONTEXT), at + _CONTEXT)
     return f"in line {line}: the model expects {expected[around]!r} but Baton writes {closest[around]!r}"
