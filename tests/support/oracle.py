@@ -1,6 +1,7 @@
 """What transformers answers, in float32."""
 
-from functools import lru_cache
+import sys
+from functools import lru_cache, partial
 
 import pytest
 import torch
@@ -12,7 +13,12 @@ def load(model):
 
     from workers.checkpoint import locate
 
-    return AutoModelForCausalLM.from_pretrained(locate(model, weights=True).path, dtype=torch.float32).eval()
+    loaded = AutoModelForCausalLM.from_pretrained(locate(model, weights=True).path, dtype=torch.float32)
+    module = sys.modules[type(loaded).__module__]
+    if hasattr(module, "select_topk_indices"):
+        # DeepSeek's indexers: break ties by position, as the engine does.
+        module.select_topk_indices = partial(module.select_topk_indices, deterministic=True)
+    return loaded.eval()
 
 
 @torch.inference_mode()
