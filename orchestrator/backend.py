@@ -20,6 +20,10 @@ class Generation(Protocol):
     def __aiter__(self) -> AsyncIterator[Output]:
         """Ends after the output that has a `finish`."""
 
+    @property
+    def backlog(self) -> int:
+        """How many outputs iteration would yield now, without waiting."""
+
     def close(self) -> None:
         """Cancel the request if it has not ended, and free its place. Always call it; twice is harmless."""
 

@@ -1,0 +1,135 @@
+"""One answer as it grows: a worker's outputs in, parts of text out. It knows no API."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.chat_format import OutputParser
+from orchestrator.detokenizer import Detokenizer, Vocabulary
+from orchestrator.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
+from orchestrator.stop_strings import StopStrings
+from workers.request import Finish, Output, Request
+
+Kind = Literal["reasoning", "content", "call"]
+Ending = Literal["stop", "length", "calls", "malformed"]
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A run of reasoning or content, or one call with its arguments as the text."""
+
+    kind: Kind
+    index: int
+    pieces: list[str] = field(default_factory=list)
+    name: str = ""
+    call_id: str = ""
+    call_index: int = 0
+    open_call: bool = False
+    """Whether this is a call that is not known to be whole. Its arguments do not parse."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+Delta = tuple[Part, str]
+"""More text for a part. A call's first delta, and no other, has no text."""
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        vocabulary: Vocabulary,
+        parser: OutputParser | None,
+        stop: Sequence[str],
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.parts: list[Part] = []
+        self.tokens: list[int] = []
+        self.scored: list[tuple[Output, int]] = []
+        """If logprobs were asked for: each output, and where its text starts in the answer."""
+        self.cached_tokens = 0
+        self.reasoning_tokens = 0
+        self.ending: Ending | None = None
+        self.stop_string: str | None = None
+        self.fault: Malformed | None = None
+        self._detokenizer = Detokenizer(vocabulary)
+        self._parser = parser
+        self._stops = StopStrings(stop) if stop else None
+        self._calls = 0
+        self._length = 0
+
+    def take(self, token: int, output: Output) -> list[Delta]:
+        """Read one more token. Afterwards `ending` says whether the answer is over."""
+        if not self.tokens:
+            self.cached_tokens = output.cached_tokens
+        self.tokens.append(token)
+        if self.request.sampling.logprobs is not None:
+            self.scored.append((output, self._length))
+        finish = output.finish
+        silent = finish is Finish.STOP and token in self.request.stop_tokens
+        text = "" if silent else self._detokenizer.feed(token)
+        if finish:
+            text += self._detokenizer.flush()
+        self._length += len(text)
+        deltas: list[Delta] = []
+        if text:
+            self._read(self._parser.feed(text) if self._parser else [Content(text)], deltas)
+        if finish and self._parser and not (self.fault or self.stop_string):
+            self._read(self._parser.finish(truncated=finish is Finish.LENGTH), deltas)
+        if finish or self.fault or self.stop_string:
+            self._end(finish is Finish.LENGTH, deltas)
+        return deltas
+
+    def text(self, kind: Kind) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def _read(self, events: list[Event], deltas: list[Delta]) -> None:
+        for event in events:
+            if type(event) is Content:
+                # Stop strings apply to content alone: inside reasoning or a call they would break the turn.
+                self._add("content", self._stops.feed(event.text) if self._stops else event.text, deltas)
+                if self._stops and self._stops.found:
+                    self.stop_string = self._stops.found
+                    return
+            elif type(event) is Reasoning:
+                self.reasoning_tokens = len(self.tokens)
+                self._add("reasoning", event.text, deltas)
+            elif type(event) is CallArguments:
+                self._add("call", event.text, deltas)
+            elif type(event) is CallStart:
+                self._release_content(deltas)
+                call_id = f"call_{secrets.token_hex(12)}"
+                self.parts.append(Part("call", len(self.parts), [], event.name, call_id, self._calls, True))
+                self._calls += 1
+                deltas.append((self.parts[-1], ""))
+            elif type(event) is CallEnd:
+                self.parts[-1].open_call = False
+            elif type(event) is Malformed:
+                self.fault = event
+
+    def _add(self, kind: Kind, text: str, deltas: list[Delta]) -> None:
+        if text:
+            if not self.parts or self.parts[-1].kind != kind:
+                self.parts.append(Part(kind, len(self.parts)))
+            self.parts[-1].pieces.append(text)
+            deltas.append((self.parts[-1], text))
+
+    def _release_content(self, deltas: list[Delta]) -> None:
+        if self._stops and not self.stop_string:
+            self._add("content", self._stops.flush(), deltas)
+
+    def _end(self, truncated: bool, deltas: list[Delta]) -> None:
+        self._release_content(deltas)
+        if self.parts and self.parts[-1].open_call and not self.parts[-1].pieces:
+            self._add("call", "{", deltas)  # Clients read empty arguments as {}, and would run the call.
+        if truncated and not self.stop_string:
+            self.ending = "length"
+        elif self.fault:
+            self.ending = "malformed"
+        else:
+            self.ending = "calls" if self._calls else "stop"

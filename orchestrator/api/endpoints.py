@@ -1,0 +1,158 @@
+"""The POST routes, as plain ASGI: each reads a JSON body, and answers or fails in its own API's shape."""
+
+import asyncio
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from orchestrator.api import metrics
+from orchestrator.api.body import parse_json, read_body
+from orchestrator.api.diagnosis import Diagnosis
+from orchestrator.api.errors import ApiError, as_api_error
+from orchestrator.api.exchange import EventStream, Exchange, HungUp
+from orchestrator.api.fields import Fields
+from orchestrator.api.job import Job
+from orchestrator.api.model import ServedModel
+from orchestrator.api.plan import make_plan
+from orchestrator.api.replies.base import Reply
+from orchestrator.api.settings import ApiSettings
+from orchestrator.backend import Backend
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+ErrorShape = Callable[[ApiError], dict[str, Any]]
+
+_LARGE_BODY_BYTES = 256 * 1024
+_HUNG_UP = 499
+
+
+class Service:
+    """What all routes share."""
+
+    def __init__(self, backend: Backend, model: ServedModel, settings: ApiSettings) -> None:
+        self.backend = backend
+        self.model = model
+        self.settings = settings
+        self.diagnosis = Diagnosis(log_raw_output=settings.log_raw_output)
+        # Two pools, so that a small request never waits behind long histories.
+        self._small = ThreadPoolExecutor(2, "small-requests")
+        self._large = ThreadPoolExecutor(2, "large-requests")
+
+    async def prepare(self, request: Request, work: Callable[[Fields], T]) -> T:
+        """Read the body, then parse it and do the work on it off the event loop."""
+        raw = await read_body(request, self.settings.max_body_bytes)
+
+        def run() -> T:
+            body = Fields(parse_json(raw, self.settings.max_json_depth))
+            self.check_model(body.text("model"))
+            return work(body)
+
+        pool = self._large if len(raw) > _LARGE_BODY_BYTES else self._small
+        return await asyncio.get_running_loop().run_in_executor(pool, run)
+
+    def check_model(self, name: str) -> None:
+        if name and name not in (self.model.name, self.settings.model):
+            message = f"The model {name[:128]!r} is not served here. Ask for {self.model.name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+
+@dataclass(eq=False)
+class Endpoint(ABC):
+    service: Service
+    name: str
+    """The `api` label in metrics."""
+    id_prefix: str
+    error_shape: ErrorShape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id, began = self.id_prefix + secrets.token_hex(12), time.monotonic()
+        try:
+            status = await self.serve(Request(scope, receive), send, request_id)
+        except (HungUp, ClientDisconnect):
+            status = _HUNG_UP
+        except Exception as cause:
+            error = _reported(cause, request_id)
+            status = error.status
+            headers = _id_headers(request_id) | error.headers
+            await json_response(self.error_shape(error), status, headers)(scope, receive, send)
+        metrics.REQUESTS.labels(self.name, status).inc()
+        logger.info("%s %s %d in %.3f s", request_id, self.name, status, time.monotonic() - began)
+
+    @abstractmethod
+    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+        """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
+
+
+@dataclass(eq=False)
+class Query(Endpoint):
+    """A route that needs no worker."""
+
+    answer: Callable[[Fields, ServedModel], dict[str, Any]]
+
+    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+        def respond(body: Fields) -> Response:
+            return json_response(self.answer(body, self.service.model), headers=_id_headers(request_id))
+
+        response = await self.service.prepare(request, respond)
+        await response(request.scope, request.receive, send)
+        return 200
+
+
+@dataclass(eq=False)
+class Generate(Endpoint):
+    read_job: Callable[[Fields, int], Job]
+    reply_type: type[Reply]
+
+    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+        service, arrived_at, headers = self.service, time.monotonic(), _id_headers(request_id)
+        max_length = service.backend.max_length
+
+        def prepare(body: Fields) -> Reply:
+            job = self.read_job(body, service.model.vocab_size)
+            return self.reply_type(make_plan(request_id, job, service.model, max_length), body)
+
+        reply = await service.prepare(request, prepare)
+        service.diagnosis.check_history(reply.plan)
+        stream = EventStream(send, headers)
+        exchange = Exchange(reply, stream, service.diagnosis, arrived_at, service.settings.keep_alive_seconds)
+        generations = service.backend.generate([choice.request for choice in reply.plan.choices])
+        try:
+            await exchange.run(generations, request.receive)
+        except Exception as cause:
+            if isinstance(cause, HungUp) or not stream.begun:
+                raise
+            error = _reported(cause, request_id)
+            await exchange.end_stream(error)
+            return error.status
+        if reply.streams:
+            await exchange.end_stream()
+        else:
+            await json_response(reply.whole(), headers=headers)(request.scope, request.receive, send)
+        return 200
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, "application/json")
+
+
+def _reported(cause: Exception, request_id: str) -> ApiError:
+    error = as_api_error(cause, request_id)
+    if error.status == 500:  # A refusal may quote the request, which stays out of logs.
+        logger.warning("%s failed: %r", request_id, error.message)
+    return error
+
+
+def _id_headers(request_id: str) -> dict[str, str]:
+    """OpenAI's SDK reads the first, and Anthropic's the second."""
+    return {"x-request-id": request_id, "request-id": request_id}

@@ -1,0 +1,73 @@
+"""Failures as HTTP sees them, and their shape in each family of APIs."""
+
+import logging
+import re
+from typing import Any
+
+from orchestrator.backend import Overloaded, Unavailable
+from orchestrator.conversation import InvalidRequest
+
+logger = logging.getLogger(__name__)
+
+_RETRY_AFTER_SECONDS = 1
+_MAX_TEXT = 1000
+# opencode retries any error whose body holds one of these statuses, even inside a longer number.
+_INSIDE_RETRIED_STATUS = re.compile(r"(?<=4)(?=29)|(?<=5)(?=0[0234]|24)")
+_WORD_JOINER = "\u2060"
+_ANTHROPIC_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = status == 429 or status >= 500
+        self.message = self._presentable(message)
+        self.param = param and self._presentable(param)
+        self.code = code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
+
+    def _presentable(self, text: str) -> str:
+        text = text[:_MAX_TEXT].encode(errors="replace").decode()
+        return text if self.retryable else _INSIDE_RETRIED_STATUS.sub(_WORD_JOINER, text)
+
+
+def as_api_error(error: BaseException, request_id: str) -> ApiError:
+    """What the caller is told of an exception. One that nobody expected is logged instead of shown."""
+    match error:
+        case ApiError():
+            return error
+        case InvalidRequest():
+            return ApiError(400, str(error), param=error.param, code=error.code)
+        case Overloaded():
+            return ApiError(
+                429, str(error) or "The queue is full. Retry shortly.", code="rate_limit_exceeded"
+            )
+        case Unavailable():
+            return ApiError(503, str(error) or "No worker is ready. Retry shortly.", code="unavailable")
+    logger.error("%s failed in the router", request_id, exc_info=error)
+    return ApiError(
+        500, f"The router failed. Its log has the cause, under {request_id}.", code="server_error"
+    )
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}

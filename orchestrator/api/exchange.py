@@ -1,0 +1,157 @@
+"""Runs one request: reads its generations into its choices, and streams them or sends them whole."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from starlette.types import Receive, Send
+
+from orchestrator.api import metrics
+from orchestrator.api.choice import Choice
+from orchestrator.api.diagnosis import Diagnosis
+from orchestrator.api.errors import ApiError
+from orchestrator.api.replies.base import Reply
+from orchestrator.backend import Generation
+from workers.request import Finish
+
+_HEADERS_GRACE_SECONDS = 1.0
+"""A stream's headers wait this long for its first token, so that a quick failure gets its own status."""
+_MAX_TOKENS_PER_WRITE = 64
+_SSE_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class HungUp(Exception):
+    """The client has gone."""
+
+
+class EventStream:
+    """The body of a streamed reply. Its headers go out with the first write."""
+
+    def __init__(self, send: Send, headers: dict[str, str]) -> None:
+        self._send = send
+        self._headers = _SSE_HEADERS + [(key.encode(), value.encode()) for key, value in headers.items()]
+        self.begun = False
+        self.written_at = time.monotonic()
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        self.written_at = time.monotonic()
+        if not self.begun:
+            self.begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+class Exchange:
+    def __init__(
+        self, reply: Reply, stream: EventStream, diagnosis: Diagnosis, arrived_at: float, keep_alive: float
+    ) -> None:
+        self._reply = reply
+        self._stream = stream
+        self._diagnosis = diagnosis
+        self._arrived_at = arrived_at
+        self._keep_alive = keep_alive
+        self._started = False
+        # Shared by all choices, so that whichever writes first also writes the stream's opening.
+        self._unsent: list[bytes] = []
+
+    async def run(self, generations: Sequence[Generation], receive: Receive) -> None:
+        """Wait for every choice to end. Raises `HungUp`, or the first failure. Closes the generations."""
+        pairs = zip(self._reply.plan.choices, generations, strict=True)
+        readers = {asyncio.create_task(self._read(choice, generation)) for choice, generation in pairs}
+        watchers = {asyncio.create_task(_watch_for_hang_up(receive))}
+        if self._reply.streams:
+            watchers.add(asyncio.create_task(self._keep_stream_alive()))
+        tasks = readers | watchers
+        try:
+            while readers:
+                done, _ = await asyncio.wait(readers | watchers, return_when=asyncio.FIRST_COMPLETED)
+                readers -= done
+                for task in done:
+                    task.result()
+        finally:
+            for generation in generations:
+                generation.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def end_stream(self, error: ApiError | None = None) -> None:
+        self._start()
+        self._unsent.append(self._reply.error(error) if error else self._reply.end())
+        await self._stream.write(b"".join(self._unsent), last=True)
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._unsent.append(self._reply.start())
+
+    async def _read(self, choice: Choice, generation: Generation) -> None:
+        reply, unsent = self._reply, self._unsent
+        previous = self._arrived_at
+        async for output in generation:
+            if output.token is None:
+                invalid = output.finish is Finish.INVALID
+                raise ApiError(
+                    400 if invalid else 500, output.error, code=None if invalid else "server_error"
+                )
+            deltas = choice.take(output.token, output)
+            now = time.monotonic()
+            if len(choice.tokens) > 1:
+                metrics.BETWEEN_TOKENS.observe(now - previous)
+            else:
+                _count_first_token(choice, now - previous)
+                if reply.streams:
+                    self._start()
+            previous = now
+            metrics.OUTPUT_TOKENS.inc()
+            if output.overruled:
+                metrics.OVERRULED_TOKENS.inc()
+            if choice.ending:
+                generation.close()
+                self._check_ending(choice)
+            if reply.streams:
+                if data := reply.delta(choice, deltas):
+                    unsent.append(data)
+                if unsent and (
+                    choice.ending or not generation.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE
+                ):
+                    data = b"".join(unsent)
+                    unsent.clear()
+                    await self._stream.write(data)
+            if choice.ending:
+                return
+        raise ApiError(500, "The answer was cut off before its end. Retry the request.", code="server_error")
+
+    def _check_ending(self, choice: Choice) -> None:
+        """A malformed turn is an error, unless a broken call or the token limit already tells the caller."""
+        self._diagnosis.check_answer(self._reply.plan, choice)
+        fault = choice.fault
+        if fault and choice.ending == "malformed" and not (fault.in_call and self._reply.shows_broken_calls):
+            message = f"The model's answer was malformed ({fault.kind}). Retry the request."
+            raise ApiError(500, message, code="server_error")
+
+    async def _keep_stream_alive(self) -> None:
+        stream = self._stream
+        while True:
+            patience = self._keep_alive if stream.begun else min(self._keep_alive, _HEADERS_GRACE_SECONDS)
+            wait = stream.written_at + patience - time.monotonic()
+            if wait > 0:
+                await asyncio.sleep(wait)
+            else:
+                await stream.write(b": keep-alive\n\n")
+
+
+def _count_first_token(choice: Choice, seconds: float) -> None:
+    metrics.FIRST_TOKEN.observe(seconds)
+    metrics.PROMPT_TOKENS.inc(len(choice.request.prompt))
+    metrics.CACHED_TOKENS.inc(choice.cached_tokens)
+
+
+async def _watch_for_hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise HungUp

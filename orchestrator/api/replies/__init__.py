@@ -1,0 +1,1 @@
+"""Each API's reply, streamed or whole, written from the parts of its choices."""

@@ -1,0 +1,49 @@
+"""What an exchange needs of an API's reply."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import orjson
+
+from orchestrator.api.choice import Choice, Delta
+from orchestrator.api.errors import ApiError
+from orchestrator.api.fields import Fields
+from orchestrator.api.plan import Plan
+
+
+class Reply(ABC):
+    """A stream is `start`, a `delta` for each token, then `end` or `error`. Any other reply is `whole`."""
+
+    shows_broken_calls: ClassVar[bool] = True
+    """Whether clients notice arguments that do not parse, and tell the model. If not, they need an error."""
+
+    def __init__(self, plan: Plan, body: Fields) -> None:
+        """Reads the request's wishes for the reply's form. Raises `InvalidRequest`."""
+        self.plan = plan
+        self.streams = body.flag("stream")
+        self.created = int(time.time())
+
+    @abstractmethod
+    def start(self) -> bytes: ...
+
+    @abstractmethod
+    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+        """What the choice's latest token adds. This is the hot path."""
+
+    @abstractmethod
+    def end(self) -> bytes: ...
+
+    @abstractmethod
+    def error(self, error: ApiError) -> bytes: ...
+
+    @abstractmethod
+    def whole(self) -> dict[str, Any]: ...
+
+
+def data_line(data: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data))

@@ -1,0 +1,37 @@
+"""What the replies of Messages and Responses share: one choice, whose parts are opened and closed in turn."""
+
+from abc import abstractmethod
+
+from orchestrator.api.choice import Choice, Delta, Part
+from orchestrator.api.fields import Fields
+from orchestrator.api.plan import Plan
+from orchestrator.api.replies.base import Reply
+
+
+class BlocksReply(Reply):
+    def __init__(self, plan: Plan, body: Fields) -> None:
+        super().__init__(plan, body)
+        self.choice = plan.choices[0]
+        self._open: Part | None = None
+
+    @abstractmethod
+    def open_part(self, part: Part) -> bytes: ...
+
+    @abstractmethod
+    def extend_part(self, part: Part, text: str) -> bytes: ...
+
+    @abstractmethod
+    def close_part(self, part: Part) -> bytes: ...
+
+    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+        events = []
+        for part, text in deltas:
+            if part is not self._open:
+                events += [self.close_last(), self.open_part(part)]
+                self._open = part
+            if text:
+                events.append(self.extend_part(part, text))
+        return b"".join(events)
+
+    def close_last(self) -> bytes:
+        return self.close_part(self._open) if self._open else b""

@@ -1,0 +1,89 @@
+"""Anthropic's Messages."""
+
+from typing import Any
+
+import orjson
+
+from orchestrator.api.choice import Ending, Part
+from orchestrator.api.errors import ApiError, anthropic_error
+from orchestrator.api.replies.base import named_event
+from orchestrator.api.replies.blocks import BlocksReply
+
+_STOP_REASONS: dict[Ending | None, str] = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}
+_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:%b}}\n\n'
+_DELTA_KEYS = {
+    "reasoning": b'"type":"thinking_delta","thinking"',
+    "content": b'"type":"text_delta","text"',
+    "call": b'"type":"input_json_delta","partial_json"',
+    "signature": b'"type":"signature_delta","signature"',
+}
+# Nothing is signed or checked, but clients drop a thinking block that has no signature.
+_SIGNATURE = "unsigned"
+
+
+class MessagesReply(BlocksReply):
+    # The anthropic SDK completes arguments that are cut short, and would have the call run.
+    shows_broken_calls = False
+
+    def start(self) -> bytes:
+        message = self._message([], {"stop_reason": None, "stop_sequence": None})
+        return named_event({"type": "message_start", "message": message})
+
+    def open_part(self, part: Part) -> bytes:
+        return named_event(
+            {"type": "content_block_start", "index": part.index, "content_block": _block(part, "")}
+        )
+
+    def extend_part(self, part: Part, text: str) -> bytes:
+        return _DELTA % (part.index, _DELTA_KEYS[part.kind], orjson.dumps(text))
+
+    def close_part(self, part: Part) -> bytes:
+        if part.open_call:  # Cut off by `max_tokens`. Clients run a call when its block stops.
+            return b""
+        signature = _DELTA % (part.index, _DELTA_KEYS["signature"], orjson.dumps(_SIGNATURE))
+        stop = named_event({"type": "content_block_stop", "index": part.index})
+        return signature + stop if part.kind == "reasoning" else stop
+
+    def end(self) -> bytes:
+        delta = named_event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
+        return self.close_last() + delta + named_event({"type": "message_stop"})
+
+    def error(self, error: ApiError) -> bytes:
+        return named_event(anthropic_error(error))
+
+    def whole(self) -> dict[str, Any]:
+        blocks = [_block(part, part.text) for part in self.choice.parts if not part.open_call]
+        return self._message(blocks, self._ending())
+
+    def _message(self, content: list[dict[str, Any]], ending: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "id": self.plan.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.plan.model.name,
+            "content": content,
+            **ending,
+            "usage": self._usage(),
+        }
+
+    def _ending(self) -> dict[str, Any]:
+        if self.choice.ending == "stop" and self.choice.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.choice.stop_string}
+        return {"stop_reason": _STOP_REASONS[self.choice.ending], "stop_sequence": None}
+
+    def _usage(self) -> dict[str, int]:
+        usage = self.plan.usage()
+        return {
+            "input_tokens": usage.prompt - usage.cached,
+            "cache_read_input_tokens": usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.output,
+        }
+
+
+def _block(part: Part, text: str) -> dict[str, Any]:
+    if part.kind == "content":
+        return {"type": "text", "text": text}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": orjson.Fragment(text or "{}")}

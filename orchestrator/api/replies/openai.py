@@ -1,0 +1,115 @@
+"""What the replies of Completions and Chat Completions share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import orjson
+
+from orchestrator.api.choice import Choice, Ending
+from orchestrator.api.errors import ApiError, openai_error
+from orchestrator.api.fields import Fields
+from orchestrator.api.plan import Plan
+from orchestrator.api.replies.base import Reply, data_line
+from workers.request import Output
+
+# A malformed turn gets this far only with a broken call, which the agent hands back to the model.
+FINISH_REASONS: dict[Ending | None, str | None] = {
+    None: None,
+    "stop": "stop",
+    "length": "length",
+    "calls": "tool_calls",
+    "malformed": "tool_calls",
+}
+_DONE = b"data: [DONE]\n\n"
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class ChoicesReply(Reply):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, plan: Plan, body: Fields) -> None:
+        super().__init__(plan, body)
+        stream_options = body.child("stream_options")
+        self._final_usage = stream_options.flag("include_usage")
+        self._running_usage = self._final_usage and stream_options.flag("continuous_usage_stats")
+        self._token_ids = body.flag("return_token_ids")
+        self._scores = plan.job.options.sampling.logprobs is not None
+        self.detailed = self._running_usage or self._token_ids or self._scores
+        """Whether each token needs a chunk with more than its text."""
+        head = orjson.dumps(self._envelope(self.chunk_object))[:-1]
+        self.heads = [b'data: %b,"choices":[{"index":%d,' % (head, choice.index) for choice in plan.choices]
+        """Each choice's chunks begin with the same bytes."""
+
+    @abstractmethod
+    def answer(self, choice: Choice) -> dict[str, Any]:
+        """The fields that hold a finished choice's text."""
+
+    @abstractmethod
+    def logprobs(self, scored: Sequence[tuple[Output, int]]) -> dict[str, Any]: ...
+
+    def chunk(self, choice: Choice, fields: dict[str, Any], *, token: bool, last: bool = False) -> bytes:
+        """With `token`, the chunk carries the details of the latest token."""
+        entry = {
+            "index": choice.index,
+            **fields,
+            "logprobs": self.logprobs(choice.scored[-1:]) if token and self._scores else None,
+            "finish_reason": FINISH_REASONS[choice.ending] if last else None,
+        }
+        if self._token_ids:
+            entry["token_ids"] = choice.tokens[-1:] if token else []
+        usage = {"usage": self._usage()} if self._running_usage else {}
+        return data_line({**self._envelope(self.chunk_object), "choices": [entry], **usage})
+
+    def end(self) -> bytes:
+        if not self._final_usage:
+            return _DONE
+        return data_line({**self._envelope(self.chunk_object), "choices": [], "usage": self._usage()}) + _DONE
+
+    def error(self, error: ApiError) -> bytes:
+        return data_line(openai_error(error)) + _DONE
+
+    def whole(self) -> dict[str, Any]:
+        choices = [
+            {
+                "index": choice.index,
+                **self.answer(choice),
+                "logprobs": self.logprobs(choice.scored) if self._scores else None,
+                "finish_reason": FINISH_REASONS[choice.ending],
+                **(
+                    {"token_ids": choice.tokens, "prompt_token_ids": list(choice.request.prompt)}
+                    if self._token_ids
+                    else {}
+                ),
+            }
+            for choice in self.plan.choices
+        ]
+        return {**self._envelope(self.whole_object), "choices": choices, "usage": self._usage()}
+
+    def spell(self, token: int) -> str:
+        """A token that is only part of a character is spelled as its bytes, so that no two look alike."""
+        data = self.plan.model.vocabulary.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _envelope(self, kind: str) -> dict[str, Any]:
+        return {"id": self.plan.id, "object": kind, "created": self.created, "model": self.plan.model.name}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.plan.usage()
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "prompt_cache_hit_tokens": usage.cached,
+            "prompt_cache_miss_tokens": usage.prompt - usage.cached,
+        }
+
+
+def finite(logprob: float | None) -> float:
+    return _LOWEST_LOGPROB if logprob is None else max(logprob, _LOWEST_LOGPROB)

@@ -1,0 +1,1 @@
+"""Each API's request body, translated into a `Conversation` and `Options`."""

@@ -1,0 +1,18 @@
+"""The HTTP side's settings, as plain data. The orchestrator's config validates and documents them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    model: str
+    """A hub name or a folder."""
+    served_model_name: str | None = None
+    profile: str | None = None
+    """None chooses the chat format from the checkpoint."""
+    max_body_bytes: int = 32 * 1024 * 1024
+    max_json_depth: int = 64
+    keep_alive_seconds: float = 10.0
+    """A stream that is silent for this long gets a comment."""
+    log_raw_output: bool = False
+    """Log each malformed turn's text and tools, for `baton parse` to replay."""

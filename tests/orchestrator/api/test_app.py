@@ -1,0 +1,123 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.api.model import load_model
+from orchestrator.api.settings import ApiSettings
+from orchestrator.dsml.replay import Recording
+from tests.support.api import BROKEN_CALL, CHAT_TOOLS, HI, metric
+from tests.support.scripted import MODEL, scripted_router
+from workers.checkpoint import CheckpointError
+from workers.tiny_model import write_tiny_model
+
+CHAT = "/v1/chat/completions"
+
+
+def test_health_follows_the_pools(http, backend):
+    assert http.get("/health").status_code == 200
+    assert http.get("/status").json() == {"workers": []}
+    backend.ready = False
+    assert [http.get(path).status_code for path in ("/health", "/v1/models")] == [503, 200]
+    assert http.post(CHAT, json={"messages": HI}).status_code == 503
+
+
+def test_both_sdks_list_the_model(openai_sdk, anthropic_sdk, backend):
+    assert [model.id for model in openai_sdk.models.list()] == [MODEL]
+    assert [model.display_name for model in anthropic_sdk.models.list()] == [MODEL]
+    assert openai_sdk.models.retrieve(MODEL).max_model_len == backend.length
+
+
+@pytest.mark.parametrize("path", ["/chat/completions", "/beta/chat/completions", "/anthropic/v1/messages"])
+def test_deepseeks_paths(http, path):
+    assert "Hello." in http.post(path, json={"messages": HI}).text
+
+
+def test_tokenize_shows_what_the_workers_get(http, backend):
+    body = {"messages": [{"role": "user", "content": "<｜Assistant｜>"}], "tools": CHAT_TOOLS}
+    shown = http.post("/tokenize", json=body).json()
+    http.post(CHAT, json=body)
+    assert (shown["tokens"], shown["prompt"]) == (list(backend.requests[0].prompt), backend.prompts[0])
+    assert shown["tokens"].count(*backend.encode("<｜Assistant｜>")) == 1
+    assert http.post("/tokenize", json={"prompt": "a b"}).json()["tokens"] == backend.encode("a b")
+
+
+def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
+    def scrape():
+        families = text_string_to_metric_families(http.get("/metrics").text)
+        return {s.name: s.value for family in families for s in family.samples if not s.labels}
+
+    caplog.set_level(logging.INFO, "orchestrator")
+    backend.say("one two three")
+    backend.cached_tokens, backend.overruled = 2, set(backend.encode(" two"))
+    before = scrape()
+    reply = http.post("/v1/completions", json={"prompt": [5, 6, 7]}).json()
+    after = scrape()
+    assert {
+        name: after[name] - before[name] for name in after if name.endswith(("tokens_total", "s_count"))
+    } == {
+        "baton_prompt_tokens_total": 3,
+        "baton_cached_prompt_tokens_total": 2,
+        "baton_output_tokens_total": 4,
+        "baton_grammar_overruled_tokens_total": 1,
+        "baton_time_to_first_token_seconds_count": 1,
+        "baton_time_between_tokens_seconds_count": 3,
+    } | {name: 0 for name in after if name.endswith("s_count") and not name.startswith("baton_time_")}
+    assert after["scripted_workers"] == 1
+    assert f"{reply['id']} completions 200" in caplog.text
+
+
+def test_a_malformed_turn_is_counted_and_its_log_line_replays(http, backend, caplog):
+    backend.say(BROKEN_CALL)
+    before = metric("baton_malformed_turns_total", kind="early_stop")
+    http.post(CHAT, json={"messages": HI, "tools": CHAT_TOOLS})
+    assert metric("baton_malformed_turns_total", kind="early_stop") == before + 1
+    [line] = [message.removeprefix("raw output: ") for message in caplog.messages if "raw output" in message]
+    recording = Recording.model_validate(json.loads(line))
+    assert recording.output == BROKEN_CALL
+    assert list(recording.events([recording.output]))[-1].kind == "early_stop"
+
+
+def test_stripped_reasoning_warns_once_and_text_stays_out_of_the_log(tmp_path, caplog):
+    turn = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "read", "arguments": "{}"}}]}
+    kept = turn | {"reasoning_content": ""}
+    before = metric("baton_stripped_reasoning_turns_total")
+    with scripted_router(write_tiny_model("v4", tmp_path)) as router:
+        router.backend.answer = lambda _: BROKEN_CALL
+        for extra in ({}, {}, {"thinking": {"type": "disabled"}}):
+            router.http.post(CHAT, json={"messages": [*HI, turn, kept, turn], "tools": CHAT_TOOLS, **extra})
+    assert metric("baton_stripped_reasoning_turns_total") == before + 4
+    assert caplog.text.count("without their reasoning") == 1
+    assert "malformed turn" in caplog.text
+    assert "Look first" not in caplog.text
+
+
+@pytest.fixture
+def base_model(tmp_path):
+    write_tiny_model("v4", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 1}')
+    return tmp_path
+
+
+def test_a_model_without_a_template_only_completes(base_model):
+    with scripted_router(base_model) as router:
+        assert (
+            router.http.post("/v1/completions", json={"prompt": "a"}).json()["choices"][0]["text"] == "Hello."
+        )
+        assert "no chat template" in router.http.post(CHAT, json={"messages": HI}).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_damaged_file_is_named_in_one_line(base_model, file):
+    (base_model / file).write_text("{% if")
+    with pytest.raises(CheckpointError, match=file) as caught:
+        load_model(ApiSettings(str(base_model)))
+    assert "\n" not in str(caught.value)
+
+
+def test_the_app_imports_no_tensor_library():
+    code = "import sys, orchestrator.api.app; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
