@@ -12,12 +12,17 @@ from itertools import groupby
 from tokenizers import AddedToken, Tokenizer
 
 from orchestrator.chat_format import Prompt
+from orchestrator.conversation import InvalidRequest
 
 CACHE_BYTES = 128 << 20
 _ENTRY_BYTES = 100
 """What the cache's own table spends on an entry."""
 _BATCH_CHARACTERS = 1 << 17
 """Ids become Python objects under the GIL, so they are fetched in batches of about this much text."""
+_CHARACTERS_PER_TOKEN = 5
+"""More than in most text: a prompt that fits the context seldom has this many characters for each place."""
+_CUT_TOKENS = 16
+"""An ample allowance for the tokens that cutting a text in two adds."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,7 +48,11 @@ class PromptTokenizer:
     this, but it looks for markers in `Markup` only, and remembers the runs.
     """
 
-    def __init__(self, tokenizer: Tokenizer, *, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, max_length: int = sys.maxsize, cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        """`max_length` is the model's context. It only bounds the work spent on a text far beyond it."""
+        self._max_length = max_length
         added = tokenizer.get_added_tokens_decoder()
         # Some vocabularies add runs of spaces as tokens. Those are text, not markers.
         spaces = {i: token for i, token in added.items() if token.content.isspace()}
@@ -57,7 +66,9 @@ class PromptTokenizer:
         pieces = list(pieces)
         (first, *runs), markers = self._cut(pieces)
         known = self._cache.get(runs)
-        for batch in _batches(run for run in dict.fromkeys(runs) if run not in known):
+        missing = [run for run in dict.fromkeys(runs) if run not in known]
+        self._refuse_excess([first, *missing])
+        for batch in _batches(missing):
             new = dict(zip(batch, self._plain.encode(["", *batch])[1:], strict=True))
             self._cache.put(new)
             known |= new
@@ -67,6 +78,21 @@ class PromptTokenizer:
             tokens.append(marker)
             tokens.extend(known[run])
         return Prompt(well_formed("".join(pieces)), tokens, in_reasoning)
+
+    def _refuse_excess(self, runs: Sequence[str]) -> None:
+        """Tokenizing takes some 100 bytes a character, so a huge text is first counted slice by slice."""
+        if sum(map(len, runs)) <= _CHARACTERS_PER_TOKEN * self._max_length:
+            return
+        text, count = "".join(runs), 0
+        for start in range(0, len(text), _BATCH_CHARACTERS):
+            count += len(self._plain.encode([text[start : start + _BATCH_CHARACTERS]])[0]) - _CUT_TOKENS
+            if count > self._max_length:
+                raise InvalidRequest(
+                    f"The prompt is too long: over {count} tokens. This model's maximum context length is "
+                    f"{self._max_length} tokens. Shorten the prompt.",
+                    param="messages",
+                    code="context_length_exceeded",
+                )
 
     def _cut(self, pieces: Sequence[str]) -> tuple[list[str], list[int]]:
         """The runs of text, and the marker between each two."""
@@ -105,7 +131,7 @@ class _PlainTokenizer:
         while True:
             text = f"<{secrets.token_hex(12)}>"
             self._tokenizer.add_tokens([AddedToken(text, normalized=False)])
-            token = self._tokenizer.token_to_id(text)
+            token = self._tokenizer.encode(text).ids[0]
             # The library numbers from the vocabulary's size, which is a used id if the vocabulary has holes.
             if self._tokenizer.model.id_to_token(token) is None:
                 return text, token

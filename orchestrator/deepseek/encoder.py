@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from orchestrator.conversation import Conversation, InvalidRequest, Message, Tool, ToolCall
+from orchestrator.conversation import Conversation, Effort, InvalidRequest, Message, Tool, ToolCall
 from orchestrator.deepseek import history, wording
 from orchestrator.deepseek.profiles import Profile
 from orchestrator.dsml.dialects import SEPARATOR, THINK_CLOSE, THINK_OPEN, Dialect
 from orchestrator.tokenizing import Markup
 
-DEFAULT_EFFORT = "high"
+DEFAULT_EFFORT: Effort = "high"
 """As in DeepSeek's API."""
 _BLANK_LINE = "\n\n"
 _NAME = "\0"

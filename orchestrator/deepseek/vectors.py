@@ -56,10 +56,10 @@ def _readings(vector: Any, profile: Profile) -> Iterator[Conversation]:
     mode, effort = case.get("thinking_mode"), case.get("reasoning_effort")
     if case.get("context") or effort not in (None, *get_args(Effort)):
         raise _NotServed("a separate context or a numeric effort")
-    items = case["messages"]
+    items: list[dict[str, Any]] = case["messages"]
     tools_in_messages = any(item.get("tools") for item in items)
     conversation = Conversation(
-        [_message(item, before, profile) for before, item in zip([{}, *items], items, strict=False)],
+        [_message(item, items[i - 1] if i else {}, profile) for i, item in enumerate(items)],
         tools=_tools(case),
         drop_thinking=not (tools_in_messages and profile.tools_keep_reasoning),
     )

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from orchestrator import tokenizing
+from orchestrator.conversation import InvalidRequest
 from orchestrator.tokenizing import Markup, PromptTokenizer
 from tests.support.prompts import real_tokenizer
 
@@ -143,6 +144,22 @@ def test_a_full_cache_forgets_the_least_recently_used(tokenized):
     tokenized.clear()
     tokenizer.prompt([USER, "kept", USER, "run 49", USER, "run 0"])
     assert tokenized == ["run 0"]
+
+
+@pytest.mark.parametrize("start", [[], [USER]])
+def test_a_text_far_beyond_the_context_is_refused_after_one_slice(tokenized, start):
+    with pytest.raises(InvalidRequest, match="too long") as refusal:
+        PromptTokenizer(real_tokenizer(), max_length=1000).prompt([*start, "some words " * 1_000_000])
+    assert refusal.value.code == "context_length_exceeded"
+    assert sum(map(len, tokenized)) == tokenizing._BATCH_CHARACTERS
+
+
+def test_a_text_of_long_tokens_that_just_fits_is_not_refused(monkeypatch):
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 1000)
+    pieces = [" internationalization" * 500 + " " * 5000]
+    expected = whole(real_tokenizer(), pieces)
+    assert len(pieces[0]) > 10 * len(expected)
+    assert PromptTokenizer(real_tokenizer(), max_length=len(expected)).prompt(pieces).tokens == expected
 
 
 def test_threads_get_their_own_ids_through_a_small_cache(monkeypatch):
