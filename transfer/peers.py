@@ -24,8 +24,9 @@ class Peers:
         if peer := self._connected.get(address):
             return peer
         if address not in self._connecting:
-            task = self._connecting[address] = asyncio.create_task(self._connect(address))
-            task.add_done_callback(lambda _: self._settle(address))
+            task = self._connecting[address] = asyncio.create_task(self._attempt(address))
+            # All who wait for it may have been cancelled by the time that it fails.
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return await asyncio.shield(self._connecting[address])
 
     def is_current(self, peer: Peer) -> bool:
@@ -44,11 +45,13 @@ class Peers:
         peers, self._connected = self._connected, {}
         await asyncio.gather(*(peer.close() for peer in peers.values()))
 
-    def _settle(self, address: str) -> None:
-        task = self._connecting.pop(address)
-        if not task.cancelled() and task.exception() is None:
-            peer = self._connected[address] = task.result()
-            self._tasks.spawn(self._drop_when_lost(peer))
+    async def _attempt(self, address: str) -> Peer:
+        try:
+            peer = self._connected[address] = await self._connect(address)
+        finally:
+            del self._connecting[address]
+        self._tasks.spawn(self._drop_when_lost(peer))
+        return peer
 
     async def _drop_when_lost(self, peer: Peer) -> None:
         """Without this, every source that has left the cluster would keep a channel and a NIXL endpoint."""
