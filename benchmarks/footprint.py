@@ -42,7 +42,7 @@ def pool_bytes(checkpoint: Checkpoint, tokens: int) -> int:
 
 def call(url: str, body: dict[str, Any] | None = None) -> Any:
     request = urllib.request.Request(
-        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        url, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
     )
     with urllib.request.urlopen(request) as reply:
         return json.load(reply)

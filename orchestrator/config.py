@@ -23,7 +23,7 @@ from transfer.settings import HandoffSettings, TransportChoice
 from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
 
 PREFIX = "BATON_"
-# Kubernetes gives each pod variables for every Service nearby, such as BATON_SERVICE_HOST for one named baton.
+# Kubernetes gives each pod variables for every Service, such as BATON_SERVICE_HOST for one named baton.
 _SERVICE_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
 
@@ -38,67 +38,91 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     model: str = Field(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder."
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder."
     )
     served_model_name: str | None = Field(
-        None, description="The model's name in the API; by default, --model."
+        default=None, description="The model's name in the API; by default, --model."
     )
-    profile: str | None = Field(None, description="DeepSeek's prompt format; by default, the model's own.")
+    profile: str | None = Field(
+        default=None, description="DeepSeek's prompt format; by default, the model's own."
+    )
 
-    prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers compute the prompts.")
-    decode: int = Field(1, ge=1, description="Decode workers.")
-    routers: int = Field(1, ge=1, description="Routers. Those on one host share the port.")
-    threads: int | None = Field(None, ge=1, description="CPU threads a worker; by default, an equal share.")
+    prefill: int = Field(
+        default=1, ge=0, description="Prefill workers. With 0, decode workers compute the prompts."
+    )
+    decode: int = Field(default=1, ge=1, description="Decode workers.")
+    routers: int = Field(default=1, ge=1, description="Routers. Those on one host share the port.")
+    threads: int | None = Field(
+        default=None, ge=1, description="CPU threads a worker; by default, an equal share."
+    )
     gpus_per_worker: float | None = Field(
-        None,
+        default=None,
         ge=0,
         le=1,
         description="GPUs a worker; by default 1, or an equal share where there are too few.",
     )
 
-    engine: Literal["torch", "vllm"] = Field("torch", description="What runs the model.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the model runs.")
-    dtype: DType = Field("auto", description="The type of the weights and the cache.")
-    index_dtype: IndexDType = Field("auto", description="The type of DeepSeek's index-K.")
+    engine: Literal["torch", "vllm"] = Field(default="torch", description="What runs the model.")
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
+    dtype: DType = Field(default="auto", description="The type of the weights and the cache.")
+    index_dtype: IndexDType = Field(default="auto", description="The type of DeepSeek's index-K.")
     deterministic: bool | None = Field(
-        None, description="Keep answers independent of the load; by default, on where it is cheap."
+        default=None, description="Keep answers independent of the load; by default, on where it is cheap."
     )
     max_length: int | None = Field(
-        None,
+        default=None,
         ge=2,
         description="The most tokens in prompt and answer together; by default, the model's context.",
     )
     cache_tokens: int | None = Field(
-        None, ge=1, description="Tokens in each worker's page pool; by default, sized from the memory."
+        default=None,
+        ge=1,
+        description="Tokens in each worker's page pool; by default, sized from the memory.",
     )
-    page_tokens: int = Field(EngineConfig.page_tokens, ge=1, description="Tokens in a page.")
-    chunk_tokens: int = Field(EngineConfig.chunk_tokens, ge=1, description="The most tokens in a step.")
-    max_sequences: int = Field(EngineConfig.max_sequences, ge=1, description="The most sequences in a step.")
+    page_tokens: int = Field(default=EngineConfig.page_tokens, ge=1, description="Tokens in a page.")
+    chunk_tokens: int = Field(
+        default=EngineConfig.chunk_tokens, ge=1, description="The most tokens in a step."
+    )
+    max_sequences: int = Field(
+        default=EngineConfig.max_sequences, ge=1, description="The most sequences in a step."
+    )
 
     handoff: Literal["always", "auto"] = Field(
-        "always", description="Hand off every prompt, or only those with --min-handoff-tokens uncached."
+        default="always",
+        description="Hand off every prompt, or only those with --min-handoff-tokens uncached.",
     )
-    min_handoff_tokens: int = Field(256, ge=1, description="The threshold of --handoff auto.")
-    transport: TransportChoice = Field("auto", description="What carries the pages.")
+    min_handoff_tokens: int = Field(default=256, ge=1, description="The threshold of --handoff auto.")
+    transport: TransportChoice = Field(default="auto", description="What carries the pages.")
 
-    host: str = Field("127.0.0.1", min_length=1, description="The address that the API listens on.")
-    port: int = Field(8000, ge=1, le=65535, description="The API's port.")
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
+    port: int = Field(default=8000, ge=1, le=65535, description="The API's port.")
     max_requests: int = Field(
-        2048, ge=1, description="Sequences that a router holds, running or waiting, before it answers 429."
+        default=2048,
+        ge=1,
+        description="Sequences that a router holds, running or waiting, before it answers 429.",
     )
-    max_body_bytes: int = Field(ApiSettings.max_body_bytes, ge=1, description="A larger body gets 413.")
+    max_body_bytes: int = Field(
+        default=ApiSettings.max_body_bytes, ge=1, description="A larger body gets 413."
+    )
     max_json_depth: int = Field(
-        ApiSettings.max_json_depth, ge=8, le=200, description="A deeper body gets 400."
+        default=ApiSettings.max_json_depth, ge=8, le=200, description="A deeper body gets 400."
     )
-    log_raw_output: bool = Field(False, description="Log the model's text when a tool call is malformed.")
-    drain_seconds: float = Field(20, ge=0, description="How long a stopping replica may finish its requests.")
+    log_raw_output: bool = Field(
+        default=False, description="Log the model's text when a tool call is malformed."
+    )
+    drain_seconds: float = Field(
+        default=20, ge=0, description="How long a stopping replica may finish its requests."
+    )
 
     address: str | None = Field(
-        None, description="Join the Ray cluster at HOST:PORT instead of starting one."
+        default=None, description="Join the Ray cluster at HOST:PORT instead of starting one."
     )
-    dashboard: bool = Field(True, description="Run the embedded Ray's dashboard.")
+    dashboard: bool = Field(default=True, description="Run the embedded Ray's dashboard.")
     dashboard_port: int | None = Field(
-        None, ge=1, le=65535, description="The dashboard's port; by default, the first free one from 8265."
+        default=None,
+        ge=1,
+        le=65535,
+        description="The dashboard's port; by default, the first free one from 8265.",
     )
 
     @field_validator("*", mode="before")
@@ -132,10 +156,11 @@ class Config(BaseModel):
 
     def worker(self, role: Literal["prefill", "decode"], *, host: str, threads: int) -> WorkerConfig:
         """The settings of one worker, on the node at `host`."""
-        shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
+        engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
+        engine["threads"] = threads
         return WorkerConfig(
             role=role,
-            engine=EngineConfig(**shared | {"threads": threads}),
+            engine=EngineConfig(**engine),
             handoff=HandoffSettings(host=host, transport=self.transport),
             min_handoff_tokens=self.min_handoff_tokens if self.handoff == "auto" else 1,
         )
@@ -195,17 +220,17 @@ def _read_variables(environ: Mapping[str, str]) -> Layer:
 def _read_file(path: Path) -> Layer:
     try:
         content = path.expanduser().read_bytes()
-        document = yaml.safe_load(content)
+        document, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if document is None:
+    if document is None or tree is None:
         return {}
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold lines of the form `key: value`")
     # Loading keeps only the last of two equal keys, so take the keys from the syntax tree.
-    keys = [key.value for key, _ in yaml.compose(content, yaml.SafeLoader).value]
+    keys = [key.value for key, _ in tree.value]
     return _read_keys([(key, document.get(key)) for key in keys], str(path))
 
 

@@ -37,7 +37,7 @@ def start_ray(scratch: Path, *, dashboard: bool = False, dashboard_port: int | N
             )
     finally:
         os.environ["HOME"] = home
-    return dict(context.address_info)
+    return dict(context.address_info)  # type: ignore[attr-defined]
 
 
 def join_ray(scratch: Path, address: str) -> None:

@@ -1,4 +1,4 @@
-"""Where routers find workers and each other: Ray's key-value store, which does not need Serve's controller."""
+"""Where routers find workers and each other: Ray's key-value store, which needs no Serve controller."""
 
 import json
 from dataclasses import astuple, dataclass

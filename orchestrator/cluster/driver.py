@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -22,6 +23,8 @@ from orchestrator.config import Config
 
 POLL_SECONDS = 0.25
 CHECK_SECONDS = 5.0
+STOP_MARGIN_SECONDS = 15
+"""What a stop may take beyond the drain, before everything is killed."""
 
 
 class Failure(Exception):
@@ -49,7 +52,7 @@ class Driver:
         finally:
             try:
                 if self._must_delete:
-                    serve.delete(NAME)
+                    self._delete()
             finally:
                 self._exit()
 
@@ -81,7 +84,7 @@ class Driver:
             self._check_alive()
         self._say("Stopping once the running requests end. Interrupt again to stop at once.")
 
-    def _wait_until_ready(self, router: DeploymentHandle) -> str | None:
+    def _wait_until_ready(self, router: DeploymentHandle[Any]) -> str | None:
         """The URL of the API, or None if told to stop first."""
         shown = ""
         with self._console.status("Starting") as spinner:
@@ -108,12 +111,19 @@ class Driver:
             self._must_delete = False
             raise Failure("Ray's node has died")
 
+    def _delete(self) -> None:
+        serve.delete(NAME, _blocking=False)  # Serve's own wait is shorter than a drain may be.
+        while NAME in serve.status().applications:
+            time.sleep(POLL_SECONDS)
+
     def _watch_lifeline(self) -> None:
         os.read(sys.stdin.fileno(), 1)
         with self._lock:
             self._stop.set()
             if not self._must_delete:
                 self._exit()
+        time.sleep(self._config.drain_seconds + STOP_MARGIN_SECONDS)
+        self._exit()
 
     def _say(self, line: str) -> None:
         with contextlib.suppress(OSError):  # The terminal may be gone.
@@ -121,7 +131,9 @@ class Driver:
 
     def _exit(self) -> None:
         """The supervisor cleans up too, unless it was killed."""
-        self._console.show_cursor()
+        with contextlib.suppress(OSError):
+            self._console.show_cursor()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Ray would report its own end.
         kill_session(os.getpid())
         if self._stop.is_set() or self._config.address:
             shutil.rmtree(self._scratch, ignore_errors=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 REPLICA = {
-    # By default each replica wakes ten times a second to export Serve's request metrics, which stay empty here.
+    # By default a replica wakes ten times a second to export Serve's request metrics, which stay empty here.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "30000",
 }
 
@@ -17,7 +17,12 @@ LOOPBACK = {
 
 _DEFAULTS = {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about Ray's own calls.
+    "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
+    # By default Ray's workers yield the CPU to every other process on the machine.
+    "RAY_worker_niceness": "0",
+    # Loading a model is slow by nature, and a single node has nothing to wait for.
+    "RAY_SERVE_SLOW_STARTUP_WARNING_S": "1800",
     # Every replica has a runtime environment, so it could not use a process that was started ahead.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

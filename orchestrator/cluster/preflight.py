@@ -1,5 +1,6 @@
 """Finds what would stop a deployment, before Ray starts."""
 
+import math
 import os
 import socket
 from pathlib import Path
@@ -22,7 +23,7 @@ def preflight(config: Config) -> Config:
     # In a cluster the routers may run elsewhere, but nobody would then ask for loopback.
     if not config.address or config.host in ("127.0.0.1", "::1", "localhost"):
         _check_free(config.host, config.port, "--port")
-    check_servable(locate(config.model, weights=False))
+    check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
     name = load_model(config.api()).name
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
@@ -41,10 +42,7 @@ def _check_free(host: str, port: int, flag: str) -> None:
     try:
         listen(host, port, shared=False).close()
     except OSError as error:
-        if error.errno and error.errno > 0:
-            reason = os.strerror(error.errno).lower()
-        else:
-            reason = "no such host"
+        reason = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "no such host"
         raise ConfigError(
             f"cannot listen on {host}:{port}: {reason}; choose another {flag} or --host"
         ) from None

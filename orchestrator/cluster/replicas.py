@@ -96,8 +96,8 @@ def _prepare_process() -> str:
 
 
 def _keep_serve_on_loopback() -> None:
-    """After `__init__`, Serve opens a gRPC port of its own on every interface, and has no setting for that."""
-    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")  # type: ignore[attr-defined, assignment]
+    """After `__init__`, Serve opens a gRPC port on every interface, and has no setting for that."""
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")  # type: ignore[attr-defined]
 
 
 def _show_logs() -> None:

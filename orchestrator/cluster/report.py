@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 
-from ray.serve.schema import ApplicationStatusOverview
+from ray.serve.schema import ApplicationStatusOverview, ReplicaState
 
 from orchestrator.config import Config
 
@@ -15,7 +15,8 @@ _EXCEPTION = re.compile(r"^[\w.]+(Error|Exception)\b.*", re.MULTILINE)
 def progress(status: ApplicationStatusOverview, config: Config) -> str:
     wanted = {**config.pools, "router": config.routers}
     states = {name: deployment.replica_states for name, deployment in status.deployments.items()}
-    counts = [f"{name} {states.get(name, {}).get('RUNNING', 0)}/{n}" for name, n in wanted.items()]
+    running = {name: counts.get(ReplicaState.RUNNING, 0) for name, counts in states.items()}
+    counts = [f"{name} {running.get(name, 0)}/{count}" for name, count in wanted.items()]
     waits = {
         deployment.message for deployment in status.deployments.values() if "schedul" in deployment.message
     }
@@ -40,7 +41,8 @@ def banner(config: Config, url: str, dashboard: str | None, token_path: str | No
     }
     lines = [
         f"Baton is ready at {url}, with {config.prefill} prefill and {config.decode} decode workers. Try:",
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(body))}",
     ]
     if dashboard:
         lines.insert(0, f"Ray's dashboard is at http://{dashboard}; log in with the token in {token_path}")

@@ -21,8 +21,6 @@ from orchestrator.cluster.environment import embedded_environment
 from orchestrator.config import Config
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-STOP_MARGIN_SECONDS = 20
-"""What a stop may take beyond the drain, before everything is killed."""
 REPEAT_SECONDS = 0.5
 """Signals closer than this are one: a wrapper may pass on the signal that its whole group got."""
 
@@ -45,11 +43,10 @@ def supervise(config: Config) -> int:
             stopped_at = time.monotonic()
             assert child.stdin is not None
             child.stdin.close()
-            signal.alarm(int(config.drain_seconds) + STOP_MARGIN_SECONDS)
         elif time.monotonic() - stopped_at > REPEAT_SECONDS:
             child.kill()
 
-    for number in (*STOP_SIGNALS, signal.SIGALRM):
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup still works.
             signal.signal(number, on_signal)
     status = child.wait()

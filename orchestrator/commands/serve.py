@@ -12,7 +12,7 @@ from orchestrator.config import Config, ConfigError, is_switch, load_config
 
 
 def serve(config: Path | None = None, **flags: Any) -> None:
-    """Serve a model over HTTP, until interrupted. Each flag is also a BATON_* variable and a key of --config."""
+    """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
     from orchestrator.cluster.preflight import preflight
     from orchestrator.cluster.supervisor import supervise
     from workers.checkpoint import CheckpointError

@@ -47,7 +47,7 @@ class Dispatcher:
         patience: Patience | None = None,
         connect: Callable[[str], WorkerClient] = WorkerClient,
     ) -> None:
-        """`pools` has the number of workers to expect in each role; `endpoint` is where this router listens."""
+        """`pools` has the workers to expect in each role; `endpoint` is where this router listens."""
         self._max_requests = max_requests
         self._pools = Counter(pools)
         self._endpoint = endpoint
