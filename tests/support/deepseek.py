@@ -1,7 +1,6 @@
 """Tiny DeepSeek models that differ in everything that shapes their state, and the lengths that test it."""
 
 import json
-import random
 
 import torch
 
@@ -93,8 +92,3 @@ def boundary_lengths(folder, *, page_tokens=16, chunk_tokens=64):
             choosy = (config["index_topk"] + 1) * plane.ratio
             edges |= {choosy, choosy + max(choosy // 2, 64)}
     return sorted({edge + offset for edge in edges for offset in (-1, 0, 1, 2)} - {0})
-
-
-def random_tokens(length, seed=0):
-    """Ordinary tokens of a tiny model. Different lengths share no prefix."""
-    return random.Random(f"{seed}/{length}").choices(range(3, 500), k=length)

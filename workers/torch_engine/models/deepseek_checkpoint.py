@@ -22,7 +22,8 @@ def count(default: int) -> int:
 class SharedConfig:
     """What both architectures spell alike. A key that is absent or null takes transformers' default."""
 
-    hidden_act: str = "silu"
+    num_hidden_layers: int = 61
+    mlp_layer_types: Sequence[str] = ()
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     n_routed_experts: int = 256
@@ -36,7 +37,14 @@ class SharedConfig:
         for key in fields(cls):
             if key.type is int and key.name in given:
                 check_size(key.name, given[key.name], key.metadata.get("least", 1))
-        return cls(**given)
+        read = cls(**given)
+        for name in ("layer_types", "mlp_layer_types", "compress_ratios"):
+            kinds, layers = config.get(name), read.num_hidden_layers
+            if kinds is not None and not (isinstance(kinds, list) and len(kinds) >= layers):
+                raise CheckpointError(
+                    f"config.json: {name} must have an item for each of its {layers} layers"
+                )
+        return read
 
 
 def check_size(name: str, value: object, least: int = 1) -> None:
@@ -102,6 +110,13 @@ class Weights:
                 f"the checkpoint lacks {self.prefix}{name}, which its config.json calls for"
             )
         return self.stored[self.names[self.prefix + name]]
+
+    def require_shape(self, name: str, *shape: int) -> None:
+        """For weights that only a long sequence uses, which a trial step at the start would not reach."""
+        if (found := self[name].shape) != shape:
+            raise CheckpointError(
+                f"{self.prefix}{name} has the shape {list(found)}, but config.json calls for {list(shape)}"
+            )
 
     def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return self[name].to(self.options.device, dtype, copy=True)

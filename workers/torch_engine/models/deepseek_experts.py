@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.checkpoint import CheckpointError
 from workers.torch_engine.models.deepseek_checkpoint import SharedConfig, Weights
 from workers.torch_engine.models.deepseek_math import fixed_sum
 from workers.torch_engine.ops import Linear, silu
@@ -14,14 +13,9 @@ from workers.torch_engine.ops import Linear, silu
 
 @dataclass(frozen=True)
 class MlpStyle:
-    config: SharedConfig
     names: tuple[str, str, str]
     """Of the gate, up and down matrices."""
     limit: float = torch.inf
-
-    def __post_init__(self) -> None:
-        if (name := self.config.hidden_act) not in ("silu", "swish"):
-            raise CheckpointError(f"the torch engine lacks the activation {name!r}; use --engine vllm")
 
     def load(self, weights: Weights) -> tuple[Linear, Linear]:
         return weights.linear(*self.names[:2]), weights.linear(self.names[2])
@@ -43,9 +37,9 @@ class Mlp:
 class Experts:
     """The routed experts and the shared one. Each architecture has its own router."""
 
-    def __init__(self, weights: Weights, style: MlpStyle) -> None:
+    def __init__(self, weights: Weights, config: SharedConfig, style: MlpStyle) -> None:
         self._style = style
-        config, routed = style.config, weights.under("experts.")
+        routed = weights.under("experts.")
         if "gate_up_proj" in routed:  # all experts in one tensor: `save_original_format=False`
             self._gate_up = routed.grouped(routed["gate_up_proj"]).groups
             self._down = routed.grouped(routed["down_proj"]).groups

@@ -1,7 +1,7 @@
 """Sums, products and attention whose result for a row does not depend on the other rows.
 
-Kernels pick their order of summation by shape. So every matrix here has a shape that the config fixes, and
-a longer context means more matrices, never wider ones.
+The order of a sum follows from its length. So every sum here has a length that the config fixes, and a
+longer context means more blocks, never wider ones.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workers.torch_engine.models.base import ModelOptions
-from workers.torch_engine.ops import in_tiles
+from workers.torch_engine.ops import ordered_matmul
 
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines, `[rows, pairs]`."""
@@ -33,18 +33,14 @@ def fixed_softmax(x: Tensor, dim: int) -> Tensor:
 
 def products(a: Tensor, b: Tensor, options: ModelOptions) -> Tensor:
     """`a[i] @ b[i]` for each `i`."""
-    if options.deterministic and a.is_cuda:
-        # cuBLAS also picks its kernel by the number of matrices.
-        return in_tiles(lambda tile: torch.bmm(a[tile], b[tile]), torch.arange(len(a), device=a.device))
-    return torch.bmm(a, b)
+    return ordered_matmul(a.contiguous(), b) if options.deterministic else torch.bmm(a, b)
 
 
 def best(scores: Tensor, count: int) -> Tensor:
     """The columns of each row's `count` highest float32 scores, ascending. A tie goes to the earlier one."""
     bits = (scores + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
-    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # integers in the order of the floats
-    columns = torch.arange(scores.shape[-1], device=scores.device)
-    unique = torch.add(-columns, ordered, alpha=1 << 32)
+    bits ^= (bits >> 31).bitwise_and_(0x7FFFFFFF)  # integers in the order of the floats
+    unique = bits.long().bitwise_left_shift_(32).sub_(torch.arange(scores.shape[-1], device=scores.device))
     return unique.topk(count, sorted=False).indices.sort().values
 
 
@@ -75,10 +71,11 @@ def attend(
     Each block is `keys [rows, n, width]` and `hidden [rows, n]`. A block that is all hidden from a row
     leaves that row's bits alone; the first must not be. `sinks [heads]` are logits with no value.
     """
+    queries = queries.mT.contiguous()
     peak = sinks[None, :, None]
     total, mixed = torch.ones_like(peak), torch.zeros_like(peak)
     for keys, hidden in blocks:
-        scores = products(queries, keys.mT, options).masked_fill_(hidden[:, None], -torch.inf)
+        scores = products(keys, queries, options).mT.contiguous().masked_fill_(hidden[:, None], -torch.inf)
         earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
         fade, weights = (earlier - peak).exp_(), scores.sub_(peak).exp_()
         total = total * fade + fixed_sum(weights, -1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from transfer.layout import Plane, Role
-from workers.torch_engine.batch import Batch
+from workers.torch_engine.batch import Batch, to_device
 from workers.torch_engine.models.base import ModelOptions
 
 Numbers = npt.NDArray[np.int64]
@@ -87,7 +87,7 @@ class Step:
         self.last_rows: Numbers = np.cumsum(lengths) - 1
 
     def upload(self, numbers: Numbers) -> Tensor:
-        return torch.from_numpy(numbers).to(self.options.device, non_blocking=True)
+        return to_device(numbers, self.options.device)
 
     def arange(self, size: int) -> Tensor:
         return torch.arange(size, device=self.options.device)
@@ -123,7 +123,7 @@ class Paged:
         self._entries[layer * self._page_entries :].index_copy_(0, slots, stored)
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
-        """A float32 copy. New entries are read back like old ones, so chunking cannot change their rounding."""
+        """A float32 copy. New entries are read back too, so chunking cannot change their rounding."""
         stored = self._entries[layer * self._page_entries :].index_select(0, slots.flatten())
         return (_from_fp8(stored) if self._dtype == _FP8 else stored.float()).unflatten(0, slots.shape)
 

@@ -1,6 +1,6 @@
 """DeepSeek V3.2: latent attention over the tokens that a sparse indexer picks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,11 @@ from workers.torch_engine.rope import Rope, rope_parameters, yarn_mscale
 
 # The norms inside attention do not follow `rms_norm_eps`.
 _INNER_EPS = 1e-6
+_MLP = MlpStyle(("gate_proj", "up_proj", "down_proj"))
 
 
 @dataclass(frozen=True)
 class Config(SharedConfig):
-    num_hidden_layers: int = 61
     num_attention_heads: int = 128
     q_lora_rank: int = 1536
     kv_lora_rank: int = 512
@@ -34,7 +34,6 @@ class Config(SharedConfig):
     v_head_dim: int = 128
     index_topk: int = 2048
     first_k_dense_replace: int = count(3)
-    mlp_layer_types: Sequence[str] = ()
     num_experts_per_tok: int = 8
     n_group: int = 8
     topk_group: int = 4
@@ -67,6 +66,7 @@ class _State:
 class _Indexer:
     def __init__(self, weights: Weights, config: Config, layer: int) -> None:
         self._layer, self._width = layer, config.index_head_dim
+        weights.require_shape("wq_b.weight", config.index_n_heads * self._width, config.q_lora_rank)
         self._key, self._query = weights.linear("wk"), weights.linear("wq_b")
         self._gain, self._bias = weights.tensor("k_norm.weight"), weights.tensor("k_norm.bias")
         self._head_weights = weights.in_float32().linear("weights_proj")
@@ -115,11 +115,11 @@ class _Attention:
 class _Mixture:
     """Experts are chosen within the best groups; a bias steers the choice but not the shares."""
 
-    def __init__(self, weights: Weights, config: Config, style: MlpStyle) -> None:
+    def __init__(self, weights: Weights, config: Config) -> None:
         self._config = config
         self._gate = weights.in_float32().linear("gate")
         self._bias = weights.tensor("gate.e_score_correction_bias")
-        self._experts = Experts(weights, style)
+        self._experts = Experts(weights, config, _MLP)
 
     def __call__(self, x: Tensor) -> Tensor:
         c = self._config
@@ -142,8 +142,8 @@ class _Layer:
         self._attention_norm = weights.norm("input_layernorm", config.rms_norm_eps)
         self._attention = _Attention(weights.under("self_attn."), config, layer, scale)
         self._mlp_norm = weights.norm("post_attention_layernorm", config.rms_norm_eps)
-        mlp, style = weights.under("mlp."), MlpStyle(config, ("gate_proj", "up_proj", "down_proj"))
-        self._mlp = Mlp(mlp, style) if config.is_dense(layer) else _Mixture(mlp, config, style)
+        mlp = weights.under("mlp.")
+        self._mlp = Mlp(mlp, _MLP) if config.is_dense(layer) else _Mixture(mlp, config)
 
     def __call__(self, x: Tensor, state: _State) -> Tensor:
         x = x + self._attention(self._attention_norm(x), state)

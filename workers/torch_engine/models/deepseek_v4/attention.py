@@ -16,8 +16,10 @@ from workers.torch_engine.ops import rms_norm
 class _Compressor:
     """Pools each group of tokens into one entry, channel by channel, under a softmax of their gates."""
 
-    def __init__(self, weights: Weights, config: Config, layer: int, *, overlaps: bool) -> None:
+    def __init__(self, weights: Weights, config: Config, layer: int, width: int, *, overlaps: bool) -> None:
         self._layer, self._overlaps = layer, overlaps
+        ratio = config.compress_rate_csa if overlaps else config.compress_rate_hca
+        weights.require_shape("ape", ratio, 2 * width if overlaps else width)
         self._project = weights.linear("wkv", "wgate")
         self._norm = weights.in_float32().norm("norm", config.rms_norm_eps)
         bias = weights.tensor("ape")
@@ -44,7 +46,9 @@ class _HeavyKeys:
 
     def __init__(self, weights: Weights, config: Config, layer: int) -> None:
         self._layer = layer
-        self._compress = _Compressor(weights.under("compressor."), config, layer, overlaps=False)
+        self._compress = _Compressor(
+            weights.under("compressor."), config, layer, config.head_dim, overlaps=False
+        )
 
     def __call__(self, x: Tensor, query_latent: Tensor, state: State) -> Iterator[tuple[Tensor, Tensor]]:
         self._compress(x, state.heavy)
@@ -56,9 +60,12 @@ class _SparseKeys:
 
     def __init__(self, weights: Weights, config: Config, layer: int) -> None:
         self._layer, self._heads = layer, config.index_n_heads
-        indexer = weights.under("indexer.")
-        self._compress = _Compressor(weights.under("compressor."), config, layer, overlaps=True)
-        self._compress_index = _Compressor(indexer.under("compressor."), config, layer, overlaps=True)
+        indexer, width = weights.under("indexer."), config.index_head_dim
+        indexer.require_shape("wq_b.weight", self._heads * width, config.q_lora_rank)
+        self._compress = _Compressor(
+            weights.under("compressor."), config, layer, config.head_dim, overlaps=True
+        )
+        self._compress_index = _Compressor(indexer.under("compressor."), config, layer, width, overlaps=True)
         self._query = indexer.linear("wq_b")
         self._head_weights = indexer.in_float32().linear("weights_proj")
 

@@ -57,7 +57,6 @@ class Config(SharedConfig):
     hc_mult: int = 4
     hc_sinkhorn_iters: int = count(20)
     hc_eps: float = 1e-6
-    mlp_layer_types: Sequence[str] = ()
     num_hash_layers: int = count(3)
     num_experts_per_tok: int = 6
     scoring_func: str = "sqrtsoftplus"
@@ -72,11 +71,9 @@ class Config(SharedConfig):
         spelled = {"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)}
         read = super().read({**spelled, **config})
         layers = read.num_hidden_layers
-        kinds = read.layer_types or [
-            _KINDS.get(ratio, ratio) for ratio in config.get("compress_ratios") or ()
-        ]
+        kinds = read.layer_types or [_KINDS.get(ratio, "") for ratio in config.get("compress_ratios") or ()]
         kinds = kinds[:layers] or [SPARSE if n > 1 and n % 2 else HEAVY for n in range(layers)]
-        if len(kinds) < layers or any(kind not in _KINDS.values() for kind in kinds):
+        if any(kind not in _KINDS.values() for kind in kinds):
             raise CheckpointError(
                 f"config.json must give each of its {layers} layers one of the layer_types "
                 f"{list(_KINDS.values())} or compress_ratios {list(_KINDS)}"

@@ -39,7 +39,7 @@ class _Mixture:
         self._steering = (
             weights.tensor("gate.tid2eid", torch.int64) if hashed else weights.tensor("gate.bias")
         )
-        self._experts = Experts(weights, MlpStyle(config, ("w1", "w3", "w2"), config.swiglu_limit))
+        self._experts = Experts(weights, config, MlpStyle(("w1", "w3", "w2"), config.swiglu_limit))
 
     def __call__(self, x: Tensor, tokens: Tensor) -> Tensor:
         c = self._config

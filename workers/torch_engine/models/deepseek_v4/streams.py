@@ -1,6 +1,7 @@
 """Hyper-connections: several float32 residual streams `[rows, streams, hidden]` in place of one."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -43,6 +44,8 @@ class Connection:
         n, eps = self._config.hc_mult, self._config.hc_eps
         # Rows go last, where each of the many small operations can run along them.
         mix = fixed_softmax(logits.T.contiguous().unflatten(0, (n, n)), 1) + eps
-        for dim in [0, *[1, 0] * (self._config.hc_sinkhorn_iters - 1)]:
-            mix /= fixed_sum(mix, dim) + eps
-        return mix.permute(2, 1, 0).clone(memory_format=torch.contiguous_format)
+        sources, targets = mix.split(1, 0), mix.split(1, 1)  # views, which follow the divisions
+        floor = mix.new_full([1], eps)
+        for lines in [sources, *[targets, sources] * (self._config.hc_sinkhorn_iters - 1)]:
+            mix.div_(reduce(torch.add, lines, floor))
+        return mix.permute(2, 1, 0)
