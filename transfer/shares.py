@@ -6,15 +6,20 @@ from transfer.pages import Pins
 
 
 class Shares:
-    """A handoff's *weight* is the largest part of any one plane's pool that it needs."""
+    """A handoff's *weight* is the largest part of any one pool that it needs."""
 
     def __init__(self, pools: Mapping[str, Pins], limit: float) -> None:
-        self._sizes = {plane: pool.size for plane, pool in pools.items()}
+        self._pools = pools
         self._limit = limit
         self._held: dict[str, dict[Hashable, float]] = {}
 
     def weight(self, pages: Mapping[str, int]) -> float:
-        return max((count / self._sizes[plane] for plane, count in pages.items()), default=0.0)
+        # Planes may share a pool, as vLLM's do.
+        parts: dict[int, float] = {}
+        for plane, count in pages.items():
+            pool = self._pools[plane]
+            parts[id(pool)] = parts.get(id(pool), 0.0) + count / pool.size
+        return max(parts.values(), default=0.0)
 
     def take(self, peer: str, holder: Hashable, weight: float) -> bool:
         """Whether there is room, which is then taken. A peer that holds nothing always has room."""
