@@ -11,7 +11,7 @@ from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, 
 from orchestrator.dsml.schemas import Parameters
 from orchestrator.dsml.string_rules import constraints
 
-NAME = r'[^"\n]{1,256}'
+NAME = r'[^"\n｜]{1,256}'
 """The names that a tag can hold."""
 
 _NEWLINE = literal("\n")
@@ -71,7 +71,7 @@ class CallRules:
                 raise Unenforceable(f"parameter {name!r}: {error}") from None
 
         def extra(taken: Sequence[str], part: Any) -> str:
-            name = f"{regex(NAME)} & {self._raw}"
+            name = regex(NAME)
             if names := [*taken, *reserved]:
                 name += f" & ~{either(map(literal, names))}"
             opening = lark.terminal(" ".join([literal(before), f"({name})", literal('"')]))
@@ -101,7 +101,7 @@ class CallRules:
         try:
             if terminals := constraints(schema):
                 check(f"start: VALUE\nVALUE: {' & '.join(terminals)}")
-                return self._lark.terminal(f"({' & '.join([*terminals, self._raw])}) {self._close}")
+                return self._lark.terminal(f"({' & '.join(terminals)}) {self._close}")
         except Unenforceable:
             if rules.strict:
                 return None

@@ -87,7 +87,7 @@ def _call(rules: CallRules, dialect: Dialect, name: str, schema: Any, strict: bo
     if not re.fullmatch(NAME, name):
         raise InvalidRequest(
             f"The tool {name[:80]!r} cannot be called: give it a name of 1 to 256 characters, "
-            "with no double quote or line break",
+            "with no double quote, line break or full-width bar",
             param="tools",
         )
     with _refusing(f"the schema of the tool {name!r}", "tools"):

@@ -54,10 +54,14 @@ _SCALARS = {
     "null": "null",
 }
 _SPACE = r"( |\n[ \t]{0,40})?"
-_CHARACTER = (
-    r'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
-    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))"
+_ESCAPE = (
+    r'\\["\\/bfnrt]|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
+_TEXT = rf'([^"\\\x00-\x1f]|{_ESCAPE})*'
+_COUNTED_CHARACTER = rf'([^"\\\x00-\x1f｜]|{_ESCAPE})'
+# One spelling for each key, so that a name that is taken cannot come back as an escape.
+_KEY = r'"([^"\\\x00-\x1f]|\\["\\bfnrt])*"'
 _QUOTE = literal('"')
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -136,10 +140,9 @@ class JsonRules:
             return self._lark.rule(f"{_key(name)} {colon} {self.value(part)}")
 
         def extra(taken: Sequence[str], part: Any) -> str:
-            key = f"({_QUOTE} {regex(_CHARACTER + '{0,256}')} {_QUOTE}) & {self._clean}"
+            key = f"{regex(_KEY)} & {self._clean}"
             if names := [*taken, *reserved]:
-                # An escape would be a second way to spell a name that is taken.
-                key += f" & ~{either(map(_key, names))} & " + lacking(r"\\[u/]")
+                key += f" & ~{either(map(_key, names))}"
             return self._lark.rule(f"{self._lark.terminal(key)} {colon} {self.value(part)}")
 
         members = self.members(schema, member, extra, regex(f",{_SPACE}"))
@@ -186,9 +189,11 @@ class JsonRules:
 
     def _string(self, low: int, high: int | None) -> str:
         lark = self._lark
-        text = lark.terminal(f"{regex(_CHARACTER + repeat(low, high))} & {self._clean}")
+        if (low, high) != (0, None):
+            return lark.terminal(f"{_QUOTE} {regex(_COUNTED_CHARACTER + repeat(low, high))} {_QUOTE}")
+        text = lark.terminal(f"{regex(_TEXT)} & {self._clean}")
         whole = lark.terminal(f"{_QUOTE} {text} {_QUOTE}")
-        if not self._think or (low, high) != (0, None):
+        if not self._think:
             return whole
         start, end = lark.terminal(f"{_QUOTE} {text}"), lark.terminal(f"{text} {_QUOTE}")
         return lark.rule(f"{whole} | {start} {self._think} ({text} {self._think})* {end}")

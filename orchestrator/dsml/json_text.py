@@ -21,6 +21,8 @@ class Scanner:
         self.ended = False
         """The value has closed, or has met something that no JSON could continue with."""
         self.in_string = False
+        self.strings = 0
+        """How many have begun."""
         self._depth = 0
 
     def advance(self, text: str, at: int) -> int:
@@ -37,6 +39,7 @@ class Scanner:
                 at = found.end()
                 if found[0] == '"':
                     self.in_string = True
+                    self.strings += 1
                 else:
                     self._depth += 1 if found[0] in "[{" else -1
                     self.ended = found[0] == "<" or not 0 < self._depth <= MAX_DEPTH

@@ -28,7 +28,11 @@ def either(options: Iterable[str]) -> str:
 
 
 def lacking(pattern: str) -> str:
-    """A terminal for any text in which `pattern` does not occur."""
+    """A terminal for any text in which `pattern` does not occur.
+
+    Never intersect it with a counted repeat: the lexer then runs out of fuel in mid-answer. Text of a bounded
+    length keeps the marker out by doing without its bar.
+    """
     return f"({ANYTHING} & ~({ANYTHING} {regex(pattern)} {ANYTHING}))"
 
 
@@ -70,7 +74,10 @@ class Lark:
         return self._names[prefix, body]
 
     def members(self, required: Sequence[str], optional: Sequence[str], extra: str | None, comma: str) -> str:
-        """Each required member once, each optional one at most once, and any number of extras."""
+        """Each required member once, each optional one at most once, and any number of extras.
+
+        Extras wait for the required members: a model free to write any name may never hit on those.
+        """
         members = [*required, *optional]
         extras = self.rule(f"({comma} {extra})*") if extra else ""
         if not members:
@@ -82,9 +89,12 @@ class Lark:
         steps = [f"{extras or literal('')} %if {complete}"]
         first = [] if required else ['""']
         for bit, member in enumerate(members):
-            steps.append(f"{extras} {comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})")
+            step = f"{comma} {member} {rest}::set_bit({bit})"
+            steps.append(f"{step} %if bit_clear({bit})")
+            if extra and bit >= len(required):
+                steps.append(f"{comma} {extra} {extras} {step} %if and(bit_clear({bit}), {complete})")
             first.append(f"{member} {rest}::{1 << bit:#x}")
-        if extra:
+        if extra and not required:
             first.append(f"{extra} {rest}::0x0")
         self.define(f"{rest}::_", "\n  | ".join(steps))
         return self.rule(" | ".join(first))

@@ -11,7 +11,7 @@ MAX_TAG = 1024
 
 _BAR = "[|｜]"
 _BARS = _BAR + "{1,2}"
-_SEPARATOR = r"(?:\r?\n){1,2}[ \t]{0,8}"
+_SEPARATOR = r"(?:\n\n?|\r\n(?:\r\n)?)[ \t]{0,8}"
 ANY_MARKER = f"{_BARS}DSML{_BARS}"
 DSML_START = f"</?{_BARS}DSML|</?DSML{_BAR}|{_BARS}DSML{_BAR}"
 """A marker, or one that has lost a bar and stands in a tag. Prose never holds this."""
@@ -29,7 +29,7 @@ VALUE_MARKER = re.compile(f"(?=[<|｜])(?P<bracket></?)?(?P<marker>{ANY_MARKER})
 
 # Ends of a text that the next chunk could turn into a match of the above. None is longer than MAX_OPEN_END.
 MAX_OPEN_END = 24
-OPEN_END = re.compile(rf"(?:{_OPEN_END})\Z")
+OPEN_END = re.compile(rf"(?=[<|｜])(?:{_OPEN_END})\Z")
 PROSE_OPEN_END = re.compile(rf"(?=[<|｜\r\n])(?:{_SEPARATOR})?(?:{_OPEN_END}|\r)?\Z")
 VALUE_OPEN_END = re.compile(rf"(?=[<|｜])(?:</?)?(?:{_BARS}(?:DSML{_BAR}|{_starts('DSML')}))?\Z")
 

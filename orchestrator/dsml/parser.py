@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring as quoted
+from typing import cast
 
 from orchestrator.conversation import Tool, ToolChoice
 from orchestrator.dsml import markup
@@ -11,6 +12,7 @@ from orchestrator.dsml.call import Call
 from orchestrator.dsml.dialects import THINK_CLOSE, THINK_OPEN
 from orchestrator.dsml.faults import Fault, Unreadable
 from orchestrator.dsml.json_text import Scanner, load, skip
+from orchestrator.dsml.shortcuts import SHORTCUTS, Table, Text
 from orchestrator.dsml.turn import Turn
 from orchestrator.events import CallArguments, Content, Event, Reasoning
 
@@ -18,13 +20,10 @@ logger = logging.getLogger(__name__)
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _MAX_GAP = 64
-
-# Whether a chunk is free of every character that matters in a state, and so goes out as it is.
-_CONTROLS = "".join(map(chr, range(32)))
-_PLAIN_PROSE = frozenset("<|｜\r\n").isdisjoint
-_PLAIN_STRING = frozenset('<|｜"\\' + _CONTROLS).isdisjoint
-_PLAIN_JSON_STRING = frozenset('"\\' + _CONTROLS).isdisjoint
-_NEVER = "".__eq__
+_NO_SHORTCUTS: Table = {}
+_PROSE_EVENTS: dict[str, type[Text]] = {"reasoning": Reasoning, "content": Content}
+_PLAIN = frozenset('<|｜"\\' + "".join(map(chr, range(32)))).isdisjoint
+"""Whether a chunk has no character that means anything in prose or in a string."""
 
 
 class Parser:
@@ -35,7 +34,6 @@ class Parser:
     """
 
     _call: Call
-    _scanner: Scanner
 
     def __init__(
         self, tools: Sequence[Tool], tool_choice: ToolChoice | None = None, *, in_reasoning: bool = False
@@ -43,10 +41,12 @@ class Parser:
         self._turn = Turn(tools, tool_choice or ToolChoice(), in_reasoning)
         self._state: Callable[[str, int], int] = self._start
         self._held = ""
-        self._plain: Callable[[str], bool] = _NEVER
-        self._event: Callable[[str], Event] = Content
         self._tail = ""
-        """The end of the prose sent so far, where it matters to `_seam`."""
+        """The end of the prose sent so far, if it is the start of some markup."""
+        self._within = ""
+        """The kind of text that the last chunk ended in, if shortcuts apply there."""
+        self._shortcuts = _NO_SHORTCUTS
+        self._scanner = Scanner()
         self._gap = ""
         """Whitespace since the last tag: content if prose follows."""
         self._marker = ""
@@ -55,17 +55,41 @@ class Parser:
         """A value that is judged once it is whole."""
 
     def feed(self, text: str) -> list[Event]:
-        if text and self._plain(text):
-            return [self._event(text)]
-        turn = self._turn
-        text, at = self._held + text, 0
-        self._held, self._plain = "", _NEVER
+        step = self._shortcuts.get(text)
+        if step is None:
+            return self._read(text)
+        event, self._shortcuts, self._held, self._tail = step
+        if event is None:
+            return []
+        if self._parts:  # Inside a JSON value, which is checked at its end.
+            self._parts.append(event.text)
+        return [event]
+
+    def _read(self, chunk: str) -> list[Event]:
+        if not chunk:
+            return []
+        if self._within and not self._held and _PLAIN(chunk):
+            event = _PROSE_EVENTS.get(self._within, CallArguments)(chunk)
+            SHORTCUTS.learn(self._shortcuts, chunk, (event, self._shortcuts, "", self._tail))
+            if self._parts:
+                self._parts.append(chunk)
+            return [event]
+        within, strings = self._within, self._scanner.strings
+        text, self._held, self._within = self._held + chunk, "", ""
         try:
+            at = self._state(text, 0)
+            stayed = within == self._within and at == len(text) and strings == self._scanner.strings
             while at < len(text):
                 at = self._state(text, at)
         except Exception as error:
             self._fail(error)
-        events, turn.events = turn.events, []
+        events, self._turn.events = self._turn.events, []
+        table, self._shortcuts = self._shortcuts, _NO_SHORTCUTS
+        if self._within:
+            self._shortcuts = SHORTCUTS.table((self._within, self._held, self._tail))
+            if stayed:
+                sent = cast(Text, events[0]) if events else None
+                SHORTCUTS.learn(table, chunk, (sent, self._shortcuts, self._held, self._tail))
         return events
 
     def finish(self, *, truncated: bool) -> list[Event]:
@@ -81,7 +105,7 @@ class Parser:
                 turn.end(truncated=truncated, in_tag=in_tag)
             except Exception as error:
                 self._fail(error)
-        self._state, self._plain = self._ended, _NEVER
+        self._state, self._shortcuts = self._ended, _NO_SHORTCUTS
         events, turn.events = turn.events, []
         return events
 
@@ -89,7 +113,7 @@ class Parser:
         if not isinstance(error, Unreadable):
             logger.error("The DSML parser failed; the turn is reported as malformed", exc_info=error)
         self._turn.fail(error.fault if isinstance(error, Unreadable) else Fault.INTERNAL)
-        self._state, self._plain = self._ended, _NEVER
+        self._state = self._ended
 
     def _hold(self, text: str, at: int) -> int:
         self._held = text[at:]
@@ -113,13 +137,10 @@ class Parser:
         found = markup.PROSE_END.search(text, at)
         if found is None:
             open_end = markup.PROSE_OPEN_END.search(text, max(at, len(text) - markup.MAX_OPEN_END))
-            if open_end:
-                self._say(text[at : open_end.start()])
-                return self._hold(text, open_end.start())
-            self._event = Reasoning if self._turn.in_reasoning else Content
-            self._turn.events.append(self._event(text[at:]))
-            self._tail, self._plain = "", _PLAIN_PROSE
-            return len(text)
+            end = open_end.start() if open_end else len(text)
+            self._say(text[at:end])
+            self._within = "reasoning" if self._turn.in_reasoning else "content"
+            return self._hold(text, end)
         self._say(text[at : found.start()])
         if found["dsml"]:
             self._state = self._tag
@@ -134,11 +155,12 @@ class Parser:
     def _say(self, text: str) -> None:
         if text:
             self._turn.events.append(Reasoning(text) if self._turn.in_reasoning else Content(text))
-            self._tail = (self._tail + text)[-markup.MAX_OPEN_END :]
+            open_end = markup.OPEN_END.search((self._tail + text)[-markup.MAX_OPEN_END :])
+            self._tail = open_end[0] if open_end else ""
 
     def _seam(self) -> str:
         """A space, where the texts on either side of dropped markup could join into new markup."""
-        return " " if markup.OPEN_END.search(self._tail) else ""
+        return " " if self._tail else ""
 
     # Tags
 
@@ -213,8 +235,8 @@ class Parser:
         if ended:
             self._state = self._value_end
             return end
-        if end == len(text) and self._call.streaming and not self._turn.in_reasoning:
-            self._plain, self._event = _PLAIN_STRING, CallArguments
+        if self._call.streaming and not self._turn.in_reasoning:
+            self._within = self._marker
         return self._hold(text, end)
 
     def _value_start(self, text: str, at: int) -> int:
@@ -252,13 +274,9 @@ class Parser:
             self._state = then
             return end
         write(piece)
-        if end == len(text) and self._scanner.in_string and self._call.streaming and not self._turn.drafts:
-            self._plain, self._event = _PLAIN_JSON_STRING, self._json_piece
+        if self._scanner.in_string and self._call.streaming and not self._turn.in_reasoning:
+            self._within = "json"
         return self._hold(text, end)
-
-    def _json_piece(self, text: str) -> Event:
-        self._parts.append(text)
-        return CallArguments(text)
 
     def _take_parts(self) -> str:
         parts, self._parts = self._parts, []

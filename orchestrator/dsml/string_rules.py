@@ -55,17 +55,18 @@ def repeat(low: int, high: int | None) -> str:
 
 
 def constraints(schema: Mapping[str, Any]) -> list[str]:
-    """Terminals that the string must all match."""
+    """Terminals that the string must all match; none if it is free."""
+    length = bounds(schema, "minLength", "maxLength")
     terminals = []
-    if (length := bounds(schema, "minLength", "maxLength")) != (0, None):
-        terminals.append(f"/(?s:.{repeat(*length)})/")
     if "pattern" in schema:
         terminals.append(either(map(_searching, _alternatives(str(schema["pattern"])))))
     if "format" in schema:
         if str(schema["format"]) not in _FORMATS:
             raise Unenforceable(f"the format {schema['format']!r} is unknown")
         terminals.append(regex(_FORMATS[schema["format"]]))
-    return terminals
+    if length == (0, None) and not terminals:
+        return []
+    return [f"/[^｜]{repeat(*length)}/", *terminals]
 
 
 def _alternatives(pattern: str) -> list[list[str]]:
