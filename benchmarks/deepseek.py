@@ -10,7 +10,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -89,7 +89,7 @@ async def decode_rates(folder: Path, sequences: int, tokens: int, rounds: int) -
     }
     for engine in engines.values():  # oneDNN compiles a kernel for each new shape
         await _generate(engine, _prompts(lengths, -rounds), tokens)
-    rates, equal = defaultdict(list), defaultdict(int)
+    rates, equal = defaultdict(list), Counter[str]()
     for seed in range(rounds):
         prompts = _prompts(lengths, seed)
         results = {"transformers": _one_by_one(reference, prompts, tokens)}

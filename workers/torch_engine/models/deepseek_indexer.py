@@ -53,10 +53,11 @@ class Search:
         options = self._index.step.options
         keys = self._index.read(layer, self._slots).mT.contiguous()
         scores = queries.new_zeros(len(queries) * self._blocks, _BLOCK)
-        slab = max(1, _SLAB[options.device.type] // (_BLOCK * sum(queries.shape[1:])))
-        for rows, sources, targets in self._pairs.split(slab, dim=1):
+        slab = _SLAB[options.device.type]
+        for rows, sources, targets in self._pairs.split(1 + slab // (_BLOCK * sum(queries.shape[1:])), 1):
             matches = products(queries.index_select(0, rows), keys.index_select(0, sources), options)
             summed = products(head_weights.index_select(0, rows)[:, None], matches.relu_(), options)
             scores.index_copy_(0, targets, summed[:, 0])
         scores = scores.view(len(queries), -1).masked_fill_(self._unseen, -torch.inf)
-        return self._kv.select(best(scores, self._top_k))
+        chosen = [best(part, self._top_k) for part in scores.split(1 + slab // scores.shape[1])]
+        return self._kv.select(torch.cat(chosen))

@@ -125,7 +125,8 @@ class Paged:
     def read(self, layer: int, slots: Tensor) -> Tensor:
         """A float32 copy. New entries are read back too, so chunking cannot change their rounding."""
         stored = self._entries[layer * self._page_entries :].index_select(0, slots.flatten())
-        return (_from_fp8(stored) if self._dtype == _FP8 else stored.float()).unflatten(0, slots.shape)
+        values = _from_fp8(stored) if self._dtype == _FP8 else stored.float()
+        return values.view(*slots.shape, -1)
 
     def select(self, entries: Tensor) -> Selection:
         """Of `entries` (`[rows, n]` or `[n]`), each row sees those that are complete at its position."""
