@@ -14,7 +14,6 @@ from orchestrator.api.endpoints import Endpoint, Generate, Query, Service, json_
 from orchestrator.api.errors import ApiError, anthropic_error, as_api_error, openai_error
 from orchestrator.api.fields import Fields
 from orchestrator.api.model import ServedModel, load_model
-from orchestrator.api.plan import chat_format, encode_raw
 from orchestrator.api.replies.chat import ChatReply
 from orchestrator.api.replies.completions import CompletionsReply
 from orchestrator.api.replies.messages import MessagesReply
@@ -61,15 +60,15 @@ def _post_routes(service: Service) -> list[tuple[list[str], Endpoint]]:
 
 
 def _count_tokens(body: Fields, model: ServedModel) -> dict[str, Any]:
-    return {"input_tokens": len(chat_format(model).prompt(messages.conversation(body)).tokens)}
+    return {"input_tokens": len(model.chat_format().prompt(messages.conversation(body)).tokens)}
 
 
 def _tokenize(body: Fields, model: ServedModel) -> dict[str, Any]:
     if body.has("prompt"):
         text = body.text("prompt")
-        tokens = encode_raw(text, model)
+        tokens = model.encode_raw(text, add_special_tokens=body.flag("add_special_tokens", True))
     else:
-        prompt = chat_format(model).prompt(chat.conversation(body))
+        prompt = model.chat_format().prompt(chat.conversation(body))
         text, tokens = prompt.text, list(prompt.tokens)
     return {"count": len(tokens), "tokens": tokens, "prompt": text}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.api import metrics
 from orchestrator.api.choice import Choice
-from orchestrator.api.plan import Plan, chat_format
+from orchestrator.api.plan import Plan
 from orchestrator.conversation import Conversation
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _replay(plan: Plan, conversation: Conversation, choice: Choice) -> dict[str,
     tokens = [token for token in choice.tokens if token not in choice.request.stop_tokens]
     return {
         "id": choice.request.id,
-        "dialect": chat_format(plan.model).name,
+        "dialect": plan.model.chat_format().name,
         "thinking": plan.in_reasoning,
         "tools": [{"type": "function", "function": tool.function} for tool in conversation.tools],
         "tool_choice": {"type": "function", "function": {"name": named}}

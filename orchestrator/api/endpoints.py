@@ -26,7 +26,7 @@ from orchestrator.api.model import ServedModel
 from orchestrator.api.plan import make_plan
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.settings import ApiSettings
-from orchestrator.backend import Backend
+from orchestrator.backend import Backend, Overloaded
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ T = TypeVar("T")
 ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 _LARGE_BODY_BYTES = 256 * 1024
+_MAX_WAITING_BODIES = 16
+"""Of the largest size; smaller ones count by their bytes."""
 _HUNG_UP = 499
 
 
@@ -48,6 +50,7 @@ class Service:
         # Two pools, so that a small request never waits behind long histories.
         self._small = ThreadPoolExecutor(2, "small-requests")
         self._large = ThreadPoolExecutor(2, "large-requests")
+        self._waiting_bytes = 0
 
     async def prepare(self, request: Request, work: Callable[[Fields], T]) -> T:
         """Read the body, then parse it and do the work on it off the event loop."""
@@ -58,8 +61,14 @@ class Service:
             self.check_model(body.text("model"))
             return work(body)
 
+        if self._waiting_bytes + len(raw) > _MAX_WAITING_BODIES * self.settings.max_body_bytes:
+            raise Overloaded("Too many prompts are waiting to be tokenized. Retry shortly.")
         pool = self._large if len(raw) > _LARGE_BODY_BYTES else self._small
-        return await asyncio.get_running_loop().run_in_executor(pool, run)
+        self._waiting_bytes += len(raw)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, run)
+        finally:
+            self._waiting_bytes -= len(raw)
 
     def check_model(self, name: str) -> None:
         if name and name not in (self.model.name, self.settings.model):
@@ -138,7 +147,8 @@ class Generate(Endpoint):
         if reply.streams:
             await exchange.end_stream()
         else:
-            await json_response(reply.whole(), headers=headers)(request.scope, request.receive, send)
+            whole = await asyncio.to_thread(reply.whole)  # With logprobs, it can run to many megabytes.
+            await json_response(whole, headers=headers)(request.scope, request.receive, send)
         return 200
 
 

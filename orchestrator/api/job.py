@@ -38,3 +38,5 @@ class Options:
 class Job:
     source: Conversation | RawPrompts
     options: Options
+    add_special_tokens: bool = True
+    """Whether a raw text gets the tokenizer's own framing, such as Llama's BOS."""

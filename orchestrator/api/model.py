@@ -6,24 +6,35 @@ from tokenizers import Tokenizer
 
 from orchestrator.api.settings import ApiSettings
 from orchestrator.chat_format import ChatFormat
+from orchestrator.conversation import InvalidRequest
 from orchestrator.deepseek.format import deepseek_format
 from orchestrator.detokenizer import Vocabulary
 from orchestrator.template_format import template_format
-from orchestrator.tokenizing import PromptTokenizer
+from orchestrator.tokenizing import Markup, PromptTokenizer
 from workers.checkpoint import CheckpointError, locate
 
 
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    tokenizer: Tokenizer
+    prompts: PromptTokenizer
+    framing: tuple[list[int], list[int]]
+    """The special tokens that the tokenizer puts before and after a text."""
     vocabulary: Vocabulary
     chat: ChatFormat | None
     """None for a base model, which only completes text."""
     stop_tokens: tuple[int, ...]
     vocab_size: int
-    longest_token: int
-    """In characters. It bounds a text's tokens from below, without tokenizing it."""
+
+    def encode_raw(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The caller writes a raw prompt whole, so its markers are meant."""
+        before, after = self.framing if add_special_tokens else ([], [])
+        return [*before, *self.prompts.prompt([Markup(text)]).tokens, *after]
+
+    def chat_format(self) -> ChatFormat:
+        if self.chat is None:
+            raise InvalidRequest(f"{self.name} has no chat template. Use /v1/completions.", param="messages")
+        return self.chat
 
 
 def load_model(settings: ApiSettings) -> ServedModel:
@@ -37,15 +48,21 @@ def load_model(settings: ApiSettings) -> ServedModel:
         ) from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    prompts = PromptTokenizer(tokenizer)
-    spellings = tokenizer.get_vocab()
+    prompts = PromptTokenizer(tokenizer, max_length=checkpoint.max_length)
     return ServedModel(
         name=settings.served_model_name or settings.model,
-        tokenizer=tokenizer,
+        prompts=prompts,
+        framing=_framing(tokenizer),
         vocabulary=Vocabulary(tokenizer),
         chat=deepseek_format(checkpoint, settings.profile, prompts)
         or template_format(checkpoint, tokenizer, prompts),
         stop_tokens=checkpoint.stop_tokens,
-        vocab_size=checkpoint.config.get("vocab_size") or len(spellings),
-        longest_token=max(map(len, spellings)),
+        vocab_size=checkpoint.vocab_size,
     )
+
+
+def _framing(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    probe = tokenizer.encode("a")
+    added: list[int] = probe.special_tokens_mask
+    start = added.index(0)
+    return probe.ids[:start], probe.ids[start + added.count(0) :]

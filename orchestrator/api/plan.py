@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from orchestrator.api.choice import Choice
 from orchestrator.api.job import Job
 from orchestrator.api.model import ServedModel
-from orchestrator.chat_format import ChatFormat, Prompt
 from orchestrator.conversation import Conversation, InvalidRequest
 from workers.request import Request
 
@@ -44,13 +43,12 @@ def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int) ->
     source, options = job.source, job.options
     prompts: list[Sequence[int]]
     if isinstance(source, Conversation):
-        _check_characters(sum(len(m.content) for m in source.messages), model, max_length, "messages")
-        chat = chat_format(model)
-        prompt: Prompt = chat.prompt(source)
+        chat = model.chat_format()
+        prompt = chat.prompt(source)
         prompts = [_checked(prompt.tokens, max_length, "messages")]
         grammar, in_reasoning = chat.grammar(source, prompt), prompt.in_reasoning
     else:
-        prompts = [_checked(_raw_tokens(raw, model, max_length), max_length, "prompt") for raw in source]
+        prompts = [_checked(_raw_tokens(raw, job, model), max_length, "prompt") for raw in source]
         grammar, in_reasoning = None, False
     stop_tokens = (*(() if options.ignore_eos else model.stop_tokens), *options.stop_tokens)
     choices: list[Choice] = []
@@ -71,42 +69,19 @@ def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int) ->
     return Plan(request_id, model, job, choices, in_reasoning)
 
 
-def chat_format(model: ServedModel) -> ChatFormat:
-    if model.chat is None:
-        raise InvalidRequest(f"{model.name} has no chat template. Use /v1/completions.", param="messages")
-    return model.chat
-
-
-def encode_raw(text: str, model: ServedModel) -> list[int]:
-    """The caller writes a raw prompt whole, so its markers are meant. The batch call releases the GIL."""
-    return list(model.tokenizer.encode_batch_fast([text])[0].ids)
-
-
-def _raw_tokens(raw: str | list[int], model: ServedModel, max_length: int) -> list[int]:
-    if isinstance(raw, list):
-        return raw
-    _check_characters(len(raw), model, max_length, "prompt")
-    return encode_raw(raw, model)
-
-
-def _check_characters(count: int, model: ServedModel, max_length: int, param: str) -> None:
-    if count > max_length * model.longest_token:
-        raise _too_long(f"at least {count // model.longest_token}", max_length, param)
+def _raw_tokens(raw: str | list[int], job: Job, model: ServedModel) -> list[int]:
+    return raw if isinstance(raw, list) else model.encode_raw(raw, add_special_tokens=job.add_special_tokens)
 
 
 def _checked(tokens: Sequence[int], max_length: int, param: str) -> Sequence[int]:
     if not tokens:
         raise InvalidRequest(f"`{param}` must not be empty.", param=param)
     if len(tokens) >= max_length:
-        raise _too_long(str(len(tokens)), max_length, param)
+        # Anthropic's clients know an overflow by the first phrase, and OpenAI's by the second or the code.
+        raise InvalidRequest(
+            f"The prompt is too long: {len(tokens)} tokens. This model's maximum context length is "
+            f"{max_length} tokens, the answer included. Shorten the prompt.",
+            param=param,
+            code="context_length_exceeded",
+        )
     return tokens
-
-
-def _too_long(count: str, max_length: int, param: str) -> InvalidRequest:
-    # Anthropic's clients know an overflow by the first phrase, and OpenAI's by the second or by the code.
-    return InvalidRequest(
-        f"The prompt is too long: {count} tokens. This model's maximum context length is {max_length} "
-        "tokens, the answer included. Shorten the prompt.",
-        param=param,
-        code="context_length_exceeded",
-    )

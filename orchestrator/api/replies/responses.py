@@ -21,7 +21,7 @@ _EVENTS = {
     "call": "response.function_call_arguments",
 }
 # The request's fields that a response repeats, with their defaults.
-_ECHOED = {
+_ECHOED: dict[str, Any] = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},

@@ -8,8 +8,11 @@ from orchestrator.api.requests.common import (
     EFFORTS,
     MAX_CHOICES,
     MAX_LOGPROBS,
+    PART_SEPARATOR,
     check_tools,
+    content_parts,
     openai_tool_choice,
+    part_text,
     read_effort,
     read_options,
     read_response_format,
@@ -90,15 +93,11 @@ def _continues(body: Fields, last: Fields) -> bool:
 
 
 def _message(entry: Fields) -> Message:
-    role, content = entry.one_of("role", _ROLES), read_text(entry, "content")
+    role = entry.one_of("role", _ROLES)
+    if role == "assistant":
+        return _assistant_turn(entry)
+    content = read_text(entry, "content")
     match role:
-        case "assistant":
-            entry.refuse({"function_call": None, "audio": None})
-            reasoning = entry.get("reasoning_content", str)
-            if not reasoning and entry.has("reasoning"):
-                reasoning = entry.text("reasoning")
-            calls = [_call(call) for call in entry.children("tool_calls")]
-            return Message("assistant", content or entry.text("refusal"), reasoning, calls)
         case "tool":
             return Message("tool", content, call_id=entry.text("tool_call_id"))
         case "user":
@@ -106,6 +105,25 @@ def _message(entry: Fields) -> Message:
         case "latest_reminder":
             return Message("latest_reminder", content)
     return Message("system", content)
+
+
+def _assistant_turn(entry: Fields) -> Message:
+    entry.refuse({"function_call": None, "audio": None})
+    thoughts, texts = [], []
+    for part in content_parts(entry):
+        if part.text("type") in ("thinking", "reasoning"):
+            thoughts.append(part.text("thinking") or part.text("text"))
+        else:
+            texts.append(part_text(part))
+    # Gateways may repeat the reasoning under several names, some of them empty.
+    spellings = [entry.text(key) for key in ("reasoning_content", "reasoning") if entry.has(key)]
+    spellings += [PART_SEPARATOR.join(thoughts)] if thoughts else []
+    return Message(
+        "assistant",
+        PART_SEPARATOR.join(texts) or entry.text("refusal"),
+        max(spellings, key=bool, default=None),
+        [_call(call) for call in entry.children("tool_calls")],
+    )
 
 
 def _call(call: Fields) -> ToolCall:

@@ -28,7 +28,7 @@ EFFORTS: dict[str, Effort | None] = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # Other servers' extensions that would change the answer, each with the value that changes nothing.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Any] = {
     "min_p": 0,
     "min_tokens": 0,
     "use_beam_search": False,
@@ -107,11 +107,16 @@ def _logit_bias(body: Fields, vocab_size: int) -> dict[int, float]:
     return dict(zip(token_ids(body, "logit_bias", tokens, vocab_size), values, strict=True))
 
 
+def content_parts(holder: Fields, key: str = "content") -> list[Fields]:
+    """An array of parts, or a string as one text part."""
+    if isinstance(holder.raw.get(key), list):
+        return holder.children(key)
+    return [Fields({"text": holder.text(key)})]
+
+
 def read_text(holder: Fields, key: str) -> str:
-    """A string, or an array of text parts. Any other part, such as an image, is refused."""
-    if not isinstance(holder.raw.get(key), list):
-        return holder.text(key)
-    return PART_SEPARATOR.join(map(part_text, holder.children(key)))
+    """Any part but text, such as an image, is refused."""
+    return PART_SEPARATOR.join(map(part_text, content_parts(holder, key)))
 
 
 def part_text(part: Fields) -> str:

@@ -1,5 +1,7 @@
 """OpenAI's Completions."""
 
+from typing import Any
+
 from orchestrator.api.fields import Fields
 from orchestrator.api.job import Job, RawPrompts
 from orchestrator.api.requests.common import MAX_CHOICES, MAX_LOGPROBS, read_options, token_ids
@@ -15,7 +17,6 @@ def job(body: Fields, vocab_size: int) -> Job:
             "suffix": "",
             "best_of": n,
             "prompt_embeds": None,
-            "add_special_tokens": True,
             "response_format": {"type": "text"},
         }
     )
@@ -28,12 +29,14 @@ def job(body: Fields, vocab_size: int) -> Job:
         n=n,
         logprobs=None if body.raw.get("logprobs") is False else body.integer("logprobs", 0, MAX_LOGPROBS),
     )
-    return Job(_prompts(body, vocab_size, n), options)
+    return Job(_prompts(body, vocab_size, n), options, body.flag("add_special_tokens", True))
 
 
 def _prompts(body: Fields, vocab_size: int, n: int) -> RawPrompts:
     value = body.require("prompt", object)
-    batch = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    batch: list[Any] = (
+        value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    )
     if len(batch) * n > MAX_CHOICES:
         body.fail("prompt", f"and `n` may ask for at most {MAX_CHOICES} choices in all")
     if not all(isinstance(prompt, str | list) for prompt in batch):

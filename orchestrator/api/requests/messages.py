@@ -10,6 +10,7 @@ from orchestrator.api.requests.common import (
     EFFORTS,
     PART_SEPARATOR,
     check_tools,
+    content_parts,
     part_text,
     read_effort,
     read_options,
@@ -41,7 +42,7 @@ def conversation(body: Fields) -> Conversation:
         if role == "system":
             messages += [Message("system", read_text(entry, "content")) for entry in turn]
         else:
-            blocks = [block for entry in turn for block in _blocks(entry)]
+            blocks = [block for entry in turn for block in content_parts(entry)]
             messages += [_assistant_turn(blocks)] if role == "assistant" else _user_turn(blocks)
     tools, choice = (
         [_tool(entry) for entry in body.children("tools")],
@@ -61,12 +62,6 @@ def conversation(body: Fields) -> Conversation:
         effort=EFFORTS[effort] if effort else None,
         continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
     )
-
-
-def _blocks(entry: Fields) -> list[Fields]:
-    if isinstance(entry.raw.get("content"), list):
-        return entry.children("content")
-    return [Fields({"text": entry.text("content")})]
 
 
 def _user_turn(blocks: list[Fields]) -> Iterator[Message]:

@@ -20,7 +20,7 @@ from orchestrator.conversation import Conversation, Message, Tool, ToolCall, Too
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "conversation": None,
     "prompt": None,
     "background": False,

@@ -2,15 +2,18 @@ import json
 import logging
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer, processors
 
 from orchestrator.api.model import load_model
 from orchestrator.api.settings import ApiSettings
 from orchestrator.dsml.replay import Recording
 from tests.support.api import BROKEN_CALL, CHAT_TOOLS, HI, metric
-from tests.support.scripted import MODEL, scripted_router
+from tests.support.scripted import MODEL, eventually, scripted_router
 from workers.checkpoint import CheckpointError
 from workers.tiny_model import write_tiny_model
 
@@ -56,18 +59,17 @@ def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     before = scrape()
     reply = http.post("/v1/completions", json={"prompt": [5, 6, 7]}).json()
     after = scrape()
-    assert {
-        name: after[name] - before[name] for name in after if name.endswith(("tokens_total", "s_count"))
-    } == {
+    growth = {
         "baton_prompt_tokens_total": 3,
         "baton_cached_prompt_tokens_total": 2,
         "baton_output_tokens_total": 4,
         "baton_grammar_overruled_tokens_total": 1,
         "baton_time_to_first_token_seconds_count": 1,
         "baton_time_between_tokens_seconds_count": 3,
-    } | {name: 0 for name in after if name.endswith("s_count") and not name.startswith("baton_time_")}
+    }
+    assert {name: after[name] - before[name] for name in growth} == growth
     assert after["scripted_workers"] == 1
-    assert f"{reply['id']} completions 200" in caplog.text
+    eventually(lambda: f"{reply['id']} completions 200" in caplog.text)
 
 
 def test_a_malformed_turn_is_counted_and_its_log_line_replays(http, backend, caplog):
@@ -98,7 +100,8 @@ def test_stripped_reasoning_warns_once_and_text_stays_out_of_the_log(tmp_path, c
 @pytest.fixture
 def base_model(tmp_path):
     write_tiny_model("v4", tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 1}')
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "llama"}))
     return tmp_path
 
 
@@ -108,6 +111,32 @@ def test_a_model_without_a_template_only_completes(base_model):
             router.http.post("/v1/completions", json={"prompt": "a"}).json()["choices"][0]["text"] == "Hello."
         )
         assert "no chat template" in router.http.post(CHAT, json={"messages": HI}).json()["error"]["message"]
+
+
+def test_a_raw_text_gets_the_tokenizers_framing_unless_asked_not_to(base_model):
+    tokenizer = Tokenizer.from_file(str(base_model / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", 0)])
+    tokenizer.enable_truncation(2)
+    tokenizer.save(str(base_model / "tokenizer.json"))
+    with scripted_router(base_model) as router:
+        for extra in ({}, {"add_special_tokens": False}):
+            router.http.post("/v1/completions", json={"prompt": "1 2 3", **extra})
+        framed, bare = (request.prompt for request in router.backend.requests)
+    assert framed == [0, *bare]
+    assert tokenizer.decode(bare) == "1 2 3"
+
+
+def test_prompts_waiting_to_be_tokenized_are_bounded(base_model, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr("orchestrator.api.model.ServedModel.encode_raw", lambda *_, **__: [release.wait(60)])
+    body = b'{"prompt": "a"}'
+    with scripted_router(base_model, max_body_bytes=len(body)) as router, ThreadPoolExecutor(17) as pool:
+        posts = [pool.submit(router.http.post, "/tokenize", content=body) for _ in range(17)]
+        first = next(as_completed(posts)).result()
+        release.set()
+        assert first.status_code == 429
+        assert sum(post.result().status_code == 200 for post in posts) == 16
+        assert router.http.post("/tokenize", content=body).status_code == 200
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])

@@ -162,6 +162,12 @@ def test_the_spellings_of_history():
     assert not read(messages=messages[:2]).continue_last
 
 
+def test_reasoning_may_be_a_content_part():
+    parts = [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "so"}]
+    [turn] = read(messages=[{"role": "assistant", "content": parts, "reasoning": ""}]).messages
+    assert (turn.reasoning, turn.content) == ("why", "so")
+
+
 def test_constraints_are_translated():
     named = {"type": "function", "function": {"name": "read"}}
     conversation = read(tools=CHAT_TOOLS, tool_choice=named, parallel_tool_calls=False, drop_thinking=False)

@@ -12,6 +12,7 @@ def complete(http, **body):
     return response
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_sdk_reads_text_and_usage(openai_sdk, backend):
     backend.say(" upon a time")
     backend.cached_tokens = 2

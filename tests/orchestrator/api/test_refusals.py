@@ -141,9 +141,11 @@ def test_the_context_bounds_the_prompt_and_clamps_the_answer(http, backend, path
     assert path == MESSAGES or error["code"] == "context_length_exceeded"
 
 
-def test_text_far_past_the_context_is_refused_without_tokenizing(http, backend):
-    backend.length = 100
-    assert "at least" in refusal(http.post(COMPLETIONS, json={"prompt": "a b " * 500_000}), 400)["message"]
+@pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])
+def test_text_far_past_the_context_is_refused_before_all_of_it_is_tokenized(http, path):
+    error = refusal(http.post(path, json={"prompt": "1 " * 2_000_000}), 400)
+    assert error["code"] == "context_length_exceeded"
+    assert "too long: over" in error["message"]
 
 
 def test_no_refusal_holds_a_status_that_opencode_retries(http, backend):
