@@ -1,6 +1,7 @@
 """The settings of a deployment, from flags, then `BATON_*` variables, then a YAML file."""
 
 import difflib
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from orchestrator import vllm_settings
 from orchestrator.api.settings import ApiSettings
 from transfer.settings import HandoffSettings, TransportChoice
 from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
@@ -87,6 +89,16 @@ class Config(BaseModel):
         default=EngineConfig.max_sequences, ge=1, description="The most sequences in a step."
     )
 
+    vllm_options: dict[str, Any] | None = Field(
+        default=None, description="vLLM's own engine options for every worker, as a JSON object."
+    )
+    prefill_vllm_options: dict[str, Any] | None = Field(
+        default=None, description="The prefill pool's changes to --vllm-options."
+    )
+    decode_vllm_options: dict[str, Any] | None = Field(
+        default=None, description="The decode pool's changes to --vllm-options."
+    )
+
     handoff: Literal["always", "auto"] = Field(
         default="always",
         description="Hand off every prompt, or only those with --min-handoff-tokens uncached.",
@@ -133,12 +145,15 @@ class Config(BaseModel):
             raise ValueError("this setting is not a switch")
         return value
 
-    @field_validator("engine")
+    @field_validator(*vllm_settings.KEYS, mode="before")
     @classmethod
-    def _engine_exists(cls, engine: str) -> str:
-        if engine == "vllm":
-            raise ValueError("this release has no vLLM engine; use torch")
-        return engine
+    def _read_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _vllm_can_serve(self) -> Self:
+        vllm_settings.check(self)
+        return self
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
@@ -158,6 +173,7 @@ class Config(BaseModel):
         """The settings of one worker, on the node at `host`."""
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
+        engine["vllm_options"] = vllm_settings.pool_options(self, role)
         return WorkerConfig(
             role=role,
             engine=EngineConfig(**engine),

@@ -1,7 +1,8 @@
 """A worker's settings, as plain data. The orchestrator's config validates them and documents them to users."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from transfer.settings import HandoffSettings
 
@@ -28,6 +29,9 @@ class EngineConfig:
     chunk_tokens: int = 256
     """The most tokens in one step."""
     max_sequences: int = 64
+    engine: Literal["torch", "vllm"] = "torch"
+    vllm_options: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of vLLM's `EngineArgs`. With vLLM they, not the settings above, size the pool, pages and steps."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from orchestrator import vllm_settings
 from orchestrator.cluster.environment import REPLICA
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
 from orchestrator.config import Config, config_from_args
@@ -38,6 +39,8 @@ def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
         return config.gpus_per_worker, threads
     if config.device == "cpu" or not resources.get("GPU"):
         return 0, threads
+    if (ranks := vllm_settings.ranks(config)) > 1:
+        return ranks, threads
     # Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must fit it.
     return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
 
@@ -55,4 +58,9 @@ def deployment(replica: type, name: str, count: int, config: Config, gpus: float
         graceful_shutdown_timeout_s=config.drain_seconds + STOP_SECONDS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
+    if gpus > 1:
+        # The ranks are the replica's child processes, so their GPUs are one bundle on its node.
+        return declared.options(
+            placement_group_bundles=[{"GPU": gpus}], placement_group_strategy="STRICT_PACK"
+        )
     return declared

@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -23,7 +24,10 @@ def preflight(config: Config) -> Config:
     # In a cluster the routers may run elsewhere, but nobody would then ask for loopback.
     if not config.address or config.host in ("127.0.0.1", "::1", "localhost"):
         _check_free(config.host, config.port, "--port")
-    check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
+    if config.engine == "torch":
+        check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
+    elif not config.address and find_spec("vllm") is None:
+        raise ConfigError("--engine vllm needs vLLM; install it with pip install 'baton-serve[vllm]'")
     name = load_model(config.api()).name
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.

@@ -66,7 +66,7 @@ def test_a_variable_can_name_the_file(tmp_path):
         (b"", {"BATON_DECOD": "2"}, {}, r"BATON_DECOD is not a setting; did you mean BATON_DECODE\?"),
         (b"", {"BATON_PORT": "http"}, {}, "BATON_PORT is 'http'"),
         (b"", {}, {"dtype": "fp32"}, "--dtype is 'fp32'.*'float32'"),
-        (b"", {}, {"engine": "vllm"}, "no vLLM engine"),
+        (b"", {}, {"engine": "sglang"}, "'torch' or 'vllm'"),
         (b"", {}, {"dashboard_port": "8000"}, "both 8000"),
     ],
 )

@@ -1,0 +1,1 @@
+"""vLLM as an engine, with Baton's handoff as its KV connector."""

@@ -1,0 +1,61 @@
+"""Which of vLLM's options a pool may set. Imports neither vLLM nor torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+SUPPORTED_VERSIONS = ("0.32", "0.35")
+
+_SPECULATION = "a drafter's state is not in the handoff"
+_REFUSED = {
+    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), _SPECULATION),
+    "enable_lora": "an adapter is not part of a page's identity",
+    "kv_sharing_fast_prefill": "it leaves some layers' state uncomputed",
+    "kv_offloading_size": "it installs a second KV connector",
+    "kv_transfer_config": "Baton is the KV connector",
+    "enable_sleep_mode": "it moves the memory that peers read",
+    "enable_extensible_kv_cache": "it moves the memory that peers read",
+    "swa_bounded_replay": "it rebuilds windows outside the handoff, and only approximately",
+    "logits_processors": "their state would be lost when a request resumes on another worker",
+    "logprobs_mode": "Baton reports the model's own logprobs",
+    "scheduling_policy": "Baton schedules by each request's priority",
+    "model": "Baton's own setting names the model",
+}
+_ONE_ONLY = (
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "prefill_context_parallel_size",
+    "nnodes",
+)
+
+
+class UnsupportedError(Exception):
+    """vLLM cannot serve under Baton like this. The message is one line that says why and what to do."""
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse what would put a sequence's state outside the handoff."""
+    for name, value in options.items():
+        if name in _REFUSED and value:
+            raise UnsupportedError(f"vLLM's option {name} is refused, since {_REFUSED[name]}; remove it")
+        if name in _ONE_ONLY and value != 1:
+            raise UnsupportedError(
+                f"vLLM's option {name} must be 1, since a worker's ranks are tensor-parallel on one node; "
+                "raise tensor_parallel_size or add workers"
+            )
+    backend = options.get("distributed_executor_backend")
+    if isinstance(backend, str) and backend not in ("uni", "mp"):
+        raise UnsupportedError(f"vLLM's option distributed_executor_backend is {backend!r}; use uni or mp")
+    if type(size := tensor_parallel_size(options)) is not int or size < 1:
+        raise UnsupportedError(f"vLLM's option tensor_parallel_size is {size!r}; give a whole number from 1")
+
+
+def tensor_parallel_size(options: Mapping[str, Any]) -> int:
+    size: int = options.get("tensor_parallel_size", 1)
+    return size
+
+
+def version_warning(version: str) -> str | None:
+    if ".".join(version.split(".")[:2]) in SUPPORTED_VERSIONS:
+        return None
+    return f"vLLM {version} is untested with Baton, which supports {' and '.join(SUPPORTED_VERSIONS)}"
