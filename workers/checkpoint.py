@@ -46,7 +46,7 @@ class Checkpoint:
     def stop_tokens(self) -> tuple[int, ...]:
         """The end-of-sequence ids of the model's config and generation config."""
         generation = self.path / "generation_config.json"
-        configs = [self.config, _read_json(generation) if generation.exists() else {}]
+        configs = [self.config, read_json(generation) if generation.exists() else {}]
         found = [config.get("eos_token_id") for config in configs]
         ids = [i for item in found if item is not None for i in (item if isinstance(item, list) else [item])]
         return tuple(dict.fromkeys(ids))
@@ -66,7 +66,7 @@ class Checkpoint:
         return max(present, int((self._index().get("metadata") or {}).get("total_size") or 0))
 
     def _index(self) -> dict[str, Any]:
-        return _read_json(self.path / _INDEX) if (self.path / _INDEX).exists() else {}
+        return read_json(self.path / _INDEX) if (self.path / _INDEX).exists() else {}
 
     def _count(self, key: str) -> int:
         value = self.config.get(key) or (self.config.get("text_config") or {}).get(key)
@@ -165,7 +165,7 @@ def _from_hub(name: str, weights: bool) -> Checkpoint:
 def _open(path: Path, hub_name: str | None = None) -> Checkpoint:
     if not (path / "config.json").exists():
         raise CheckpointError(f"{hub_name or path} has no config.json; give a model in Hugging Face's format")
-    return Checkpoint(path, _read_json(path / "config.json"), hub_name)
+    return Checkpoint(path, read_json(path / "config.json"), hub_name)
 
 
 def _require_weights(checkpoint: Checkpoint) -> None:
@@ -173,7 +173,7 @@ def _require_weights(checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"{checkpoint.name} lacks its weights ({missing[0]}); save them as safetensors")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

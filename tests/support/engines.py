@@ -103,7 +103,7 @@ class Driver:
 
 @asynccontextmanager
 async def running(model, **settings):
-    """A `Driver` on a running engine. `settings` are `EngineConfig`'s; the default is small, float32, on the CPU."""
+    """A `Driver` on a running engine. `settings` are `EngineConfig`'s; by default float32 on the CPU."""
     settings = {"dtype": "float32", "device": "cpu", "cache_tokens": 4096} | settings
     driver = Driver(TorchEngine(EngineConfig(str(model), **settings)))
     loop, body = asyncio.create_task(driver.engine.run(driver.emit)), asyncio.current_task()

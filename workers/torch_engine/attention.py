@@ -6,9 +6,10 @@ a product with them is a weighted sum of rows of the pool, so a CPU decodes with
 `_InPlace` and `_Ordered` make the same sums in the same order, so they give the same bits.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from math import lcm
 
 import torch
@@ -42,108 +43,122 @@ class PagedAttention:
 
     def __init__(self, shape: AttentionShape, batch: Batch, plane: str, pool: Tensor, exact: bool) -> None:
         """`pool` is `[pages, page_elements]`."""
-        by_head = pool.view(-1, shape.layers, 2, shape.kv_heads, shape.dim * shape.page_tokens)
-        self._keys = by_head[:, :, 0].unflatten(-1, (shape.dim, shape.page_tokens))
-        self._values = by_head[:, :, 1].unflatten(-1, (shape.page_tokens, shape.dim))
-        table = batch.tables[plane]
-        self._pages = table.lookup(batch.sequences, batch.positions // shape.page_tokens)
-        self._slots = batch.positions % shape.page_tokens
+        self._shape, self._pool = shape, pool.view(-1)
+        pages = batch.tables[plane].lookup(batch.sequences, batch.positions // shape.page_tokens)
+        slots = (batch.positions % shape.page_tokens)[:, None, None]
+        slab = shape.dim * shape.page_tokens
+        heads, channels = (torch.arange(n, device=pool.device) for n in (shape.kv_heads, shape.dim))
+        slabs = pages[:, None, None] * shape.page_elements + heads[:, None] * slab
+        keys = slabs + channels * shape.page_tokens + slots
+        values = slabs + shape.kv_heads * slab + slots * shape.dim + channels
+        self._places = torch.cat([keys, values], dim=1).flatten()
         reads_in_place = pool.device.type == "cpu" and pool.dtype == torch.float32
         self._groups: list[_Group] = []
         for chunks in _alike(batch.chunks):
             kind = _InPlace if reads_in_place and chunks[0].length == 1 else _Ordered if exact else _Fused
             self._groups.append(kind(shape, batch, plane, chunks, pool))
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Store the new keys and values, then attend. All are `[rows, heads, dim]`."""
-        key_pages, value_pages = self._keys[:, layer], self._values[:, layer]
-        key_pages[self._pages, :, :, self._slots] = keys
-        value_pages[self._pages, :, self._slots] = values
+    def __call__(self, layer: int, heads: Tensor) -> Tensor:
+        """Store the new keys and values, then attend.
+
+        `heads` is `[rows, heads, dim]`: scaled queries, then keys, then values. The result is `[rows, -1]`.
+        """
+        shape = self._shape
+        pool = self._pool[layer * (shape.page_elements // shape.layers) :]
+        queries = heads[:, : shape.heads]
+        # Not `scatter_`: on a CPU it rewrites all of a 16-bit tensor, over whatever a handoff is delivering.
+        pool.index_copy_(0, self._places, heads[:, shape.heads :].reshape(-1))
+        if len(self._groups) == 1:
+            return self._groups[0].attend(pool, queries).flatten(1)
         result = queries.new_empty(queries.shape)
         for group in self._groups:
-            attended = group.attend(layer, queries.index_select(0, group.rows), key_pages, value_pages)
-            result.index_copy_(0, group.rows, attended)
-        return result
+            result.index_copy_(0, group.rows, group.attend(pool, queries.index_select(0, group.rows)))
+        return result.flatten(1)
 
 
 def _alike(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    """Each chunk of a prompt alone; single tokens in groups of about one context length, the longest first."""
+    """Each chunk of a prompt alone; single tokens in groups of like context length, in the batch's order."""
     yield from ([chunk] for chunk in chunks if chunk.length > 1)
     group: list[Chunk] = []
     for chunk in sorted((chunk for chunk in chunks if chunk.length == 1), key=lambda chunk: -chunk.start):
         if group and chunk.start + 64 < group[0].start * 0.75:
-            yield group
+            yield sorted(group)
             group = []
         group.append(chunk)
     if group:
-        yield group
+        yield sorted(group)
 
 
-class _Group:
+class _Group(ABC):
     """Chunks of one length, whose contexts are padded to one width."""
 
     def __init__(self, shape: AttentionShape, batch: Batch, plane: str, chunks: list[Chunk], pool: Tensor):
-        self.shape, self.pool, self.count = shape, pool, len(chunks)
-        self.start, self.length = chunks[0].start, chunks[0].length
+        self.shape, self.count, self.length = shape, len(chunks), chunks[0].length
+        self.start = max(chunk.start for chunk in chunks)
         self.rows = to_device([c.row + i for c in chunks for i in range(c.length)], pool.device)
         self.width = _round_up(self.start + self.length, lcm(_WIDTH_STEP, shape.page_tokens))
         positions = batch.positions[self.rows].view(self.count, self.length)
-        # Padding repeats the sequence's last page: another's might hold NaN, which a weight of 0 lets through.
+        # Padding repeats the sequence's last page: another's might hold NaN, which a weight of 0 keeps.
         indexes = torch.arange(self.width // shape.page_tokens, device=pool.device)
         indexes = indexes.minimum(positions[:, -1:] // shape.page_tokens)
-        self.pages = batch.tables[plane].lookup(batch.sequences[self.rows[:: self.length], None], indexes)
-        self.hidden = torch.arange(self.width, device=pool.device) > positions[:, None, :, None]
-        """`[count, 1, length, width]`: the keys that each query must not see."""
-        self.prepare()
+        pages = batch.tables[plane].lookup(batch.sequences[self.rows[:: self.length], None], indexes)
+        heads = torch.arange(shape.kv_heads, device=pool.device)
+        # [count, kv_heads, pages]: which slab, one head's part of a page, holds the keys of layer 0.
+        self.slabs = pages[:, None] * (shape.layers * 2 * shape.kv_heads) + heads[:, None]
+        hidden = torch.arange(self.width, device=pool.device) > positions[:, None, :, None]
+        # [count, 1, length, width], to add to the scores.
+        self.mask = pool.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
-    def prepare(self) -> None:
-        """Work out what else the layers share."""
+    @abstractmethod
+    def attend(self, pool: Tensor, queries: Tensor) -> Tensor:
+        """`pool` is flat, and begins at the layer's part of page 0."""
 
-    def attend(self, layer: int, queries: Tensor, key_pages: Tensor, value_pages: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def gather(self, pages: Tensor, order: tuple[int, ...]) -> Tensor:
-        """The group's pages of one layer, `[count, page, head, ., .]` permuted to `order`."""
-        return pages.index_select(0, self.pages.flatten()).unflatten(0, self.pages.shape).permute(order)
+    def gather(self, pool: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys as `[count, kv_heads, pages, dim, tokens]`, and values as `[count, kv_heads, width, dim]`."""
+        shape, wanted = self.shape, self.slabs.flatten()
+        slabs = pool.view(-1, shape.dim * shape.page_tokens)
+        keys = slabs.index_select(0, wanted).view(*self.slabs.shape, shape.dim, shape.page_tokens)
+        return keys, slabs[shape.kv_heads :].index_select(0, wanted).view(
+            self.count, -1, self.width, shape.dim
+        )
 
 
 class _Fused(_Group):
     """Torch's own kernel, whose rounding depends on the shapes."""
 
-    def prepare(self) -> None:
-        self._mask = self.pool.new_zeros(self.hidden.shape).masked_fill_(self.hidden, -torch.inf)
-
-    def attend(self, layer: int, queries: Tensor, key_pages: Tensor, value_pages: Tensor) -> Tensor:
-        keys = self.gather(key_pages, (0, 2, 1, 4, 3)).contiguous().flatten(2, 3)
-        values = self.gather(value_pages, (0, 2, 1, 3, 4)).flatten(2, 3)
+    def attend(self, pool: Tensor, queries: Tensor) -> Tensor:
+        keys, values = self.gather(pool)
+        keys = keys.mT.contiguous().view(values.shape)
+        attend = partial(functional.scaled_dot_product_attention, attn_mask=self.mask, scale=1.0)
         if self.length == 1:
             # The heads that share a key stand in for query positions.
-            grouped = queries.unflatten(1, (self.shape.kv_heads, -1))
-            return functional.scaled_dot_product_attention(grouped, keys, values, self._mask).flatten(1, 2)
-        by_head = queries.transpose(0, 1)[None]
-        result = functional.scaled_dot_product_attention(by_head, keys, values, self._mask, enable_gqa=True)
-        return result[0].transpose(0, 1)
+            return attend(queries.unflatten(1, (self.shape.kv_heads, -1)), keys, values).flatten(1, 2)
+        return attend(queries.transpose(0, 1)[None], keys, values, enable_gqa=True)[0].transpose(0, 1)
 
 
 class _Ordered(_Group):
     """Products in a fixed order, in float32, a tile of queries at a time."""
 
-    def attend(self, layer: int, queries: Tensor, key_pages: Tensor, value_pages: Tensor) -> Tensor:
-        count, kv_heads, dim = self.count, self.shape.kv_heads, self.shape.dim
-        keys = self.gather(key_pages, (0, 2, 3, 1, 4)).reshape(-1, dim, self.width).float()
-        values = self.gather(value_pages, (0, 2, 1, 3, 4)).reshape(-1, self.width, dim).float()
-        scaled = (queries.float() * dim**-0.5).view(count, self.length, kv_heads, -1, dim).transpose(1, 2)
-        tiles = []
+    def attend(self, pool: Tensor, queries: Tensor) -> Tensor:
+        shape, dim = self.shape, self.shape.dim
+        keys, values = self.gather(pool)
+        keys = keys.transpose(2, 3).contiguous().view(-1, dim, self.width).float()
+        values = values.flatten(0, 1).float()
+        result = queries.new_empty(queries.shape)
+        grouped, results = (
+            x.view(self.count, self.length, shape.kv_heads, -1, dim).transpose(1, 2)
+            for x in (queries, result)
+        )
         for first in range(0, self.length, _QUERY_TILE):
             last = min(first + _QUERY_TILE, self.length)
             width = _round_up(self.start + last, _WIDTH_STEP)
-            tile = scaled[:, :, first:last]
-            scores = ordered_matmul(tile.reshape(len(keys), -1, dim), keys[:, :, :width])
-            seen_by_all = self.start + first if count == 1 else 0
-            hidden = self.hidden[:, :, first:last, None, seen_by_all:width]
-            scores.view(*tile.shape[:-1], width)[..., seen_by_all:].masked_fill_(hidden, -torch.inf)
-            tiles.append(_blockwise(_softmax(scores), values[:, :width]).view(tile.shape))
-        return torch.cat(tiles, dim=2).transpose(1, 2).reshape(queries.shape).to(queries.dtype)
+            tile = grouped[:, :, first:last]
+            scores = ordered_matmul(tile.reshape(keys.shape[0], -1, dim).float(), keys[:, :, :width])
+            seen_by_all = self.start + first if self.count == 1 else 0
+            mask = self.mask[:, :, first:last, None, seen_by_all:width]
+            scores.view(*tile.shape[:-1], width)[..., seen_by_all:].add_(mask)
+            results[:, :, first:last] = _blockwise(_softmax(scores), values[:, :width]).view(tile.shape)
+        return result
 
 
 def _blockwise(weights: Tensor, values: Tensor) -> Tensor:
@@ -162,32 +177,29 @@ def _softmax(scores: Tensor) -> Tensor:
 class _InPlace(_Group):
     """Single tokens, read straight from the pool."""
 
-    def prepare(self) -> None:
-        shape = self.shape
-        small = self.pool.numel() // min(shape.dim, shape.page_tokens) < 2**31
-        index = torch.int32 if small else torch.int64
-        kv_head = torch.arange(shape.heads) // (shape.heads // shape.kv_heads)
-        # [count, heads, pages, 1]: which [dim, tokens] slab of the pool holds the keys of layer 0.
-        slabs = (self.pages[:, None] * (shape.layers * 2 * shape.kv_heads) + kv_head[:, None]).to(index)[
-            ..., None
-        ]
-        self._key_rows = (slabs * shape.dim + torch.arange(shape.dim, dtype=index)).flatten()
-        self._key_starts = torch.arange(0, len(self._key_rows), shape.dim, dtype=index)
-        slots = torch.arange(shape.page_tokens, dtype=index)
-        self._value_rows = ((slabs + shape.kv_heads) * shape.page_tokens + slots).flatten()
-        head_starts = torch.arange(0, len(self._value_rows), self.width, dtype=index)
-        self._value_starts = (
-            head_starts[:, None] + torch.arange(0, self.width, _KEY_BLOCK, dtype=index)
+    def __init__(self, shape: AttentionShape, batch: Batch, plane: str, chunks: list[Chunk], pool: Tensor):
+        super().__init__(shape, batch, plane, chunks, pool)
+        index = torch.int32 if pool.numel() // min(shape.dim, shape.page_tokens) < 2**31 else torch.int64
+        arange = partial(torch.arange, dtype=index)
+        slabs = self.slabs.to(index).repeat_interleave(shape.heads // shape.kv_heads, dim=1)[..., None]
+        self._key_rows = (slabs * shape.dim + arange(shape.dim)).flatten()
+        self._key_starts = arange(0, len(self._key_rows), shape.dim)
+        self._value_rows = (
+            (slabs + shape.kv_heads) * shape.page_tokens + arange(shape.page_tokens)
         ).flatten()
-        self._repeated = torch.empty(*slabs.shape[:-1], shape.dim)
-        self._mask = torch.zeros(self.hidden.shape).masked_fill_(self.hidden, -torch.inf)[:, 0]
+        head_starts = arange(0, len(self._value_rows), self.width)
+        self._value_starts = (head_starts[:, None] + arange(0, self.width, _KEY_BLOCK)).flatten()
+        self._query_weights = torch.empty(len(self._key_rows))
+        self._query_for_each_page = self._query_weights.view(self.count, shape.heads, -1, shape.dim).movedim(
+            2, 0
+        )
+        self._mask = self.mask[:, 0]
 
-    def attend(self, layer: int, queries: Tensor, key_pages: Tensor, value_pages: Tensor) -> Tensor:
+    def attend(self, pool: Tensor, queries: Tensor) -> Tensor:
         shape = self.shape
-        pool = self.pool.view(-1)[layer * (shape.page_elements // shape.layers) :]
-        self._repeated.copy_((queries * shape.dim**-0.5)[:, :, None])
+        self._query_for_each_page.copy_(queries)
         scores = weighted_rows(
-            pool.view(-1, shape.page_tokens), self._key_rows, self._key_starts, self._repeated.view(-1)
+            pool.view(-1, shape.page_tokens), self._key_rows, self._key_starts, self._query_weights
         )
         weights = scores.view(self.count, shape.heads, -1).add_(self._mask).softmax(-1)
         blocks = weighted_rows(

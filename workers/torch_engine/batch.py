@@ -22,7 +22,7 @@ class Table:
     """The page tables of a batch in one plane."""
 
     pages: torch.Tensor
-    """int64 `[sequences, n]`. Column `j` is the page of index `first + j`; padding is page 0, whoever's it is."""
+    """int64 `[sequences, n]`. Column `j` has index `first + j`; padding is page 0, whoever's it is."""
     first: torch.Tensor
     """int64 `[sequences]`. Above 0 only in a sliding plane."""
 

@@ -4,8 +4,8 @@ On a CPU, torch's own `silu`, `sigmoid` and `softplus` round the last elements o
 the rest. `exp`, `log1p` and arithmetic do not, so the versions here are made of those.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from workers.torch_engine.models.base import ModelOptions
 
 _TILE_ROWS = {"cpu": 16, "cuda": 128}
 
-# (weight shape, has bias, threads, rows) -> whether one product gives the bits that tiles give.
-_agrees_with_tiles: dict[tuple[tuple[int, ...], bool, int, int], bool] = {}
+_SMALL_WEIGHT = 2**16
+
+# For each kind and size of product: whether doing it at once gives the bits that tiles give.
+_agrees_with_tiles: dict[Hashable, bool] = {}
 
 
 class Linear:
@@ -30,35 +32,50 @@ class Linear:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
         self._bias = None if bias is None else bias.to(options.device, options.dtype, copy=True)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *, activate: bool = False) -> Tensor:
+        """With `activate`, SiLU follows, within the same kernel where that can be."""
         if x.dim() != 2:
-            return self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+            return self(x.flatten(0, -2), activate=activate).unflatten(0, x.shape[:-1])
         rows = x.shape[0]
         if not rows:
             return x.new_empty(0, self.out_features)
-        if self._options.deterministic and not self._is_invariant(rows):
-            return in_tiles(self.product, x)
-        return self.product(x.contiguous())
+        padded = self._bucket(rows) if self._packed else rows
+        if self._options.deterministic and not self._is_invariant(padded, activate):
+            return in_tiles(partial(self.product, activate=activate), x)
+        if padded == rows:
+            return self.product(x.contiguous(), activate)
+        return self.product(functional.pad(x, (0, 0, 0, padded - rows)), activate)[:rows]
 
-    def product(self, x: Tensor) -> Tensor:
-        """The bare matrix product, which may round differently for each number of rows."""
+    def product(self, x: Tensor, activate: bool = False) -> Tensor:
+        """One call of the kernel, which may round differently for each number of rows."""
         if self._packed:
-            result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            after = "swish" if activate else "none"
+            result: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+                x, self._weight, self._bias, after, [], ""
+            )
             return result
-        return functional.linear(x, self._weight, self._bias)
+        result = functional.linear(x, self._weight, self._bias)
+        return silu(result) if activate else result
 
-    def _is_invariant(self, rows: int) -> bool:
+    def _bucket(self, rows: int) -> int:
+        """oneDNN compiles and keeps half a megabyte of kernel for each number of rows, so few are used."""
+        if self.out_features * self.in_features < _SMALL_WEIGHT:
+            return 1 << (rows - 1).bit_length()
+        step = 1 if rows <= 8 else 4 if rows <= 32 else max(8, 1 << rows.bit_length() - 5)
+        return -(-rows // step) * step
+
+    def _is_invariant(self, rows: int, activate: bool) -> bool:
         # oneDNN usually sums in one order at every size, but does not promise to, so each size is tried
         # once. A 16-bit result would hide another order from the trial.
         if not self._packed or self._options.dtype != torch.float32:
             return False
-        key = ((self.out_features, self.in_features), self._bias is not None, torch.get_num_threads(), rows)
+        key = self.out_features, self.in_features, self._bias is None, activate, rows, torch.get_num_threads()
         if (agrees := _agrees_with_tiles.get(key)) is None:
-            generator = torch.Generator().manual_seed(0)
+            product, generator = partial(self.product, activate=activate), torch.Generator().manual_seed(0)
             trials = torch.randn(-(-32 // self.out_features), self.in_features, generator=generator)
             agrees = _agrees_with_tiles[key] = all(
-                bool((self.product(trial.repeat(rows, 1)) == expected).all())
-                for trial, expected in zip(trials, in_tiles(self.product, trials), strict=True)
+                bool((product(trial.repeat(rows, 1)) == expected).all())
+                for trial, expected in zip(trials, in_tiles(product, trials), strict=True)
             )
         return agrees
 
@@ -107,7 +124,7 @@ def _bmm_is_ordered(batch: int, m: int, k: int, n: int, threads: int) -> bool:
 
 
 def weighted_rows(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    """For each run of `rows` that begins at one of `starts`, the weighted sum of those rows, taken in order."""
+    """For each run of `rows` that begins at one of `starts`, the rows' weighted sum, taken in order."""
     return torch.embedding_bag(table, rows, starts, False, 0, False, weights.contiguous())[0]
 
 
@@ -118,8 +135,15 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         normed = functional.rms_norm(x, x.shape[-1:], None, eps)
     else:
         wide = x.float()
-        normed = (wide * (wide * wide).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()).to(x.dtype)
+        mean = torch.linalg.vecdot(wide, wide).div_(_constant(x.shape[-1]))
+        normed = (wide * mean.add_(_constant(eps)).rsqrt_().unsqueeze_(-1)).to(x.dtype)
     return normed if weight is None else normed * weight
+
+
+@cache
+def _constant(value: float) -> Tensor:
+    """Torch would convert a Python number anew in every call, which costs more than a small operation."""
+    return torch.tensor(value, dtype=torch.float32)
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class Paging:
         return True
 
     def advance(self, sequence: Sequence, end: int) -> None:
-        """Note that a sequence is computed up to `end`: cache the pages that filled, drop those that slid out."""
+        """Move a sequence on to `end`: cache the pages that filled, and drop those that slid out."""
         start, sequence.computed = sequence.computed, end
         for plane in self.layout.planes:
             self._publish(sequence, plane, range(start // plane.page_tokens, end // plane.page_tokens))

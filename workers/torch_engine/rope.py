@@ -11,7 +11,7 @@ from workers.checkpoint import CheckpointError
 
 
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's settings as one dict, from `rope_parameters` or the older `rope_theta` and `rope_scaling`."""
+    """A config's settings, from `rope_parameters` or the older `rope_theta` and `rope_scaling`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     defaults = {
         "rope_theta": config.get("rope_theta") or 10000.0,

@@ -94,7 +94,7 @@ def _count(tokens: Sequence[int], like: Tensor) -> Tensor:
 
 
 def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[Output]:
-    """Draw a token for each row, changing `logits`. The device is first waited for when all work is queued."""
+    """Draw a token for each row, changing `logits`. Waits for the device only once all is queued."""
     sound = logits.amax(-1).isfinite()
     rows = logits.unbind()
     logprobs, overruled = {}, {}

@@ -88,7 +88,7 @@ class Scheduler:
             claim.on_grant()
 
     def plan(self) -> Plan:
-        """Choose a step: first a token for each decoding sequence, then chunks of prompts. `finish` follows."""
+        """Choose a step: a token for each decoding sequence, then chunks of prompts. `finish` follows."""
         plan = Plan()
         self._short_of_pages = False
         for sequence in sorted(self.running, key=lambda sequence: sequence.remaining > 1):
@@ -115,7 +115,7 @@ class Scheduler:
             self._paging.release(self._removed_in_step.pop().tables)
 
     def _spare(self, entry: Entry) -> int:
-        """A page for each sequence that will grow, so that an admission does not end in preemption at once."""
+        """A page for each sequence that will grow, so that an admission does not cause a preemption."""
         growing = sum(not sequence.is_job for sequence in self.running)
         return growing if isinstance(entry, Sequence) and entry.is_job else growing + len(self._reserved)
 

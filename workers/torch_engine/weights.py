@@ -25,7 +25,7 @@ class Weights(Mapping[str, torch.Tensor]):
                 raise CheckpointError(f"cannot read {file} ({error}); download or save it again") from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # A copy from a short-lived mapping, so that the file does not stay resident beside the packed weights.
+        # A copy from a short-lived mapping, so that the file is not resident beside the packed weights.
         with safe_open(self._files[name], "pt") as reader:
             tensor: torch.Tensor = reader.get_tensor(name).clone()
         if tensor.is_floating_point() and tensor.itemsize == 1:

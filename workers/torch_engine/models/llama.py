@@ -10,7 +10,7 @@ from transfer.layout import Layout, Plane, Role
 from workers.torch_engine.attention import AttentionShape, PagedAttention
 from workers.torch_engine.batch import Batch
 from workers.torch_engine.models.base import Model, ModelOptions
-from workers.torch_engine.ops import Linear, rms_norm, silu
+from workers.torch_engine.ops import Linear, rms_norm
 from workers.torch_engine.rope import Rope, rope_parameters
 
 _PLANE = "kv"
@@ -52,27 +52,28 @@ class _Layer:
         self._attention_norm, self._mlp_norm = scale("input_layernorm"), scale("post_attention_layernorm")
         self._qkv = _fused(weights, [f"{at}.self_attn.{part}_proj" for part in "qkv"], options)
         self._out = _fused(weights, [f"{at}.self_attn.o_proj"], options)
-        self._gate_up = _fused(weights, [f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"], options)
-        self._down = _fused(weights, [f"{at}.mlp.down_proj"], options)
+        self._gate, self._up, self._down = (
+            _fused(weights, [f"{at}.mlp.{part}_proj"], options) for part in ("gate", "up", "down")
+        )
         self._head_norm = None
         if f"{at}.self_attn.q_norm.weight" in weights:
             queries, keys = scale("self_attn.q_norm"), scale("self_attn.k_norm")
             self._head_norm = torch.cat([queries.expand(shape.heads, -1), keys.expand(shape.kv_heads, -1)])
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, attention: PagedAttention) -> Tensor:
-        heads, kv_heads, dim = self._shape.heads, self._shape.kv_heads, self._shape.dim
-        projected = self._qkv(rms_norm(x, self._attention_norm, self._eps)).view(len(x), -1, dim)
-        rotary, values = projected.split_with_sizes([heads + kv_heads, kv_heads], dim=1)
+        shape = self._shape
+        heads = self._qkv(rms_norm(x, self._attention_norm, self._eps)).view(x.shape[0], -1, shape.dim)
+        rotary = heads[:, : shape.heads + shape.kv_heads]
         if self._head_norm is not None:
-            rotary = rms_norm(rotary, self._head_norm, self._eps)
-        rotary = (rotary * cos).add_(rotary.roll(dim // 2, dims=-1).mul_(sin))
-        queries, keys = rotary.split_with_sizes([heads, kv_heads], dim=1)
-        return attention(self._index, queries, keys, values).flatten(1)
+            rotary.copy_(rms_norm(rotary, self._head_norm, self._eps))
+        turned = rotary.roll(shape.dim // 2, dims=-1).mul_(sin)
+        rotary.mul_(cos).add_(turned)
+        return attention(self._index, heads)
 
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self._out(attended).add_(x)
-        gate, up = self._gate_up(rms_norm(x, self._mlp_norm, self._eps)).chunk(2, dim=1)
-        return self._down(silu(gate).mul_(up)).add_(x)
+        normed = rms_norm(x, self._mlp_norm, self._eps)
+        return self._down(self._gate(normed, activate=True).mul_(self._up(normed))).add_(x)
 
 
 class Llama(Model):
@@ -89,6 +90,9 @@ class Llama(Model):
         self._options, self._shape = options, _shape(config, options)
         self._eps = config.get("rms_norm_eps") or 1e-6
         self._rope = Rope(rope_parameters(config), self._shape.dim, options.device)
+        # Rotating the queries also scales them.
+        scales = [self._shape.dim**-0.5] * self._shape.heads + [1.0] * self._shape.kv_heads
+        self._scales = torch.tensor(scales, device=options.device)[:, None]
         embeddings = weights["model.embed_tokens.weight"]
         # Rows are widened as they are looked up, which saves memory and loses nothing.
         narrowest = min(options.dtype, embeddings.dtype, key=lambda dtype: dtype.itemsize)
@@ -106,7 +110,9 @@ class Llama(Model):
             self._shape, batch, _PLANE, cache[_PLANE].view(dtype), self._options.deterministic
         )
         cos, sin = self._rope(batch.positions[:, None])
-        cos, sin = torch.cat([cos, cos], dim=-1).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)
+        cos, sin = (
+            (torch.cat(halves, dim=-1) * self._scales).to(dtype) for halves in ((cos, cos), (-sin, sin))
+        )
         x = self._embeddings[batch.tokens].to(dtype)
         for layer in self._layers:
             attended = layer.attend(x, cos, sin, attention)
