@@ -4,16 +4,14 @@ Both are given text, a token at a time. Python can read deepseek-recipe's chunks
 it is timed with that call and without. Baton is timed fresh, and warm: after other text of the same kind.
 """
 
-import argparse
 import gc
-import inspect
 import json
-import pydoc
+import sysconfig
 import time
-import typing
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import deepseek_recipe as recipe
@@ -29,7 +27,9 @@ from orchestrator.events import CallEnd
 KB = 1000
 FUNCTION = {"name": "write", "parameters": {"properties": {"body": {"type": ["string", "array"]}}}}
 PROSE = "\n\n".join(" ".join(part.split()) for part in "".join(topics.values()).split("\n\n"))
-CODE = "".join(map(inspect.getsource, (argparse, inspect, pydoc, typing)))
+CODE = "".join(
+    path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-o]*.py"))
+)
 HTML = "".join(
     f'<li class="row">\n  <a href="#{n}">{PROSE[n : n + 60]}</a>\n</li>\n' for n in range(0, 200_000, 60)
 )
@@ -94,8 +94,9 @@ def main() -> None:
     gc.freeze()
     columns = ["warm", "fresh", "recipe", "no to_json", "warm/recipe", "fresh/recipe", "warm/no json"]
     print(f"{'µs a token, in 64 KB':22}" + "".join(f"{column:>13}" for column in columns))
-    for name, (write, text, copies) in kinds.items():
-        tokens, other = tokenized(write(text[: 64 * KB] * copies)), tokenized(write(text[64 * KB :]))
+    for name, (write, text, scale) in kinds.items():
+        size = 64 * KB * scale
+        tokens, other = tokenized(write(text[:size])), tokenized(write(text[size:][-600 * KB :]))
         rounds = []
         for _ in range(5):
             SHORTCUTS.forget()

@@ -40,7 +40,8 @@ def check(grammar: str) -> None:
     if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar)):
         lines = [line.strip() for line in error.splitlines() if line.strip()]
         # A bad pattern's cause comes after its echo; any other cause comes first.
-        raise Unenforceable(next((line for line in lines if line.startswith("error:")), lines[0])[:300])
+        cause = next((line for line in lines if line.startswith("error:")), lines[0])
+        raise Unenforceable(cause.split("failed to compile JSON schema: ")[-1][:300])
 
 
 class Lark:
