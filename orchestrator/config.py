@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -21,6 +22,7 @@ from pydantic.fields import FieldInfo
 
 from orchestrator import vllm_settings
 from orchestrator.api.settings import ApiSettings
+from orchestrator.keys import SECRETS, is_loopback, read_secret, reveal
 from transfer.settings import HandoffSettings, TransportChoice
 from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
 
@@ -37,7 +39,13 @@ class ConfigError(Exception):
 class Config(BaseModel):
     """Each field is also a flag and a variable; its description is the flag's help."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+    )
 
     model: str = Field(
         default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder."
@@ -126,6 +134,20 @@ class Config(BaseModel):
         default=20, ge=0, description="How long a stopping replica may finish its requests."
     )
 
+    api_keys: SecretStr | None = Field(
+        default=None, description="The keys that callers may use, joined by commas. Prefer the variable."
+    )
+    admin_key: SecretStr | None = Field(
+        default=None, description="The key for /status and scaling. Prefer the variable."
+    )
+    allow_unauthenticated: bool = Field(default=False, description="Listen beyond loopback with no API key.")
+    cluster_token: SecretStr | None = Field(
+        default=None, description="What workers ask of their callers; by default, one is made."
+    )
+    tls_dir: str | None = Field(
+        default=None, description="A folder with tls.crt, tls.key and ca.crt, for mutual TLS with workers."
+    )
+
     address: str | None = Field(
         default=None, description="Join the Ray cluster at HOST:PORT instead of starting one."
     )
@@ -150,6 +172,11 @@ class Config(BaseModel):
     def _read_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
+    @field_validator(*SECRETS, mode="before")
+    @classmethod
+    def _read_secret(cls, value: Any, info: ValidationInfo) -> Any:
+        return read_secret(value, many=info.field_name == "api_keys")
+
     @model_validator(mode="after")
     def _vllm_can_serve(self) -> Self:
         vllm_settings.check(self)
@@ -167,7 +194,25 @@ class Config(BaseModel):
         return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
 
     def api(self) -> ApiSettings:
-        return ApiSettings(**self.model_dump(include=set(ApiSettings.__dataclass_fields__)))
+        """Raises `ConfigError` for an API that would be open to the network by oversight."""
+        on_loopback = is_loopback(self.host)
+        if not (on_loopback or self.api_keys or self.allow_unauthenticated):
+            raise ConfigError(
+                f"host is {self.host!r}, which others may reach, and there is no API key; "
+                f"set {PREFIX}API_KEYS, or pass --allow-unauthenticated"
+            )
+        return ApiSettings(
+            **self.model_dump(include=ApiSettings.__dataclass_fields__.keys() - SECRETS),
+            api_keys=tuple(reveal(self.api_keys).split(",")) if self.api_keys else (),
+            admin_key=reveal(self.admin_key),
+            on_loopback=on_loopback,
+        )
+
+    def with_secrets(self, environ: Mapping[str, str]) -> Self:
+        """Takes the secrets that are not set from a replica's variables. Raises `ConfigError`."""
+        names = {PREFIX + key.upper() for key in SECRETS if getattr(self, key) is None}
+        found = load_config({}, {name: environ[name] for name in names & environ.keys()})
+        return self.model_copy(update={key: getattr(found, key) for key in found.model_fields_set})
 
     def worker(self, role: Literal["prefill", "decode"], *, host: str, threads: int) -> WorkerConfig:
         """The settings of one worker, on the node at `host`."""
@@ -195,7 +240,14 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path
 
 def config_from_args(args: Mapping[str, Any]) -> Config:
     """The config in the `args` of a Serve application, whose keys are those of the file."""
-    return _validate(_read_keys(list(args.items()), "the application's args"))
+    layer = _read_keys(list(args.items()), "the application's args")
+    for key in SECRETS:
+        if key in layer:
+            raise ConfigError(
+                f"{key} is in the application's args, which Ray's dashboard shows; "
+                f"set {PREFIX}{key.upper()} on every node instead"
+            )
+    return _validate(layer)
 
 
 def is_switch(field: FieldInfo) -> bool:
@@ -213,8 +265,9 @@ def _validate(layer: Layer) -> Config:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["loc"]:
-            value, origin = layer[str(fault["loc"][0])]
-            reason = f"{origin} is {value!r}: {reason[0].lower()}{reason[1:]}"
+            value, origin = layer[key := str(fault["loc"][0])]
+            shown = "unusable" if key in SECRETS else repr(value)
+            reason = f"{origin} is {shown}: {reason[0].lower()}{reason[1:]}"
         raise ConfigError(reason) from None
 
 
@@ -239,6 +292,12 @@ def _read_file(path: Path) -> Layer:
         document, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # YAML's own message quotes the text, which may hold a key.
+        mark = error.problem_mark
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = re.sub(r""" ?(['"]).{9,}\1""", "", error.problem or "")
+        raise ConfigError(f"{path} is not valid YAML{place}: {problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if document is None or tree is None:

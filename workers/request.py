@@ -38,6 +38,8 @@ class Request:
     """Requests share cached pages only if their salts are equal."""
     priority: int = 0
     """Lower runs sooner."""
+    tenant: str = ""
+    """Whose request it is. Names an API key, and is no secret; empty where there are no keys."""
 
 
 class Finish(StrEnum):

@@ -10,9 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from orchestrator.api import translate
+from orchestrator.api.access import Access
 from orchestrator.api.endpoints import Endpoint, Generate, Query, Service, json_response
 from orchestrator.api.errors import ApiError, anthropic_error, as_api_error, openai_error
 from orchestrator.api.fields import Fields
+from orchestrator.api.gate import Gate, error_shape
 from orchestrator.api.model import ServedModel, load_model
 from orchestrator.api.replies.chat import ChatReply
 from orchestrator.api.replies.completions import CompletionsReply
@@ -27,6 +29,7 @@ def create_app(backend: Backend, settings: ApiSettings) -> FastAPI:
     """Loads the tokenizer and the chat format, so it blocks for a moment. Raises `CheckpointError`."""
     service = Service(backend, load_model(settings), settings)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, Access(settings))
     for paths, endpoint in _post_routes(service):
         app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in paths]
     _add_model_routes(app, service)
@@ -129,7 +132,4 @@ async def _refuse(request: Request, cause: Exception) -> Response:
     else:
         error = as_api_error(cause, route)
         headers = error.headers
-    anthropic = "anthropic-version" in request.headers or request.scope["path"].startswith(
-        ("/anthropic", *translate.MESSAGES_PATHS)
-    )
-    return json_response((anthropic_error if anthropic else openai_error)(error), error.status, headers)
+    return json_response(error_shape(request.scope)(error), error.status, headers)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,9 +17,10 @@ from starlette.types import Receive, Scope, Send
 from orchestrator.api import metrics
 from orchestrator.api.body import parse_json, read_body
 from orchestrator.api.diagnosis import Diagnosis
-from orchestrator.api.errors import ApiError, as_api_error
+from orchestrator.api.errors import ApiError, ErrorShape, as_api_error
 from orchestrator.api.exchange import EventStream, Exchange, HungUp
 from orchestrator.api.fields import Fields
+from orchestrator.api.gate import id_headers, new_id
 from orchestrator.api.job import Job
 from orchestrator.api.model import ServedModel
 from orchestrator.api.plan import make_plan
@@ -31,7 +31,6 @@ from orchestrator.backend import Backend, Overloaded
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 _LARGE_BODY_BYTES = 256 * 1024
 _MAX_WAITING_BODIES = 16
@@ -85,7 +84,7 @@ class Endpoint(ABC):
     error_shape: ErrorShape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, began = self.id_prefix + secrets.token_hex(12), time.monotonic()
+        request_id, began = new_id(self.id_prefix), time.monotonic()
         try:
             status = await self.serve(Request(scope, receive), send, request_id)
         except (HungUp, ClientDisconnect):
@@ -93,7 +92,7 @@ class Endpoint(ABC):
         except Exception as cause:
             error = _reported(cause, request_id)
             status = error.status
-            headers = _id_headers(request_id) | error.headers
+            headers = id_headers(request_id) | error.headers
             await json_response(self.error_shape(error), status, headers)(scope, receive, send)
         metrics.REQUESTS.labels(self.name, status).inc()
         logger.info("%s %s %d in %.3f s", request_id, self.name, status, time.monotonic() - began)
@@ -111,7 +110,7 @@ class Query(Endpoint):
 
     async def serve(self, request: Request, send: Send, request_id: str) -> int:
         def respond(body: Fields) -> Response:
-            return json_response(self.answer(body, self.service.model), headers=_id_headers(request_id))
+            return json_response(self.answer(body, self.service.model), headers=id_headers(request_id))
 
         response = await self.service.prepare(request, respond)
         await response(request.scope, request.receive, send)
@@ -124,12 +123,12 @@ class Generate(Endpoint):
     reply_type: type[Reply]
 
     async def serve(self, request: Request, send: Send, request_id: str) -> int:
-        service, arrived_at, headers = self.service, time.monotonic(), _id_headers(request_id)
+        service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
         max_length = service.backend.max_length
 
         def prepare(body: Fields) -> Reply:
             job = self.read_job(body, service.model.vocab_size)
-            return self.reply_type(make_plan(request_id, job, service.model, max_length), body)
+            return self.reply_type(make_plan(request_id, job, service.model, max_length, request.user), body)
 
         reply = await service.prepare(request, prepare)
         service.diagnosis.check_history(reply.plan)
@@ -161,8 +160,3 @@ def _reported(cause: Exception, request_id: str) -> ApiError:
     if error.status == 500:  # A refusal may quote the request, which stays out of logs.
         logger.warning("%s failed: %r", request_id, error.message)
     return error
-
-
-def _id_headers(request_id: str) -> dict[str, str]:
-    """OpenAI's SDK reads the first, and Anthropic's the second."""
-    return {"x-request-id": request_id, "request-id": request_id}

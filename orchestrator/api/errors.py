@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 from orchestrator.backend import Overloaded, Unavailable
@@ -15,6 +16,8 @@ _MAX_TEXT = 1000
 _INSIDE_RETRIED_STATUS = re.compile(r"(?<=4)(?=29)|(?<=5)(?=0[0234]|24)")
 _WORD_JOINER = "\u2060"
 _ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -36,11 +39,16 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
         return {"retry-after": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
 
     def _presentable(self, text: str) -> str:
         text = text[:_MAX_TEXT].encode(errors="replace").decode()
         return text if self.retryable else _INSIDE_RETRIED_STATUS.sub(_WORD_JOINER, text)
+
+
+ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 
 def as_api_error(error: BaseException, request_id: str) -> ApiError:

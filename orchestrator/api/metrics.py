@@ -9,6 +9,7 @@ REQUESTS = Counter(
     "Requests that have ended. A stream that fails counts under its error's status, and a hang-up as 499.",
     ["api", "status"],
 )
+DENIED = Counter("baton_denied_requests_total", "Calls refused for their key or their origin.", ["reason"])
 FIRST_TOKEN = Histogram(
     "baton_time_to_first_token_seconds",
     "From a request's arrival to each choice's first token.",

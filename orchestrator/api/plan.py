@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.api.access import Caller
 from orchestrator.api.choice import Choice
 from orchestrator.api.job import Job
 from orchestrator.api.model import ServedModel
@@ -39,7 +40,7 @@ class Plan:
         )
 
 
-def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int) -> Plan:
+def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int, caller: Caller) -> Plan:
     source, options = job.source, job.options
     prompts: list[Sequence[int]]
     if isinstance(source, Conversation):
@@ -61,8 +62,9 @@ def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int) ->
                 sampling=replace(options.sampling, seed=options.seed_for(draw)),
                 stop_tokens=stop_tokens,
                 grammar=grammar,
-                salt=options.salt,
+                salt=caller.salt(options.salt),
                 priority=options.priority,
+                tenant=caller.tenant,
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
             choices.append(Choice(len(choices), request, model.vocabulary, parser, options.stop))

@@ -1,6 +1,6 @@
 """The HTTP side's settings, as plain data. The orchestrator's config validates and documents them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,3 +16,7 @@ class ApiSettings:
     """A stream that is silent for this long gets a comment."""
     log_raw_output: bool = False
     """Log each malformed turn's text and tools, for `baton parse` to replay."""
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    admin_key: str = field(default="", repr=False)
+    on_loopback: bool = True
+    """Whether only this host can reach the port."""

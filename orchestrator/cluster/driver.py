@@ -1,6 +1,7 @@
 """The child of `baton serve`: deploys the application, shows progress, and stops when its input ends."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -95,8 +96,10 @@ class Driver:
                 if (line := progress(status, self._config)) != shown:
                     shown = line
                     (spinner.update if self._console.is_terminal else self._say)(line)
-                if status.status == "RUNNING" and (url := router.url_if_ready.remote().result()):
-                    return str(url)
+                if status.status == "RUNNING":
+                    urls = router.broadcast("url_if_ready").results()
+                    if len(urls) >= self._config.routers and all(urls):
+                        return str(urls[0])
         return None
 
     def _status(self) -> ApplicationStatusOverview:
@@ -141,4 +144,4 @@ class Driver:
 
 
 if __name__ == "__main__":
-    Driver(Config.model_validate_json(sys.argv[2]), Path(sys.argv[1])).run()
+    Driver(Config(**json.loads(sys.stdin.readline())), Path(sys.argv[1])).run()

@@ -17,18 +17,19 @@ def preflight(config: Config) -> Config:
 
     Raises `ConfigError` or `CheckpointError`.
     """
+    api = config.api()
     if config.address:
         _check_reachable(config.address)
     elif config.dashboard and config.dashboard_port:
         _check_free("127.0.0.1", config.dashboard_port, "--dashboard-port")
     # In a cluster the routers may run elsewhere, but nobody would then ask for loopback.
-    if not config.address or config.host in ("127.0.0.1", "::1", "localhost"):
+    if not config.address or api.on_loopback:
         _check_free(config.host, config.port, "--port")
     if config.engine == "torch":
         check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
     elif not config.address and find_spec("vllm") is None:
         raise ConfigError("--engine vllm needs vLLM; install it with pip install 'baton-serve[vllm]'")
-    name = load_model(config.api()).name
+    name = load_model(api).name
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
     if not config.address or Path(model).expanduser().is_dir():

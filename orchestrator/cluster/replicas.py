@@ -50,6 +50,7 @@ class RouterReplica:
         from orchestrator.routing.dispatcher import Dispatcher
 
         node = _prepare_process()
+        config = config.with_secrets(os.environ)
         self._url = url_of(config.host, config.port, node)
         endpoint = f"{node}:{config.port}"
         self._directory = Directory(config.model)

@@ -39,9 +39,10 @@ def banner(config: Config, url: str, dashboard: str | None, token_path: str | No
         "messages": [{"role": "user", "content": "Hello!"}],
         "max_tokens": 64,
     }
+    key = '-H "Authorization: Bearer $KEY" ' if config.api_keys else ""
     lines = [
         f"Baton is ready at {url}, with {config.prefill} prefill and {config.decode} decode workers. Try:",
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}",
     ]
     if dashboard:

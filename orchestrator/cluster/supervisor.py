@@ -5,6 +5,7 @@ signal here or by this process's death, tells the child to stop.
 """
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ import psutil
 
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.config import Config
+from orchestrator.keys import reveal
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 REPEAT_SECONDS = 0.5
@@ -30,11 +32,15 @@ def supervise(config: Config) -> int:
     scratch = make_scratch()
     child = subprocess.Popen(
         # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
-        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch), config.model_dump_json()],
+        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch)],
         stdin=subprocess.PIPE,
         env=os.environ | ({} if config.address else embedded_environment(os.environ)),
         start_new_session=True,
     )
+    assert child.stdin is not None
+    # The config holds secrets, and anyone can read a command line.
+    child.stdin.write(json.dumps(config.model_dump(exclude_unset=True), default=reveal).encode() + b"\n")
+    child.stdin.flush()
     stopped_at: float | None = None
 
     def on_signal(number: int, frame: FrameType | None) -> None:
