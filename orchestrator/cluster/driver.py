@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,8 @@ class Driver:
             try:
                 if self._must_delete:
                     self._delete()
+            except Exception as error:
+                self._say(f"baton: cannot delete the application {NAME}: {error!r}")
             finally:
                 self._exit()
 

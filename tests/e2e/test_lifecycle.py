@@ -1,5 +1,6 @@
 """Starting and stopping `baton serve`, as its user sees it."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,11 +11,13 @@ import socket
 import httpx
 import psutil
 import pytest
+import yaml
 
 from orchestrator.cluster.supervisor import session_members
 from tests.support.cluster import Baton, free_port, serve, wait_for
 from tests.support.completions import complete, prompt_of, streaming
 from tests.support.oracle import assert_greedy
+from tests.support.paths import ROOT
 from tests.support.tiny_llama import write_tiny_llama
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -140,6 +143,19 @@ def test_with_the_dashboard_nothing_leaves_loopback_and_the_pools_scale(model, t
             wait_for(lambda: len(baton.workers("decode")) == count, f"{count} workers", 200, 0.5)  # noqa: B023
             complete(baton, prompt_of(40, count), 4)
         assert_listens_on_loopback(baton)
+        # The Serve config of the manual replaces the application.
+        manual = (ROOT / "docs/configuration.md").read_text()
+        declared = yaml.safe_load(re.search(r"```yaml\n(proxy_location.*?)```", manual, re.DOTALL)[1])
+        args = {"model": str(model), "prefill": 0, "cache-tokens": 512, "port": int(baton.url.split(":")[-1])}
+        declared["applications"][0]["args"] = args
+        url = f"http://127.0.0.1:{port}/api/serve/applications/"
+        httpx.put(url, json=declared, headers=key, timeout=60).raise_for_status()
+
+        def replaced():
+            with contextlib.suppress(httpx.TransportError):
+                return [(row["role"], row["pages"]["free"]) for row in baton.workers()] == [("decode", 32)]
+
+        wait_for(replaced, "the declared application", 300, 0.5)
     reached = re.findall(r'htons\((\d+)\)[^}]*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text())
     assert len(reached) > 20
     assert {(port, host) for port, host in reached if host not in LOOPBACK or port == "53"} == set()

@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 
 import httpx
-import psutil
-import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import kill_session, make_scratch
 from orchestrator.config import flag
+from tests.support.network import require_isolation
 
 BATON = str(Path(sys.executable).with_name("baton"))
 START_SECONDS = 400
@@ -60,7 +60,12 @@ def _scratch():
 def environment():
     """The environment of a test's `baton`: none of the user's settings, and a Ray token of its own."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("BATON_", "RAY_"))}
-    return kept | {"HF_HUB_OFFLINE": "1", "RAY_AUTH_TOKEN_PATH": str(_scratch() / "token")}
+    # The cache by name, since the shared Ray's processes have another home.
+    return kept | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_CACHE": HF_HUB_CACHE,
+        "RAY_AUTH_TOKEN_PATH": str(_scratch() / "token"),
+    }
 
 
 def ray_environment():
@@ -68,18 +73,10 @@ def ray_environment():
     return environment() | embedded_environment(environment())
 
 
-def require_loopback():
-    outward = [
-        name for name, stats in psutil.net_if_stats().items() if stats.isup and not name.startswith("lo")
-    ]
-    if outward:
-        pytest.fail(f"Ray tests need a network with only loopback, as `make test` gives; found {outward}")
-
-
 @functools.cache
 def shared_ray():
     """The address of a Ray that lasts as long as this process."""
-    require_loopback()
+    require_isolation()
     head = subprocess.Popen(
         [sys.executable, "-c", HEAD, str(_scratch())],
         env=ray_environment(),
@@ -99,7 +96,7 @@ class Baton:
     """One `baton serve`. Keywords are its flags."""
 
     def __init__(self, model, *, embedded=False, cwd=None, env=None, wrapper=(), **flags):
-        require_loopback()
+        require_isolation()
         where = {"dashboard": False} if embedded else {"address": shared_ray()}
         flags = {"model": model, "port": free_port(), "served_model_name": "test", **where, **flags}
         self.model = flags["served_model_name"] or str(model)
