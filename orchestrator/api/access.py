@@ -105,7 +105,7 @@ def _is_cross_origin(headers: Headers) -> bool:
 
 
 def _is_local(host: str) -> bool:
-    """Whether a Host header is one that public DNS cannot answer for: an address, or a name with no domain."""
+    """Whether public DNS has no say over a Host header: it is an address, or a name with no domain."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         if "." in name and not name.endswith(".localhost"):
