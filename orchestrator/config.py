@@ -151,6 +151,10 @@ class Config(BaseModel):
     address: str | None = Field(
         default=None, description="Join the Ray cluster at HOST:PORT instead of starting one."
     )
+    slots: bool = Field(
+        default=False,
+        description="Have each replica take 1 of the Ray resource baton-router, -prefill or -decode.",
+    )
     dashboard: bool = Field(default=True, description="Run the embedded Ray's dashboard.")
     dashboard_port: int | None = Field(
         default=None,

@@ -37,21 +37,29 @@ def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
     threads = config.threads or max(1, int(resources.get("CPU", 1)) // workers)
     if config.gpus_per_worker is not None:
         return config.gpus_per_worker, threads
-    if config.device == "cpu" or not resources.get("GPU"):
+    ranks = vllm_settings.ranks(config)
+    # With slots, an autoscaler may add the nodes that have GPUs only once a worker asks for them.
+    if config.device == "cpu" or not (resources.get("GPU") or (config.slots and ranks > 1)):
         return 0, threads
-    if (ranks := vllm_settings.ranks(config)) > 1:
+    if ranks > 1:
         return ranks, threads
     # Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must fit it.
     return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
 
 
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:
+    slot = {f"{NAME}-{name}": 1} if config.slots else {}
     declared: serve.Deployment = serve.deployment(
         replica,
         name=name,
         num_replicas=count,
         # Cores are shared, not reserved, so that any number of replicas can start.
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": REPLICA}},
+        ray_actor_options={
+            "num_cpus": 0,
+            "num_gpus": gpus,
+            "resources": slot,
+            "runtime_env": {"env_vars": REPLICA},
+        },
         health_check_period_s=2,
         health_check_timeout_s=30,
         graceful_shutdown_wait_loop_s=0.05,
@@ -61,6 +69,6 @@ def deployment(replica: type, name: str, count: int, config: Config, gpus: float
     if gpus > 1:
         # The ranks are the replica's child processes, so their GPUs are one bundle on its node.
         return declared.options(
-            placement_group_bundles=[{"GPU": gpus}], placement_group_strategy="STRICT_PACK"
+            placement_group_bundles=[{"GPU": gpus, **slot}], placement_group_strategy="STRICT_PACK"
         )
     return declared

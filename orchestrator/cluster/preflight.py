@@ -18,6 +18,8 @@ def preflight(config: Config) -> Config:
     Raises `ConfigError` or `CheckpointError`.
     """
     api = config.api()
+    if config.slots and not config.address:
+        raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")
     if config.address:
         _check_reachable(config.address)
     elif config.dashboard and config.dashboard_port:
