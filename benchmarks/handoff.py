@@ -18,6 +18,7 @@ import typer
 import uvloop
 from prometheus_client import CollectorRegistry
 
+from transfer.credentials import Credentials
 from transfer.handoffs import Handoffs
 from transfer.handshake import ShardInfo
 from transfer.layout import Layout, PageTable, Plane, Role
@@ -30,7 +31,7 @@ from transfer.shard import LocalShard
 from transfer.store import PageStore
 
 PLANE = Plane("kv", Role.KV, page_tokens=16, page_bytes=64 << 10, format="random")
-SETTINGS = HandoffSettings(transport="nixl")
+SETTINGS = HandoffSettings(credentials=Credentials("benchmark"), transport="nixl")
 
 
 class SealedPages:
@@ -63,7 +64,7 @@ def run_source(count: int, pipe: Connection) -> None:
     async def serve() -> None:
         engine = SealedPages(count, seed=1)
         shard = LocalShard(engine.store, SETTINGS)
-        server, address = open_server(SETTINGS.host)
+        server, address = open_server(SETTINGS.host, SETTINGS.credentials)
         Handoffs("source", engine, [shard], SETTINGS, CollectorRegistry()).serve(server, working=lambda: True)
         await server.start()
         pipe.send((address, shard.info, list(engine.table.values())))

@@ -21,6 +21,7 @@ from orchestrator.cluster.supervisor import make_scratch
 from orchestrator.config import Config
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
+from transfer.credentials import Credentials
 from transfer.pool import PageCounts
 from transfer.rpc import open_server
 from workers import wire
@@ -37,9 +38,10 @@ class SyntheticWorker:
 
     async def __init__(self, model: str, step_seconds: float) -> None:  # type: ignore[misc]
         from orchestrator.cluster.directory import Directory
+        from orchestrator.cluster.token import shared_token
 
         self._step_seconds = step_seconds
-        self._server, address = open_server("127.0.0.1")
+        self._server, address = open_server("127.0.0.1", Credentials(shared_token()))
         add_WorkerServicer_to_server(self, self._server)
         await self._server.start()
         Directory(model).join("decode", "synthetic", address)

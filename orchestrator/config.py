@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from orchestrator import vllm_settings
 from orchestrator.api.settings import ApiSettings
 from orchestrator.keys import SECRETS, is_loopback, read_secret, reveal
+from transfer.credentials import THIS_PROCESS, Credentials
 from transfer.settings import HandoffSettings, TransportChoice
 from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
 
@@ -218,7 +219,14 @@ class Config(BaseModel):
         found = load_config({}, {name: environ[name] for name in names & environ.keys()})
         return self.model_copy(update={key: getattr(found, key) for key in found.model_fields_set})
 
-    def worker(self, role: Literal["prefill", "decode"], *, host: str, threads: int) -> WorkerConfig:
+    def worker(
+        self,
+        role: Literal["prefill", "decode"],
+        *,
+        host: str,
+        threads: int,
+        credentials: Credentials = THIS_PROCESS,
+    ) -> WorkerConfig:
         """The settings of one worker, on the node at `host`."""
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
@@ -226,7 +234,7 @@ class Config(BaseModel):
         return WorkerConfig(
             role=role,
             engine=EngineConfig(**engine),
-            handoff=HandoffSettings(host=host, transport=self.transport),
+            handoff=HandoffSettings(host=host, credentials=credentials, transport=self.transport),
             min_handoff_tokens=self.min_handoff_tokens if self.handoff == "auto" else 1,
         )
 

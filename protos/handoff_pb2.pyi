@@ -94,7 +94,7 @@ class SourceMessage(_message.Message):
     def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority")
+    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority", "request_id", "traceparent")
     class WantedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,8 @@ class Open(_message.Message):
     SALT_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     lease: LeaseId
     terms: Terms
     oldest_open: int
@@ -116,7 +118,9 @@ class Open(_message.Message):
     salt: bytes
     wanted: _containers.MessageMap[str, Numbers]
     priority: int
-    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ...) -> None: ...
+    request_id: str
+    traceparent: str
+    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("version", "source", "fingerprint")

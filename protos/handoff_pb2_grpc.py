@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class HandoffStub:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -52,7 +53,8 @@ class HandoffStub:
 
 
 class HandoffServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     def Hello(self, request, context):
         """The handshake, once for each pair. Fails with FAILED_PRECONDITION, naming both version ranges or the
@@ -104,7 +106,8 @@ def add_HandoffServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Handoff:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     @staticmethod
     def Hello(request,

@@ -65,7 +65,7 @@ class Orders(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("id", "prompt", "max_tokens", "sampling", "stop_tokens", "generated", "grammar", "salt", "priority", "sources")
+    __slots__ = ("id", "prompt", "max_tokens", "sampling", "stop_tokens", "generated", "grammar", "salt", "priority", "sources", "tenant", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,8 @@ class Start(_message.Message):
     SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -86,7 +88,9 @@ class Start(_message.Message):
     salt: bytes
     priority: int
     sources: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+    tenant: str
+    traceparent: str
+    def __init__(self, id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs")

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -47,7 +48,8 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -84,7 +86,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster's token as the metadata `baton-token`, or gets UNAUTHENTICATED.
+    """
 
     @staticmethod
     def Status(request,

@@ -12,7 +12,7 @@ from transfer import wire
 from transfer.handshake import Greeting, Mismatch, agree, choose_transport
 from transfer.layout import Layout
 from transfer.messages import Cause, Terms
-from transfer.rpc import describe, open_channel
+from transfer.rpc import describe, dial
 from transfer.settings import HandoffSettings
 from transfer.shard import Shard
 from transfer.transports.base import ReadFailed, Transport
@@ -49,8 +49,7 @@ async def connect(
     address: str, me: Greeting, layout: Layout, shards: Sequence[Shard], settings: HandoffSettings
 ) -> Peer:
     """Shake hands and set up the transport. Raises `HandoffFailed`."""
-    channel = open_channel(address)
-    stub = HandoffStub(channel)
+    channel, stub = dial(HandoffStub, address, settings.credentials)
     transports: list[Transport] = []
     try:
         source = wire.decode_greeting(

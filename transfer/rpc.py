@@ -1,9 +1,14 @@
 """The gRPC plumbing that workers and routers share."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 import grpc
+
+from transfer.credentials import TLS_NAME, Credentials
+from transfer.doorman import TOKEN_HEADER, Doorman
 
 T = TypeVar("T")
 
@@ -19,8 +24,20 @@ _OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    options = [
+def dial(
+    make_stub: Callable[[grpc.aio.Channel], T], address: str, credentials: Credentials
+) -> tuple[grpc.aio.Channel, T]:
+    """A channel to a worker, and a stub on it whose every call shows the token."""
+    channel = _open_channel(address, credentials)
+    stub = make_stub(channel)
+    # An interceptor would do the same, but stands in the way of each message.
+    for name, method in vars(stub).items():
+        setattr(stub, name, partial(method, metadata=((TOKEN_HEADER, credentials.token),)))
+    return channel, stub
+
+
+def _open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    options: list[tuple[str, int | str]] = [
         *_OPTIONS,
         # Traffic between workers never goes through a proxy that the environment names for downloads.
         ("grpc.enable_http_proxy", 0),
@@ -29,15 +46,26 @@ def open_channel(address: str) -> grpc.aio.Channel:
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 1_000),
     ]
-    return grpc.aio.insecure_channel(address, options)
+    if (tls := credentials.tls) is None:
+        return grpc.aio.insecure_channel(address, options)
+    options.append(("grpc.ssl_target_name_override", TLS_NAME))
+    mutual = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+    return grpc.aio.secure_channel(address, mutual, options)
 
 
-def open_server(host: str) -> tuple[grpc.aio.Server, str]:
+def open_server(host: str, credentials: Credentials) -> tuple[grpc.aio.Server, str]:
     """A server, yet to be started, on a free port; and its address."""
     options = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(options=options, interceptors=[Doorman(credentials.token)])
     host = f"[{host}]" if ":" in host else host
-    return server, f"{host}:{server.add_insecure_port(f'{host}:0')}"
+    if (tls := credentials.tls) is None:
+        port = server.add_insecure_port(f"{host}:0")
+    else:
+        mutual = grpc.ssl_server_credentials(
+            [(tls.key, tls.certificate)], tls.authority, require_client_auth=True
+        )
+        port = server.add_secure_port(f"{host}:0", mutual)
+    return server, f"{host}:{port}"
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from transfer.credentials import THIS_PROCESS, Credentials
+
 TransportChoice = Literal["auto", "nixl", "grpc"]
 
 
@@ -10,6 +12,7 @@ TransportChoice = Literal["auto", "nixl", "grpc"]
 class HandoffSettings:
     host: str = "127.0.0.1"
     """The address to listen on, at which peers reach this worker."""
+    credentials: Credentials = THIS_PROCESS
     transport: TransportChoice = "auto"
     lease_seconds: float = 30.0
     """A source ends a lease whose sink has been silent for this long."""

@@ -8,8 +8,9 @@ import grpc
 
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import WorkerStub
+from transfer.credentials import THIS_PROCESS, Credentials
 from transfer.handshake import Mismatch
-from transfer.rpc import Outbox, describe, open_channel
+from transfer.rpc import Outbox, describe, dial
 from transfer.tasks import Tasks
 from workers import wire
 from workers.request import Output, Request
@@ -90,10 +91,9 @@ class Session:
 
 
 class WorkerClient:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials = THIS_PROCESS) -> None:
         self.address = address
-        self._channel = open_channel(address)
-        self._stub = WorkerStub(self._channel)
+        self._channel, self._stub = dial(WorkerStub, address, credentials)
         self._tasks = Tasks()
 
     async def status(self, metrics: bool = False) -> WorkerStatus:

@@ -40,6 +40,8 @@ class Request:
     """Lower runs sooner."""
     tenant: str = ""
     """Whose request it is. Names an API key, and is no secret; empty where there are no keys."""
+    traceparent: str = ""
+    """The router's span, as W3C's header. Empty while tracing is off."""
 
 
 class Finish(StrEnum):

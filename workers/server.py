@@ -39,7 +39,7 @@ class Worker:
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
         self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry)
         self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens)
-        self._server, self.address = open_server(config.handoff.host)
+        self._server, self.address = open_server(config.handoff.host, config.handoff.credentials)
         self._handoffs.serve(self._server, working=lambda: self._sickness() is None)
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
         self._tasks = Tasks()

@@ -21,6 +21,8 @@ def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
         grammar=request.grammar,
         salt=request.salt,
         priority=request.priority,
+        tenant=request.tenant,
+        traceparent=request.traceparent,
         sources=sources,
     )
 
@@ -48,6 +50,8 @@ def decode_start(start: pb.Start) -> Request:
         grammar=start.grammar if start.HasField("grammar") else None,
         salt=start.salt,
         priority=start.priority,
+        tenant=start.tenant,
+        traceparent=start.traceparent,
     )
 
 

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from orchestrator.api.model import load_model
 from orchestrator.config import Config, ConfigError
+from transfer.credentials import CredentialsError, load_tls
 from workers.checkpoint import check_servable, locate
 
 
@@ -18,6 +19,8 @@ def preflight(config: Config) -> Config:
     Raises `ConfigError` or `CheckpointError`.
     """
     api = config.api()
+    if config.tls_dir and not config.address:  # A cluster's nodes have their own files.
+        config = config.model_copy(update={"tls_dir": _checked_tls(config.tls_dir)})
     if config.slots and not config.address:
         raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")
     if config.address:
@@ -43,6 +46,14 @@ def listen(host: str, port: int, *, shared: bool) -> socket.socket:
     """A listening socket. With `shared`, the kernel spreads connections over all that ask for the port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, reuse_port=shared)
+
+
+def _checked_tls(folder: str) -> str:
+    try:
+        load_tls(folder)
+    except CredentialsError as error:
+        raise ConfigError(f"tls_dir: {error}") from None
+    return str(Path(folder).expanduser().absolute())
 
 
 def _check_free(host: str, port: int, flag: str) -> None:

@@ -6,6 +6,7 @@ Serve awaits `__init__` and `__del__`, and runs every method on one event loop.
 import asyncio
 import logging
 import os
+from functools import partial
 from typing import Literal
 
 import ray
@@ -13,7 +14,9 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
 from orchestrator.cluster.directory import Directory
+from orchestrator.cluster.token import cluster_credentials
 from orchestrator.config import Config
+from transfer import tracing
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +27,14 @@ class WorkerReplica:
     async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
         from workers.server import start_worker  # Imports torch, which a router must not.
 
-        node = _prepare_process()
+        node = _prepare_process(role)
         self._drain_seconds = config.drain_seconds
         self._directory = Directory(config.model)
         threads = min(threads, os.cpu_count() or 1)
-        self._worker = await start_worker(config.worker(role, host=node, threads=threads))
+        credentials = await asyncio.to_thread(cluster_credentials, config.with_secrets(os.environ))
+        self._worker = await start_worker(
+            config.worker(role, host=node, threads=threads, credentials=credentials)
+        )
         self._member = await asyncio.to_thread(
             self._directory.join, role, self._worker.id, self._worker.address
         )
@@ -40,6 +46,7 @@ class WorkerReplica:
         if hasattr(self, "_member"):  # Serve calls this after a failed start too.
             leave = asyncio.to_thread(self._directory.leave, self._member)
             await asyncio.gather(leave, self._worker.stop(self._drain_seconds))
+            await asyncio.to_thread(tracing.stop)
 
 
 class RouterReplica:
@@ -48,16 +55,19 @@ class RouterReplica:
         from orchestrator.api.app import create_app
         from orchestrator.cluster.http import HttpServer, url_of
         from orchestrator.routing.dispatcher import Dispatcher
+        from workers.client import WorkerClient
 
-        node = _prepare_process()
+        node = _prepare_process("router")
         config = config.with_secrets(os.environ)
         self._url = url_of(config.host, config.port, node)
         endpoint = f"{node}:{config.port}"
         self._directory = Directory(config.model)
+        credentials = await asyncio.to_thread(cluster_credentials, config)
         self._dispatcher = Dispatcher(
             max_requests=config.max_requests,
             pools=config.pools,
             endpoint=endpoint,
+            connect=partial(WorkerClient, credentials=credentials),
         )
         app = await asyncio.to_thread(create_app, self._dispatcher, config.api())
         self._follower = asyncio.create_task(self._follow())
@@ -75,6 +85,7 @@ class RouterReplica:
             await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
             self._follower.cancel()
             await self._dispatcher.close()
+            await asyncio.to_thread(tracing.stop)
 
     async def _follow(self) -> None:
         while True:
@@ -87,9 +98,10 @@ class RouterReplica:
             await asyncio.sleep(FOLLOW_SECONDS)
 
 
-def _prepare_process() -> str:
+def _prepare_process(role: str) -> str:
     """Returns the node's address."""
     _show_logs()
+    tracing.start(f"baton-{role}", os.environ)
     node: str = ray.util.get_node_ip_address()
     if node == "127.0.0.1":
         _keep_serve_on_loopback()

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import torch
 from prometheus_client import CollectorRegistry
 
+from transfer.credentials import Credentials
 from transfer.handoffs import Handoffs
 from transfer.layout import Layout, Plane, Role
 from transfer.pages import Progress, Reservation
@@ -120,6 +121,9 @@ class PatternEngine:
         self._free(reservation.empty)
 
 
+CREDENTIALS = Credentials("the same in every process")
+
+
 class Node:
     """A source and a sink in one."""
 
@@ -128,7 +132,7 @@ class Node:
         self.shards = [LocalShard(store, settings) for store in engine.stores]
         self.registry = CollectorRegistry()
         self.handoffs = Handoffs(uuid.uuid4().hex, engine, self.shards, settings, self.registry)
-        self.server, self.address = open_server(settings.host)
+        self.server, self.address = open_server(settings.host, settings.credentials)
         self.working = True
         self.handoffs.serve(self.server, lambda: self.working)
 
@@ -147,7 +151,7 @@ class Node:
 
 @asynccontextmanager
 async def node(engine=None, **settings):
-    started = Node(engine or PatternEngine(), HandoffSettings(**settings))
+    started = Node(engine or PatternEngine(), HandoffSettings(**{"credentials": CREDENTIALS, **settings}))
     await started.server.start()
     try:
         yield started
