@@ -92,18 +92,51 @@ def shared_ray():
     return address
 
 
-class Baton:
+class Endpoint:
+    """A router's HTTP port."""
+
+    def __init__(self, port, model):
+        self.model = model
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
+
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
+
+    def workers(self, role=None):
+        rows = self.http.get("/status").raise_for_status().json()["workers"]
+        return [row for row in rows if role in (None, row["role"])]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of that name that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def wait_idle(self):
+        """Wait until no worker has a sequence, or a page that is live, pinned or quarantined."""
+
+        def idle():
+            rows = self.workers()
+            held = [row["pages"][state] for row in rows for state in ("live", "pinned", "quarantined")]
+            return rows and not any(held) and not any(row["running"] + row["waiting"] for row in rows)
+
+        # Shorter than a lease, so that pages which only an expiry frees count as lost.
+        wait_for(idle, lambda: f"idle workers: {self.workers()}", seconds=20)
+
+
+class Baton(Endpoint):
     """One `baton serve`. Keywords are its flags."""
 
     def __init__(self, model, *, embedded=False, cwd=None, env=None, wrapper=(), **flags):
         require_isolation()
         where = {"dashboard": False} if embedded else {"address": shared_ray()}
         flags = {"model": model, "port": free_port(), "served_model_name": "test", **where, **flags}
-        self.model = flags["served_model_name"] or str(model)
-        self.url = f"http://127.0.0.1:{flags['port']}"
-        self.http = httpx.Client(
-            base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None)
-        )
+        super().__init__(flags["port"], flags["served_model_name"] or str(model))
         descriptor, self._log = tempfile.mkstemp(dir=_scratch(), suffix=".log")
         self.process = subprocess.Popen(
             [*wrapper, BATON, "serve", *_arguments(flags)],
@@ -132,32 +165,6 @@ class Baton:
         self.http.close()
         self.process.send_signal(number)
         return self.process.wait(120)
-
-    def openai(self):
-        import openai
-
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
-
-    def workers(self, role=None):
-        rows = self.http.get("/status").raise_for_status().json()["workers"]
-        return [row for row in rows if role in (None, row["role"])]
-
-    def metric(self, name, **labels):
-        """The sum of the samples of that name that have these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-    def wait_idle(self):
-        """Wait until no worker has a sequence, or a page that is live, pinned or quarantined."""
-
-        def idle():
-            rows = self.workers()
-            held = [row["pages"][state] for row in rows for state in ("live", "pinned", "quarantined")]
-            return rows and not any(held) and not any(row["running"] + row["waiting"] for row in rows)
-
-        # Shorter than a lease, so that pages which only an expiry frees count as lost.
-        wait_for(idle, lambda: f"idle workers: {self.workers()}", seconds=20)
 
 
 @contextlib.contextmanager
