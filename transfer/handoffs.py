@@ -10,11 +10,12 @@ import grpc
 from prometheus_client import CollectorRegistry
 
 from protos.handoff_pb2_grpc import add_HandoffServicer_to_server
+from transfer import tracing
 from transfer.handshake import Greeting
 from transfer.messages import Cause
-from transfer.metrics import TransferMetrics
+from transfer.metrics import COMMITTED, TransferMetrics
 from transfer.pages import Committed, Reservation
-from transfer.peer import HandoffFailed, Peer, connect
+from transfer.peer import HandoffFailed, Peer, connect, is_fallback
 from transfer.peers import Peers
 from transfer.room import Room
 from transfer.service import HandoffService
@@ -24,6 +25,7 @@ from transfer.shares import Shares
 from transfer.sink import Sink
 from transfer.sink_driver import Consumer, SinkDriver
 from transfer.source_driver import Producer, SourceDriver
+from transfer.tracing import NO_ORIGIN, Origin
 
 DAMAGED_LIMIT = 5
 """Handoffs in a row that fail their digests before a worker takes the blame."""
@@ -87,34 +89,49 @@ class Handoffs:
         return None
 
     async def pull(
-        self, address: str, lacking: int, reserve: Callable[[], Awaitable[Reservation]], priority: int = 0
+        self,
+        address: str,
+        lacking: int,
+        reserve: Callable[[], Awaitable[Reservation]],
+        priority: int = 0,
+        origin: Origin = NO_ORIGIN,
     ) -> Committed:
         """One attempt to get the pages of about `lacking` tokens from the source at `address`.
 
         Raises `HandoffFailed`. If it fails or is cancelled, the reservation is released in due course.
         """
         outcome: str = Cause.CANCELLED
+        span = tracing.begin("handoff", origin.traceparent, "client", source=address, tokens=lacking)
         try:
             peer = await self._peers.get(address)
-            committed = await self._pull(peer, lacking, reserve, priority)
+            span.set(transport=peer.transport)
+            committed = await self._pull(
+                peer, lacking, reserve, priority, Origin(origin.request_id, span.traceparent)
+            )
         except HandoffFailed as failure:
             outcome = failure.cause
             if failure.cause is Cause.DAMAGED:
                 self._damaged_by.append(peer.terms.source)
             raise
         else:
-            outcome = "committed"
+            outcome = COMMITTED
             self._damaged_by.clear()
             return committed
         finally:
-            self._metrics.handoffs.labels(outcome).inc()
+            self._metrics.count_handoff(outcome)
+            span.end(outcome, failed=outcome not in (COMMITTED, Cause.CANCELLED))
 
     async def close(self) -> None:
         await asyncio.gather(self._source.close(), self._sink.close())
         await self._peers.close()
 
     async def _pull(
-        self, peer: Peer, lacking: int, reserve: Callable[[], Awaitable[Reservation]], priority: int
+        self,
+        peer: Peer,
+        lacking: int,
+        reserve: Callable[[], Awaitable[Reservation]],
+        priority: int,
+        origin: Origin,
     ) -> Committed:
         pages = {plane: len(indexes) for plane, indexes in self._engine.layout.manifest(lacking).items()}
         async with self._room.enter(peer.terms.source, pages, priority) as leave:
@@ -126,6 +143,8 @@ class Handoffs:
                 leave()
                 raise
             started = time.monotonic()
-            committed = await self._sink.pull(peer, reservation, priority, on_settled=leave)
+            committed = await self._sink.pull(peer, reservation, priority, leave, origin)
             self._metrics.seconds.labels(peer.transport).observe(time.monotonic() - started)
+            if is_fallback(self._settings, peer.transport):
+                self._metrics.fallbacks.inc()
             return committed

@@ -21,13 +21,13 @@ class _Span(Span):
         _W3C.inject(headers, trace.set_span_in_context(span))
         self.traceparent = headers.get("traceparent", "")
 
-    def note(self, event: str) -> None:
-        self._span.add_event(event)
-
-    def end(self, error: str = "", **attributes: Attribute) -> None:
+    def set(self, **attributes: Attribute) -> None:
         self._span.set_attributes(_named(attributes))
-        if error:
-            self._span.set_status(trace.StatusCode.ERROR, error)
+
+    def end(self, outcome: str, *, failed: bool) -> None:
+        self.set(outcome=str(outcome))
+        if failed:
+            self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -12,6 +12,7 @@ from transfer import wire
 from transfer.handshake import Greeting, Mismatch, agree, choose_transport
 from transfer.layout import Layout
 from transfer.messages import Cause, Terms
+from transfer.metrics import ReadClock
 from transfer.rpc import describe, dial
 from transfer.settings import HandoffSettings
 from transfer.shard import Shard
@@ -39,6 +40,7 @@ class Peer:
     """One for each shard."""
     last_read: float = 0.0
     """When a read from this source last ended, by `time.monotonic`."""
+    clock: ReadClock = field(default_factory=ReadClock)
 
     async def close(self) -> None:
         await self.channel.close()
@@ -65,11 +67,17 @@ async def connect(
     except (grpc.aio.AioRpcError, Mismatch, ReadFailed) as error:
         await asyncio.gather(channel.close(), *(transport.close() for transport in transports))
         raise _failure(error) from None
-    log.info(
+    log.log(
+        logging.WARNING if is_fallback(settings, name) else logging.INFO,
         "worker %s pulls from %s at %s over %s (%s), protocol version %d",
         *(me.incarnation, source.incarnation, address, name, reason, terms.version),
     )
     return Peer(address, terms, channel, stub, name, transports)
+
+
+def is_fallback(settings: HandoffSettings, transport: str) -> bool:
+    """Whether pages go over TCP although nobody asked for that."""
+    return transport == "grpc" and settings.transport == "auto"
 
 
 def _failure(error: Exception) -> HandoffFailed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import grpc
 
 from protos import handoff_pb2 as pb
 from protos.handoff_pb2_grpc import HandoffServicer
-from transfer import wire
+from transfer import tracing, wire
 from transfer.handshake import Greeting, Mismatch, agree
 from transfer.layout import Layout
 from transfer.messages import Abort, Cause, LeaseId, ToSink
+from transfer.metrics import COMMITTED
 from transfer.rpc import Outbox
 from transfer.settings import HandoffSettings
 from transfer.shard import Shard
@@ -55,6 +57,9 @@ class HandoffService(HandoffServicer):
         if first is grpc.aio.EOF or not first.HasField("open"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a lease starts with Open")
         request = wire.decode_open(first.open)
+        name, length, began = first.open.request_id, len(request.tokens), time.monotonic()
+        span = tracing.begin("prefill", first.open.traceparent, request_id=name, tokens=length)
+        outcome: str = Cause.CANCELLED
         outbox: Outbox[ToSink] = Outbox()
         listener = asyncio.create_task(self._listen(request.lease, context, outbox))
         try:
@@ -62,12 +67,25 @@ class HandoffService(HandoffServicer):
             while True:
                 messages = await outbox.take(self._settings.heartbeat_seconds)
                 if messages or self._working():
-                    await context.write(message := wire.encode_to_sink(messages))
-                    if message.WhichOneof("end"):
+                    message = wire.encode_to_sink(messages)
+                    if end := message.WhichOneof("end"):
+                        outcome = COMMITTED if end == "confirm" else message.abort.cause
+                    await context.write(message)
+                    if end:
                         return
         finally:
             listener.cancel()
             self._driver.abort(request.lease, Cause.CANCELLED)
+            seconds = time.monotonic() - began
+            log.info(
+                "%s prefill of %d tokens, lease %s: %s in %.3f s",
+                name,
+                length,
+                request.lease,
+                outcome,
+                seconds,
+            )
+            span.end(outcome, failed=outcome not in (COMMITTED, Cause.CANCELLED))
 
     async def _listen(self, lease: LeaseId, context: Context, outbox: Outbox[ToSink]) -> None:
         seconds = self._settings.lease_seconds

@@ -14,7 +14,7 @@ from protos import handoff_pb2 as pb
 from transfer import wire
 from transfer.layout import Layout
 from transfer.messages import Cause, LeaseId, Open, ToSource
-from transfer.metrics import TransferMetrics
+from transfer.metrics import QUARANTINE, TransferMetrics
 from transfer.pages import Committed, Reservation
 from transfer.peer import HandoffFailed, Peer
 from transfer.peers import Peers
@@ -23,6 +23,7 @@ from transfer.settings import HandoffSettings
 from transfer.shard import Shard
 from transfer.sink import Command, Deliver, Digest, Fail, Fence, Quarantine, Read, Release, Sink
 from transfer.tasks import Tasks
+from transfer.tracing import Origin
 
 _CONNECTION_FAULTS = {Cause.MISMATCH, Cause.UNREACHABLE, Cause.SILENT}
 
@@ -42,6 +43,7 @@ class _Pull:
     peer: Peer
     result: asyncio.Future[Committed | Fail]
     on_settled: Callable[[], None]
+    origin: Origin
     outbox: Outbox[ToSource] = field(default_factory=Outbox)
     reads: int = 0
     reading_since: float = 0.0
@@ -69,7 +71,12 @@ class SinkDriver:
         self._tasks = Tasks()
 
     async def pull(
-        self, peer: Peer, reservation: Reservation, priority: int, on_settled: Callable[[], None]
+        self,
+        peer: Peer,
+        reservation: Reservation,
+        priority: int,
+        on_settled: Callable[[], None],
+        origin: Origin,
     ) -> Committed:
         """One attempt, which takes over the reservation. Raises `HandoffFailed`, and may be cancelled.
 
@@ -81,7 +88,9 @@ class SinkDriver:
             self._engine.release(reservation)
             on_settled()
             raise
-        pull = self._pulls[lease] = _Pull(peer, asyncio.get_running_loop().create_future(), on_settled)
+        pull = self._pulls[lease] = _Pull(
+            peer, asyncio.get_running_loop().create_future(), on_settled, origin
+        )
         self._run(commands, pull)
         self._tasks.spawn(self._converse(lease, pull))
         try:
@@ -129,6 +138,7 @@ class SinkDriver:
                         self._peers.drop(pull.peer)
                 case Quarantine(_, reservation):
                     self._engine.quarantine(reservation)
+                    self._metrics.trips.labels(QUARANTINE).inc()
                     pull.quarantined, pull.failed_at = reservation, time.monotonic()
                 case Release(lease, reservation):
                     self._engine.release(reservation)
@@ -149,6 +159,7 @@ class SinkDriver:
         if not pull.reads:
             pull.reading_since = time.monotonic()
         pull.reads += 1
+        mark = peer.clock.begin(time.monotonic())
         # One shard's failure does not end its siblings' reads, so wait for all.
         reads = (transport.read(offer, read.pages) for transport in peer.transports)
         errors = [
@@ -156,8 +167,11 @@ class SinkDriver:
         ]
         pull.reads -= 1
         peer.last_read = time.monotonic()
+        plane = self._engine.layout[offer.plane]
+        self._metrics.read_seconds.labels(plane.role, peer.transport).inc(
+            peer.clock.end(peer.last_read, mark)
+        )
         if not errors:
-            plane = self._engine.layout[offer.plane]
             moved = len(read.pages) * plane.page_bytes * len(self._shards)
             self._metrics.bytes.labels(plane.role, peer.transport).inc(moved)
         elif peer.transport == "nixl":
@@ -216,6 +230,8 @@ class SinkDriver:
             while True:
                 messages = await pull.outbox.take(self._settings.heartbeat_seconds)
                 for encoded in [wire.encode_to_source(message) for message in messages] or [pb.SinkMessage()]:
+                    if encoded.HasField("open"):
+                        encoded.open.request_id, encoded.open.traceparent = pull.origin
                     await call.write(encoded)
                 if any(not isinstance(message, Open) for message in messages):
                     return

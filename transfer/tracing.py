@@ -20,15 +20,18 @@ class Origin(NamedTuple):
     traceparent: str = ""
 
 
+NO_ORIGIN = Origin()
+
+
 class Span:
     """Does nothing: the one span there is while tracing is off. Attributes never hold a user's text."""
 
     traceparent = ""
     """W3C's header, for the next hop."""
 
-    def note(self, event: str) -> None: ...
+    def set(self, **attributes: Attribute) -> None: ...
 
-    def end(self, error: str = "", **attributes: Attribute) -> None: ...
+    def end(self, outcome: str, *, failed: bool) -> None: ...
 
 
 _OFF = Span()

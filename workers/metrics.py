@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from transfer.metrics import labelled
 from workers.engine import Engine
 
 
@@ -22,10 +23,7 @@ class WorkerMetrics(Collector):
         return generate_latest(self).decode()
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self._engine_families(), *self._registry.collect()):
-            kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
-            family.samples = [sample._replace(labels=sample.labels | self._labels) for sample in kept]
-            yield family
+        return labelled((*self._engine_families(), *self._registry.collect()), self._labels)
 
     def _engine_families(self) -> Iterator[Metric]:
         stats = self._engine.stats()
