@@ -8,9 +8,9 @@ _BLOCK = 2048
 
 
 @triton.jit
-def _add_block(
+def _add_block(  # type: ignore[no-untyped-def]
     sums, pool, rows, weights, stride, width, offset, item_bytes: tl.constexpr, block: tl.constexpr
-):  # type: ignore[no-untyped-def]
+):
     page = tl.program_id(0)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width

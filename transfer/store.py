@@ -1,7 +1,8 @@
 """The bytes of the pages, on a CPU or a GPU, and the fences that order access to them."""
 
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import numpy.typing as npt
@@ -34,10 +35,7 @@ class PageStore:
     @classmethod
     def allocate(cls, layout: Layout, sizes: Mapping[str, int], device: torch.device) -> "PageStore":
         """Zeroed planes of one segment each, so that a page, with all its layers, moves in one piece."""
-        shapes = {plane.name: (sizes[plane.name], plane.page_bytes) for plane in layout.planes}
-        return cls(
-            layout, {name: [torch.zeros(s, dtype=torch.uint8, device=device)] for name, s in shapes.items()}
-        )
+        return cls(layout, {p.name: [_zeros(sizes[p.name], p.page_bytes, device)] for p in layout.planes})
 
     @property
     def digest_name(self) -> str:
@@ -89,3 +87,14 @@ class PageStore:
                     yield
                 finally:
                     self._handoff_stream.synchronize()
+
+
+def _zeros(pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.zeros(pages, page_bytes, dtype=torch.uint8, device=device)
+    # Attention reads a little of many pages, so it gains from huge memory pages where the system has them.
+    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Writing takes the memory now, rather than under load.
+    return torch.frombuffer(memory, dtype=torch.uint8).view(pages, page_bytes).zero_()

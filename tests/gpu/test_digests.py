@@ -1,10 +1,14 @@
 """Digests and copies of pages, wherever and however they lie."""
 
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from tests.support.paths import ROOT
 from transfer import digest
 from transfer.layout import Layout, Plane, Role
 from transfer.store import PageStore
@@ -48,6 +52,24 @@ def test_the_kernel_and_torch_equal_the_definition(device, shape):
     for take in (digest.with_torch, digest.with_triton, digest.on_device):
         assert take(views, PAGES).tolist() == expected
         assert take(views, []).tolist() == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("item", "item_bytes"), [("*i32", 4), ("*u8", 1)])
+def test_the_kernel_compiles_for_a_gpu(item, item_bytes):
+    """The interpreter accepts more than the compiler does, and compiling needs no device."""
+    pytest.importorskip("triton")
+    types = ["*i64", item, "*i64", "*i64", "i32", "i32", "i32", "constexpr", "constexpr"]
+    code = f"""
+import triton
+from transfer.digest_kernel import _add_block as kernel
+constants = dict(item_bytes={item_bytes}, block=2048)
+source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, {types})), constants)
+assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}
+    )
 
 
 def damaged_copies(page):

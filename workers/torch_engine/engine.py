@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from workers.config import EngineConfig
 from workers.engine import Engine, EngineStats
 from workers.grammar import Grammars
 from workers.request import Finish, Output, Request
+from workers.request_checks import request_problem, token_problem
 from workers.torch_engine.paging import Paging
 from workers.torch_engine.runner import Runner, Work
 from workers.torch_engine.sampler import Sampler
@@ -82,7 +83,9 @@ class TorchEngine(Engine):
 
     def prefill(self, job: PrefillJob) -> None:
         self._require_new(job.id)
-        if problem := self._token_problem(job.prefix.tokens, len(job.prefix)):
+        if problem := token_problem(
+            job.prefix.tokens, len(job.prefix), self.max_length, self._checkpoint.vocab_size
+        ):
             self._refusals[job.id] = job, problem
         else:
             self._sequences[job.id] = sequence = _Job(job.id, job.prefix, job.priority, is_job=True, job=job)
@@ -248,23 +251,7 @@ class TorchEngine(Engine):
             raise ValueError(f"the id {id!r} is in use on this worker")
 
     def _problem(self, request: Request) -> str | None:
-        if not request.prompt:
-            return "the prompt is empty"
-        if len(request.generated) >= request.max_tokens:
-            return f"max_tokens is {request.max_tokens}, which leaves no token to generate"
-        length = len(request.prompt) + len(request.generated)
-        return self._token_problem(
-            [*request.prompt, *request.generated, *request.sampling.logit_bias], length
-        )
-
-    def _token_problem(self, ids: Collection[int], length: int) -> str | None:
-        if length >= self.max_length:
-            return f"{length} tokens leave no room for an answer: this worker holds at most {self.max_length}"
-        size = self._checkpoint.vocab_size
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
-                return f"token id {token} is outside the model's vocabulary of {size}"
-        return None
+        return request_problem(request, self.max_length, self._checkpoint.vocab_size)
 
 
 def _prefix(request: Request) -> Prefix:

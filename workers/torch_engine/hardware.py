@@ -1,6 +1,8 @@
 """The settings that follow from the machine: device, dtype, determinism and the size of the pools."""
 
+import ctypes
 from bisect import bisect_right
+from contextlib import suppress
 
 import torch
 
@@ -37,10 +39,14 @@ def _native_dtype(device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
 
 def memory(device: torch.device) -> int:
     """The bytes that this worker could still use."""
-    if device.type == "cpu":
-        return host_memory()
+    return host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+
+
+def return_freed_memory() -> None:
+    """Loading leaves holes between the packed weights, which the allocators would keep."""
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def pool_sizes(layout: Layout, tokens: int, config: EngineConfig) -> dict[str, int]:

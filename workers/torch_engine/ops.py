@@ -35,7 +35,7 @@ class Linear:
     def __call__(self, x: Tensor, *, activate: bool = False) -> Tensor:
         """With `activate`, SiLU follows, within the same kernel where that can be."""
         if x.dim() != 2:
-            return self(x.flatten(0, -2), activate=activate).unflatten(0, x.shape[:-1])
+            return self(x.flatten(0, -2), activate=activate).view(*x.shape[:-1], self.out_features)
         rows = x.shape[0]
         if not rows:
             return x.new_empty(0, self.out_features)

@@ -109,11 +109,12 @@ class Paging:
     def advance(self, sequence: Sequence, end: int) -> None:
         """Move a sequence on to `end`: cache the pages that filled, and drop those that slid out."""
         start, sequence.computed = sequence.computed, end
+        manifest = self.layout.manifest(end)
         for plane in self.layout.planes:
             self._publish(sequence, plane, range(start // plane.page_tokens, end // plane.page_tokens))
             if plane.slides:
-                table, held = sequence.tables[plane.name], self.layout.manifest(end)[plane.name]
-                for index in table.keys() - held:
+                table = sequence.tables[plane.name]
+                for index in table.keys() - manifest[plane.name]:
                     useful = any(index in plane.span(point) for point in sequence.landmarks)
                     self.pools[plane.name].release([table.pop(index)], evict_first=not useful)
 

@@ -56,6 +56,7 @@ class Runner:
         except KeyError as error:
             raise CheckpointError(f"{checkpoint.name} lacks {error}; download or save it again") from error
 
+        hardware.return_freed_memory()
         tokens = hardware.cache_tokens(self.layout, config, options.device, context)
         self.max_length = min(context, tokens)
         self.sizes = hardware.pool_sizes(self.layout, tokens, config)
