@@ -1,6 +1,5 @@
 """`baton layout`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from transfer.layout import Layout, Plane, Role
-from workers.checkpoint import Checkpoint, CheckpointError, locate
+from workers.checkpoint import Checkpoint, CheckpointError, locate, read_json
 from workers.config import DType, EngineConfig, IndexDType
 
 
@@ -22,7 +21,7 @@ def layout(
     """Print a model's planes, their sizes and the time of a handoff, from its config alone."""
     try:
         found = _layout_of(_open(model), dtype, index_dtype)
-    except (CheckpointError, OSError, ValueError) as error:
+    except CheckpointError as error:
         typer.echo(f"error: cannot lay out {model}: {error}", err=True)
         raise typer.Exit(1) from None
     typer.echo(_report(found, prompt_tokens, link_gbps))
@@ -30,12 +29,7 @@ def layout(
 
 def _open(model: str) -> Checkpoint:
     path = Path(model).expanduser()
-    if not path.is_file():
-        return locate(model, weights=False)
-    config = json.loads(path.read_bytes())
-    if not isinstance(config, dict):
-        raise CheckpointError("a config.json holds one JSON object")
-    return Checkpoint(path.parent, config)
+    return Checkpoint(path.parent, read_json(path)) if path.is_file() else locate(model, weights=False)
 
 
 def _layout_of(checkpoint: Checkpoint, dtype: DType, index_dtype: IndexDType) -> Layout:
@@ -57,6 +51,8 @@ def _layout_of(checkpoint: Checkpoint, dtype: DType, index_dtype: IndexDType) ->
         return model_class(checkpoint.model_type).layout(config, options)
     except KeyError as error:
         raise CheckpointError(f"config.json lacks {error}") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise CheckpointError(f"config.json has a value of the wrong kind ({error})") from None
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ async def test_the_handoff_bytes_are_those_that_an_engine_moves(tmp_path):
         ('{"model_type": "deepseek_v4", "head_dim": "wide"}', "head_dim must be a whole number"),
         ('{"model_type": "deepseek_v4", "compress_ratios": [4]}', "each of its 43 layers"),
         ('{"model_type": "deepseek_v4", "layer_types": 4}', "layer_types"),
+        ('{"model_type": "deepseek_v4", "compress_rates": 4}', "wrong kind"),
         ("[]", "JSON object"),
         ("{", "line 1"),
     ],
