@@ -55,3 +55,11 @@ def check(config: "Config") -> None:
         raise ValueError(f"tensor_parallel_size is {sizes}; each rank reads its twin, so make them equal")
     if ranks(config) > 1 and config.gpus_per_worker is not None:
         raise ValueError("tensor_parallel_size gives each worker its GPUs; remove gpus_per_worker")
+
+
+def with_gpu_share(config: "Config", gpus: float) -> "Config":
+    """Left alone, the first vLLM on a shared GPU would take nearly all of its memory."""
+    if config.engine != "vllm" or not 0 < gpus < 1:
+        return config
+    options = {"gpu_memory_utilization": round(0.9 * gpus, 3), **(config.vllm_options or {})}
+    return config.model_copy(update={"vllm_options": options})

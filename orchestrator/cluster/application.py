@@ -24,6 +24,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def bind(config: Config) -> serve.Application:
     gpus, threads = shares(config, ray.cluster_resources())
+    config = vllm_settings.with_gpu_share(config, gpus)
     pools = [
         deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
         for role, count in config.pools.items()

@@ -120,7 +120,8 @@ def _start_core(vllm_config: Any, threads: int) -> Any:
     from vllm.v1.executor.abstract import Executor
 
     torch.set_num_threads(threads)
-    return EngineCore(vllm_config, Executor.get_class(vllm_config), log_stats=False)
+    # The last turns vLLM's own statistics off. Its name differs between releases.
+    return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
 
 
 def _digest_weights(checkpoint: Checkpoint) -> str:
