@@ -112,8 +112,8 @@ async def stream(url: str, streams: int, tokens: int) -> int:
         return sum(await asyncio.gather(*(one(client) for _ in range(streams))))
 
 
-def measure(name: str, url: str, titles: list[str], streams: int, tokens: int) -> float:
-    """Print and return the CPU microseconds a token, of the processes with these titles."""
+def measure(url: str, titles: list[str], streams: int, tokens: int) -> tuple[float, str]:
+    """The CPU microseconds a token of the processes with these titles, and the same in words."""
     children = psutil.Process().children(recursive=True)
     processes = [next(p for p in children if title in " ".join(p.cmdline())) for title in titles]
     asyncio.run(stream(url, streams, 3))
@@ -124,8 +124,8 @@ def measure(name: str, url: str, titles: list[str], streams: int, tokens: int) -
         for p, t in zip(processes, before, strict=True)
     ]
     parts = ", ".join(f"{title.split(':')[-1]} {cost:.0f}" for title, cost in zip(titles, costs, strict=True))
-    print(f"{name}: {sum(costs):.0f} µs a token ({parts}); {streams * tokens / events:.2f} tokens an event")
-    return float(sum(costs))
+    total = sum(costs)
+    return total, f"{total:.0f} µs a token ({parts}); {streams * tokens / events:.2f} tokens an event"
 
 
 def free_port() -> int:
@@ -133,7 +133,7 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def compare(streams: int, tokens: int, step_seconds: float) -> float:
+def compare(streams: int, tokens: int, step_seconds: float) -> str:
     from ray import serve
 
     from orchestrator.cluster.application import deployment
@@ -152,7 +152,7 @@ def compare(streams: int, tokens: int, step_seconds: float) -> float:
     )
     while not (url := router.url_if_ready.remote().result()):
         pass
-    ours = measure("Baton", f"{url}/v1/chat/completions", ["baton:router", "baton:decode"], streams, tokens)
+    ours, our_line = measure(f"{url}/v1/chat/completions", ["baton:router", "baton:decode"], streams, tokens)
     serve.delete("baton")
 
     options: dict[str, Any] = {
@@ -163,7 +163,10 @@ def compare(streams: int, tokens: int, step_seconds: float) -> float:
     generator = serve.deployment(Generator, **options).bind(step_seconds)
     serve.run(serve.deployment(Ingress, **options).bind(generator), name="default")
     titles = ["ray::ProxyActor", "default:Ingress", "default:Generator"]
-    return ours / measure("Ray Serve", f"http://127.0.0.1:{proxy_port}/", titles, streams, tokens)
+    theirs, their_line = measure(f"http://127.0.0.1:{proxy_port}/", titles, streams, tokens)
+    return (
+        f"Baton: {our_line}\nRay Serve: {their_line}\nRatio: {ours / theirs:.3f} (target: at most {TARGET})"
+    )
 
 
 def main() -> None:
@@ -180,11 +183,11 @@ def main() -> None:
     scratch = make_scratch()
     try:
         start_ray(scratch)
-        ratio = compare(arguments.streams, arguments.tokens, arguments.step_seconds)
+        report = compare(arguments.streams, arguments.tokens, arguments.step_seconds)
     finally:
         ray.shutdown()
         shutil.rmtree(scratch, ignore_errors=True)
-    print(f"Baton / Ray Serve: {ratio:.3f} (target: at most {TARGET})")
+    print(report)  # Last, after all that Ray logs.
 
 
 if __name__ == "__main__":
