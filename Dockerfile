@@ -1,0 +1,42 @@
+# One image for each engine. The tags are those that helm/baton expects:
+#   docker build --target torch --tag YOUR_REPOSITORY:0.1.0-torch .
+#   docker build --target vllm --tag YOUR_REPOSITORY:0.1.0-vllm .
+# CUDA's libraries come with torch's wheels, and the driver from the node.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS base
+# Triton compiles a launcher for each kernel as it first runs. UCX loads the verbs providers for RDMA.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers librdmacm1 libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
+RUN useradd --create-home --uid 1000 baton && install --directory --owner baton /models
+ENV PATH=/opt/baton/bin:$PATH \
+    HF_HOME=/models/huggingface \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM base AS source
+COPY . /source
+WORKDIR /source
+RUN python3 -m venv /opt/baton
+
+FROM source AS install-torch
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+# vLLM pins its own torch and more, so constraints.txt cannot apply.
+FROM source AS install-vllm
+RUN pip install --no-cache-dir '.[vllm]' vllm==0.35.0
+
+FROM base AS runtime
+# A number, so that Kubernetes can tell that it is not root.
+USER 1000
+WORKDIR /home/baton
+EXPOSE 8000
+# This refuses to start without BATON_API_KEYS. KubeRay replaces it with `ray start`.
+CMD ["baton", "serve", "--host", "0.0.0.0"]
+
+FROM runtime AS vllm
+COPY --from=install-vllm /opt/baton /opt/baton
+
+FROM runtime AS torch
+COPY --from=install-torch /opt/baton /opt/baton

@@ -1,0 +1,6 @@
+apiVersion: v2
+name: baton
+description: Disaggregated LLM serving, as a KubeRay RayService
+type: application
+version: 0.1.0
+appVersion: "0.1.0"

@@ -1,0 +1,10 @@
+# Every pod's variables, unless the value `env` overrides them.
+# orchestrator/cluster/environment.py gives the reasons for Ray's.
+HF_HOME: /models/huggingface
+RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+RAY_SERVE_SLOW_STARTUP_WARNING_S: "1800"
+RAY_USAGE_STATS_ENABLED: "0"
+RAY_enable_worker_prestart: "0"
+RAY_prestart_worker_first_driver: "0"
+RAY_worker_niceness: "0"
+VLLM_NO_USAGE_STATS: "1"

@@ -1,0 +1,81 @@
+{{/* Not app.kubernetes.io/name, by which KubeRay's own Services select the head. */}}
+{{- define "baton.labels" -}}
+app.kubernetes.io/part-of: baton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "baton.metadata" -}}
+name: {{ .Release.Name | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "baton.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "baton.monitoringMetadata" -}}
+{{ include "baton.metadata" . }}
+  {{- with .Values.monitoring.labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{/* The `job` label of this release's metrics. */}}
+{{- define "baton.job" -}}
+{{ .Release.Namespace }}/{{ .Release.Name }}
+{{- end }}
+
+{{- define "baton.secret" -}}
+{{ .Values.auth.existingSecret | default (printf "%s-keys" .Release.Name) }}
+{{- end }}
+
+{{/*
+The application's args. A change in them restarts every replica, so the sizes of the pools are not among them.
+*/}}
+{{- define "baton.args" -}}
+{{- $args := deepCopy .Values.settings }}
+{{- $gpus := int .Values.gpusPerWorker }}
+{{- $_ := mergeOverwrite $args (dict "host" "0.0.0.0" "port" 8000 "slots" true) }}
+{{- $_ = set $args "prefill" (min 1 (int .Values.prefill.replicas)) }}
+{{- $_ = set $args "drain_seconds" (int .Values.drainSeconds) }}
+{{- /* Not auto: a worker that cannot see its GPU must fail, not crawl. */}}
+{{- $_ = set $args "device" ($args.device | default (ternary "cuda" "cpu" (gt $gpus 0))) }}
+{{- /* The application is built before any worker's pod exists, so it cannot count their cores. */}}
+{{- $_ = set $args "threads" ($args.threads | default (min (int .Values.prefill.cpus) (int .Values.decode.cpus))) }}
+{{- if gt $gpus 1 }}
+{{- $_ = set $args "vllm_options" (set ($args.vllm_options | default dict) "tensor_parallel_size" $gpus) }}
+{{- else }}
+{{- $_ = set $args "gpus_per_worker" $gpus }}
+{{- end }}
+{{- if .Values.auth.tlsSecret }}
+{{- $_ = set $args "tls_dir" "/etc/baton/tls" }}
+{{- end }}
+{{- toJson $args }}
+{{- end }}
+
+{{/*
+The worker groups, as JSON. `slots` is how many replicas of each role a pod may hold, and `workers` how many
+workers it has GPUs for.
+*/}}
+{{- define "baton.groups" -}}
+{{- $prefill := .Values.prefill }}
+{{- $decode := .Values.decode }}
+{{- $groups := list (merge (dict "name" "router" "workers" 0 "slots" (dict "baton-router" 1)) .Values.router) }}
+{{- if .Values.singlePod }}
+{{- $group := dict "name" "workers" "replicas" 1 "minReplicas" 1 "maxReplicas" 1 }}
+{{- $_ := set $group "workers" (add $prefill.replicas $decode.replicas) }}
+{{- $_ = set $group "slots" (dict "baton-prefill" (int $prefill.maxReplicas) "baton-decode" (int $decode.maxReplicas)) }}
+{{- range list "cpus" "memoryGi" }}
+{{- $_ = set $group . (add (mul $prefill.replicas (get $prefill .)) (mul $decode.replicas (get $decode .))) }}
+{{- end }}
+{{- $_ = set $group "nodeSelector" (merge dict $prefill.nodeSelector $decode.nodeSelector) }}
+{{- $_ = set $group "tolerations" (concat $prefill.tolerations $decode.tolerations | uniq) }}
+{{- $groups = append $groups $group }}
+{{- else }}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := get $.Values $role }}
+{{- if $pool.replicas }}
+{{- $groups = append $groups (merge (dict "name" $role "workers" 1 "slots" (dict (print "baton-" $role) 1)) $pool) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toJson $groups }}
+{{- end }}

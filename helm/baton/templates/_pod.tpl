@@ -1,0 +1,140 @@
+{{/* `rayStartParams` and `template` of one group. Takes (dict "root" $ "group" GROUP), as in baton.groups. */}}
+{{- define "baton.node" -}}
+{{- $values := .root.Values }}
+{{- $group := .group }}
+{{- $gpus := mul $group.workers $values.gpusPerWorker }}
+{{- $rdma := and $group.workers $values.rdma.resource }}
+{{- $head := eq $group.name "head" -}}
+rayStartParams:
+  num-cpus: {{ ternary 0 (int $group.cpus) $head | quote }}
+  num-gpus: {{ $gpus | quote }}
+  # Near Ray's minimum: nothing of Baton's passes through the object store.
+  object-store-memory: "104857600"
+  # A raylet gives up on agents that are slow to pick ports, as they are in a pod with few cores.
+  dashboard-agent-listen-port: "52365"
+  dashboard-agent-grpc-port: "52366"
+  runtime-env-agent-port: "52367"
+  metrics-export-port: "8080"
+  {{- with $group.slots }}
+  resources: {{ toJson . | squote | quote }}
+  {{- end }}
+template:
+  metadata:
+    labels:
+      {{- include "baton.labels" .root | nindent 6 }}
+      app.kubernetes.io/component: {{ $group.name }}
+    annotations:
+      # KubeRay would apply new settings by restarting replicas in place, and would ignore new limits.
+      # A change here makes it start a new cluster, and switch over once that is ready.
+      checksum/settings: {{ list (include "baton.args" .root) $group.minReplicas $group.maxReplicas | toJson | sha256sum | quote }}
+      {{- if and $group.workers $values.rdma.networks }}
+      k8s.v1.cni.cncf.io/networks: {{ $values.rdma.networks | quote }}
+      {{- end }}
+  spec:
+    enableServiceLinks: false
+    # Only the autoscaler, beside the head, calls Kubernetes.
+    automountServiceAccountToken: {{ $head }}
+    terminationGracePeriodSeconds: {{ add $values.drainSeconds 45 }}
+    {{- with $values.podSecurityContext }}
+    securityContext: {{ toJson . }}
+    {{- end }}
+    {{- with $values.image.pullSecrets }}
+    imagePullSecrets:
+      {{- range . }}
+      - name: {{ quote . }}
+      {{- end }}
+    {{- end }}
+    {{- with $group.nodeSelector }}
+    nodeSelector: {{ toJson . }}
+    {{- end }}
+    {{- with $group.tolerations }}
+    tolerations: {{ toJson . }}
+    {{- end }}
+    containers:
+      - name: ray
+        image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default (printf "%s-%s" .root.Chart.AppVersion ($values.settings.engine | default "torch"))) | quote }}
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop: [ALL]
+            {{- if $rdma }}
+            add: [IPC_LOCK]
+            {{- end }}
+        resources:
+          limits:
+            cpu: {{ int $group.cpus | quote }}
+            memory: {{ int $group.memoryGi }}Gi
+            {{- if $gpus }}
+            nvidia.com/gpu: {{ $gpus | quote }}
+            {{- end }}
+            {{- if $rdma }}
+            {{ $values.rdma.resource | quote }}: "1"
+            {{- end }}
+        {{- if $head }}
+        ports:
+          - {name: gcs-server, containerPort: 6379}
+          - {name: dashboard, containerPort: 8265}
+        {{- else if $group.workers }}
+        # KubeRay's own probe would wait for Serve's proxy, which Baton does not run.
+        readinessProbe:
+          httpGet: {path: /api/healthz, port: 52365}
+          periodSeconds: 5
+          timeoutSeconds: 5
+        {{- else }}
+        ports:
+          - {name: serve, containerPort: 8000}
+        readinessProbe:
+          httpGet: {path: /health, port: serve}
+          periodSeconds: 1
+          timeoutSeconds: 5
+          failureThreshold: 2
+        {{- end }}
+        env:
+          {{- include "baton.env" . | trim | nindent 10 }}
+        {{- with $values.envSecret }}
+        envFrom:
+          - secretRef: {name: {{ quote . }}}
+        {{- end }}
+        volumeMounts:
+          - {name: shm, mountPath: /dev/shm}
+          {{- if not $head }}
+          - {name: models, mountPath: /models}
+          {{- end }}
+          {{- if $values.auth.tlsSecret }}
+          - {name: tls, mountPath: /etc/baton/tls, readOnly: true}
+          {{- end }}
+    volumes:
+      - name: shm
+        emptyDir: {medium: Memory, sizeLimit: {{ max 1 (mul $group.workers $values.sharedMemoryGi) }}Gi}
+      {{- if not $head }}
+      - {{ merge (dict "name" "models") ($values.modelCache | default (dict "emptyDir" dict)) | toJson }}
+      {{- end }}
+      {{- with $values.auth.tlsSecret }}
+      - name: tls
+        secret: {secretName: {{ quote . }}}
+      {{- end }}
+{{- end }}
+
+{{- define "baton.env" -}}
+{{- $values := .root.Values }}
+{{- $env := .root.Files.Get "files/env.yaml" | fromYaml }}
+{{- /* On SIGTERM Ray waits this long for the node to empty. Serve begins the drain in time to end within it. */}}
+{{- $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add $values.drainSeconds 30) }}
+{{- if not (mul .group.workers $values.gpusPerWorker) }}
+{{- /* An image that says `all` would show a pod without GPUs every GPU of its node. */}}
+{{- $_ = set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- end }}
+{{- range $name, $value := $values.env }}
+{{- $_ = set $env $name $value }}
+{{- end }}
+{{- range $name, $value := $env }}
+{{- /* toJson keeps 1000000 from becoming 1e+06, and $$ keeps Kubernetes from expanding $(NAME). */}}
+- name: {{ quote $name }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | toJson }}
+{{- end }}
+{{- range list "api_keys" "admin_key" "cluster_token" }}
+- name: BATON_{{ upper . }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "baton.secret" $.root | quote }}, key: {{ . }}}
+{{- end }}
+{{- end }}

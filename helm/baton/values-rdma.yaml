@@ -1,0 +1,34 @@
+# DeepSeek-V4-Flash on several nodes with RDMA, four GPUs a worker. This has never run on a GPU.
+settings:
+  model: nvidia/DeepSeek-V4-Flash-NVFP4
+  served_model_name: deepseek-v4-flash
+  engine: vllm
+  max_length: 393216
+  vllm_options:
+    enable_expert_parallel: true
+    kv_cache_dtype: fp8
+    block_size: 256
+    gpu_memory_utilization: 0.9
+  prefill_vllm_options: {max_num_batched_tokens: 8192, max_num_seqs: 16}
+  decode_vllm_options: {max_num_batched_tokens: 2048, max_num_seqs: 256}
+
+gpusPerWorker: 4
+prefill: {replicas: 2, maxReplicas: 8, cpus: 16, memoryGi: 192}
+decode: {replicas: 2, maxReplicas: 8, cpus: 16, memoryGi: 192}
+router: {replicas: 3, maxReplicas: 8}
+drainSeconds: 900
+
+rdma:
+  # The name that your device plugin gives.
+  resource: rdma/ib
+
+env:
+  # Without tcp, a broken fabric fails the handoff instead of slowing it unseen.
+  UCX_TLS: rc,cuda_copy,cuda_ipc,self
+  # Name the ports that are near the GPUs, such as mlx5_0:1,mlx5_1:1.
+  UCX_NET_DEVICES: all
+  # On RoCE, also set UCX_IB_GID_INDEX to the index of the RoCE v2 entry that `show_gids` lists.
+
+# Make this claim first, ReadWriteMany, with room for the weights.
+modelCache:
+  persistentVolumeClaim: {claimName: baton-models}

@@ -1,0 +1,213 @@
+"""What the chart renders, read by the code that would read it in a cluster."""
+
+import functools
+import json
+import re
+import tomllib
+from importlib.metadata import version
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
+from ray.serve.schema import ServeDeploySchema
+
+from orchestrator import vllm_settings
+from orchestrator.cluster import application
+from orchestrator.cluster.environment import embedded_environment
+from orchestrator.config import Config, config_from_args, load_config
+from tests.kubernetes import settings_schema
+from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
+from tests.support.paths import ROOT
+
+VLLM = {"engine": "vllm"}
+
+
+@functools.cache
+def release_of(file):
+    return Release(file=file)
+
+
+def demands(release):
+    """The Ray resources of one replica of each role, as built while the cluster has only its head."""
+    config = config_from_args(release.args)
+    gpus, _ = application.shares(config, {})
+    found = {}
+    for role in ("router", *config.pools):
+        declared = application.deployment(dict, role, 1, config, 0 if role == "router" else gpus)
+        options = declared.ray_actor_options
+        found[role] = options["resources"] | {"GPU": options["num_gpus"]}
+        assert declared._replica_config.placement_group_bundles in (None, [found[role]])
+    return found
+
+
+@pytest.mark.parametrize("file", VALUES_FILES)
+def test_each_pool_fits_its_group_and_no_other(file):
+    release = release_of(file)
+    ServeDeploySchema.model_validate(release.serve_config)
+    offers = {
+        name: _node_type_from_group_spec(group, name == "head")["resources"]
+        for name, group in release.groups.items()
+    }
+    sizes = {each["name"]: each["num_replicas"] for each in release.application["deployments"]}
+    taken = dict.fromkeys(offers, 0)
+    for role, demand in demands(release).items():
+        (group,) = [name for name in offers if all(offers[name].get(k, 0) >= n for k, n in demand.items())]
+        assert group == (role if role in offers else "workers")
+        assert sizes.pop(role) <= offers[group][f"baton-{role}"] * release.groups[group]["replicas"]
+        taken[group] += demand["GPU"]
+    assert not sizes
+    limits = {name: release.container(name)["resources"]["limits"] for name in offers}
+    assert taken == {name: int(limits[name].get("nvidia.com/gpu", 0)) for name in offers}
+
+
+def test_without_prefill_workers_there_is_no_such_group():
+    release = Release({"prefill": {"replicas": 0}})
+    assert [*release.groups] == ["head", "router", "decode"]
+    assert [*demands(release)] == [each["name"] for each in release.application["deployments"]]
+
+
+def test_the_schema_has_the_configs_keys():
+    stored = json.loads(settings_schema.SCHEMA.read_text())["properties"]["settings"]["properties"]
+    assert stored == settings_schema.settings(), "run python -m tests.kubernetes.settings_schema"
+    assert Config.model_fields.keys() >= settings_schema.FROM_VALUES | settings_schema.FIXED
+
+
+@pytest.mark.parametrize("file", ["values-v4-flash.yaml", "values-rdma.yaml"])
+def test_v4_flash_has_the_settings_of_its_config_file(file):
+    ours = config_from_args(release_of(file).args)
+    theirs = load_config({}, {}, ROOT / "configs" / "v4-flash-4p4d.yaml")
+    assert (ours.model, ours.max_length) == (theirs.model, theirs.max_length)
+    for role in theirs.pools:
+        assert vllm_settings.pool_options(ours, role) == vllm_settings.pool_options(theirs, role)
+
+
+def test_the_versions_are_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
+    assert release_of("values.yaml").cluster["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+
+
+def test_pods_tune_ray_as_the_embedded_one_is():
+    embedded = embedded_environment({})
+    tuning = {name for name in embedded if re.match("RAY_([a-z]|SERVE_|USAGE_)", name)}
+    pod = release_of("values.yaml").environment("head")
+    assert {name: pod.get(name) for name in tuning} == {name: embedded[name] for name in tuning}
+
+
+def test_each_wait_outlasts_the_one_inside_it():
+    release = Release({"drainSeconds": 1000})
+    serve = config_from_args(release.args).drain_seconds + application.STOP_SECONDS
+    assert release.spec["rayClusterDeletionDelaySeconds"] >= 1000
+    for group in release.groups:
+        ray = int(release.environment(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert 1000 < serve < ray < release.pod(group)["terminationGracePeriodSeconds"]
+
+
+def test_the_default_is_secured():
+    release = release_of("values.yaml")
+    config = config_from_args(release.args).with_secrets(release.environment("router"))
+    assert config.api().api_keys == (release.secret("api_keys"),)
+    assert config.api().admin_key == release.secret("admin_key")
+    assert config.cluster_token.get_secret_value() == release.secret("cluster_token")
+    assert release.cluster["authOptions"] == {"mode": "token", "secretName": "baton-keys"}
+    assert not any(release.secret(key) in json.dumps(release.spec) for key in release.one("Secret")["data"])
+
+
+def test_an_existing_secret_replaces_the_generated_one():
+    release = Release({"auth": {"existingSecret": "mine"}})
+    assert not release.all("Secret")
+    assert set(re.findall(r'"(mine|baton-keys)"', json.dumps(release.spec))) == {"mine"}
+
+
+def test_selectors_find_their_pods():
+    release = Release(EVERYTHING)
+
+    def groups(selector):
+        labels = {name: group["template"]["metadata"]["labels"] for name, group in release.groups.items()}
+        return [name for name in labels if selector["matchLabels"].items() <= labels[name].items()]
+
+    policy = release.one("NetworkPolicy")["spec"]
+    (all_ports,) = [rule["from"] for rule in policy["ingress"] if "ports" not in rule]
+    assert all_ports == [{"podSelector": policy["podSelector"]}]
+    assert groups(policy["podSelector"]) == [*release.groups]
+    assert groups(release.one("PodMonitor")["spec"]["selector"]) == ["router"]
+    budgets = [each["spec"] for each in release.all("PodDisruptionBudget")]
+    found = [(groups(budget["selector"]), budget["minAvailable"]) for budget in budgets]
+    assert found == [(["router"], 1), (["decode"], 2)]
+
+
+def test_a_pools_size_changes_in_place_and_anything_else_makes_a_new_cluster():
+    def identity(release):
+        """What KubeRay compares leaves out each group's sizes."""
+        return release.args, [group["template"] for group in release.groups.values()]
+
+    before = identity(release_of("values.yaml"))
+    assert identity(Release({"decode": {"replicas": 3}, "router": {"replicas": 1}})) == before
+    for change in ({"settings": {"max_length": 99}}, {"decode": {"maxReplicas": 9}}):
+        assert identity(Release(change))[1] != before[1]
+
+
+@pytest.mark.parametrize("text", ["007", "1e3", "null", 'it\'s "a": {b} #c\n- $(HOME) $$ {{ .x }} é 😀'])
+def test_text_stays_text(text):
+    values = {
+        "settings": {"served_model_name": text, "cache_tokens": 12000000, "max_body_bytes": 2**40},
+        "env": {"NO": text, "BIG": 10**6},
+        "decode": {"nodeSelector": {"on": text}},
+        "service": {"annotations": {"y": text}},
+        "auth": {"tlsSecret": "123"},
+    }
+    release = Release("\ufeff" + yaml.safe_dump(values, default_style='"').replace("\n", "\r\n"), name="no")
+    assert release.args.items() >= values["settings"].items()
+    assert '"cache_tokens":12000000,' in release.spec["serveConfigV2"]
+    assert release.environment("decode").items() >= {"NO": text, "BIG": "1000000"}.items()
+    assert release.pod("decode")["nodeSelector"] == {"on": text}
+    assert release.pod("decode")["volumes"][-1]["secret"] == {"secretName": "123"}
+    assert release.spec["serveService"]["metadata"]["annotations"] == {"y": text}
+    assert release.one("RayService")["metadata"]["name"] == "no"
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"gpusPerWoker": 1}, "'gpusPerWoker' not allowed"),
+        ({"settings": {"max_lenght": 9}}, "'max_lenght' not allowed"),
+        ({"settings": {"api_keys": "in the open"}}, "'api_keys' not allowed"),
+        ({"settings": {"dtype": "bf16"}}, "/settings/dtype"),
+        ({"settings": {"served_model_name": 3.10}}, "want null or string"),
+        ({"env": {"BATON_DTYPE": "float32"}}, "BATON_DTYPE"),
+        ({"decode": {"replicas": 0}}, "/decode/replicas"),
+        ({"decode": None}, "missing property 'decode'"),
+        ({"gpusPerWorker": 0.5}, "/gpusPerWorker"),
+        ({"decode": {"replicas": 5}}, "decode.replicas is 5, above decode.maxReplicas"),
+        ({"prefill": {"minReplicas": 5}}, "prefill.minReplicas is 5, above prefill.maxReplicas"),
+        ({"decode": {"memoryGi": 16}}, "sharedMemoryGi is 16 and counts toward decode.memoryGi"),
+        ({"gpusPerWorker": 2}, "the torch engine uses one GPU"),
+        ({"gpusPerWorker": 0, "settings": {"device": "cuda"}}, "gpusPerWorker is 0"),
+        ({"gpusPerWorker": 16, "settings": VLLM}, "needs 16 GPUs"),
+        ({"gpusPerWorker": 4, "settings": VLLM, "singlePod": True, "decode": {"replicas": 2}}, "needs 12"),
+        (
+            {"gpusPerWorker": 4, "settings": VLLM | {"decode_vllm_options": {"tensor-parallel-size": 2}}},
+            "both pools need that one size",
+        ),
+        ({"settings": {"vllm_options": {"block_size": 16}}}, "settings.engine is not vllm"),
+        ({"settings": VLLM | {"cache_tokens": 64}}, "is for the torch engine"),
+        (
+            {
+                "singlePod": True,
+                "prefill": {"nodeSelector": {"a": "1"}},
+                "decode": {"nodeSelector": {"a": "2"}},
+            },
+            "nodeSelectors differ in a",
+        ),
+        ({"monitoring": {"alerts": True}}, "turn both on"),
+    ],
+)
+def test_typos_and_impossible_sizes_are_refused(values, cause):
+    with pytest.raises(Refused, match=re.escape(cause)):
+        Release(values)
+
+
+@pytest.mark.parametrize("name", ["7b", "a.b", "a" * 48])
+def test_a_name_that_kuberay_would_refuse_is_refused(name):
+    with pytest.raises(Refused, match="KubeRay refuses the name"):
+        Release(name=name)
