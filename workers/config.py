@@ -1,4 +1,4 @@
-"""A worker's settings, as plain data. The orchestrator's config validates them and documents them to users."""
+"""A worker's settings, as plain data. The orchestrator's config validates and documents them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class EngineConfig:
     max_sequences: int = 64
     engine: Literal["torch", "vllm"] = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of vLLM's `EngineArgs`. With vLLM they, not the settings above, size the pool, pages and steps."""
+    """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""
 
 
 @dataclass(frozen=True)
