@@ -99,12 +99,12 @@ def test_a_step_leaves_reserved_pages_alone(model, dtype, device):
             store = driver.engine.store
             # A NaN whose bits do not survive a conversion, so that even a rewrite with equal values shows.
             for (pool,) in store.segments.values():
-                pool.fill_(255)
+                pool.view(torch.int16).fill_(0x7F81)
             reservation = await driver.engine.reserve(request(random_tokens(140)))
             assert None not in (await driver.generate(request(random_tokens(20), 2))).tokens
             store.fence()()
             for name, table in reservation.empty.items():
-                assert set(store.gather(name, list(table.values()))) == {255}
+                assert set(store.gather(name, list(table.values()))) == {0x7F, 0x81}
 
     asyncio.run(check())
 

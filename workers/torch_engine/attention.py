@@ -20,7 +20,7 @@ from workers.torch_engine.batch import Batch, Chunk, to_device
 from workers.torch_engine.ops import ordered_matmul, weighted_rows
 
 _KEY_BLOCK = 128
-_QUERY_TILE = 32
+_QUERY_TILE = 64
 # Softmax sums rows shorter than a vector register in another order.
 _WIDTH_STEP = 16
 

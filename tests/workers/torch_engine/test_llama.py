@@ -29,8 +29,8 @@ VARIANTS = {
         }
     },
 }
-# Both sides of a page (16), a tile of queries (32), a chunk (48) and a block of keys (128).
-LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 127, 128, 129, 300]
+# Both sides of a page (16), a tile of queries (64), a chunk (80) and a block of keys (128).
+LENGTHS = [1, 2, 15, 16, 17, 63, 64, 65, 79, 80, 81, 127, 128, 129, 300]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ async def test_architectures(tmp_path, variant):
 async def test_lengths_around_boundaries(model, deterministic, page_tokens):
     requests = [request(random_tokens(length)) for length in LENGTHS]
     async with running(
-        model, chunk_tokens=48, deterministic=deterministic, page_tokens=page_tokens
+        model, chunk_tokens=80, deterministic=deterministic, page_tokens=page_tokens
     ) as driver:
         # Whatever other sequences left behind must not matter.
         driver.engine.store.segments["kv"][0].fill_(255)
@@ -86,7 +86,7 @@ async def test_the_next_turn_hits_the_prompt_and_the_answer(model):
 
 async def test_a_sink_computes_only_the_last_token(model):
     requests = [request(random_tokens(length)) for length in LENGTHS]
-    async with running(model, chunk_tokens=48) as source, running(model) as sink:
+    async with running(model, chunk_tokens=80) as source, running(model) as sink:
         check(model, requests, [await hand_off(source, sink, asked) for asked in requests])
         assert sink.engine.stats().prompt_tokens == len(requests)
         source.assert_idle()
