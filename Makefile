@@ -26,9 +26,9 @@ test: install .venv/.model
 test-full: install .venv/.model
 	$(BIN)/pytest $(ARGS)
 
-# Uses the environment at hand if it has torch, triton, safetensors, numpy and pytest; needs no Ray or NIXL.
+# Uses the environment at hand if it has what docs/engine.md lists; needs no Ray or NIXL.
 test-gpu:
-	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu -m gpu $(ARGS)
+	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
 
 protos:
 	$(PROTOC_PYTHON) -m grpc_tools.protoc -I. $(addsuffix _out=$(PROTOS_OUT),--python --pyi --grpc_python) protos/*.proto

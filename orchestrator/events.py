@@ -1,4 +1,7 @@
-"""What a model's output is read as. Every API renders its reply from these."""
+"""What a model's output is read as. Every API renders its reply from these.
+
+Parsers share text events between requests, so never alter one.
+"""
 
 from dataclasses import dataclass
 
