@@ -1,4 +1,4 @@
-"""Counts and logs the two signs of a broken agent session: stripped reasoning and malformed turns."""
+"""Counts how turns end, and logs the two signs of a broken session: stripped reasoning and malformed turns."""
 
 import json
 import logging
@@ -11,11 +11,15 @@ from orchestrator.conversation import Conversation
 
 logger = logging.getLogger(__name__)
 
+_OUTCOMES = {"stop": "text", "calls": "tool_calls", "length": "truncated", "malformed": "malformed"}
+
 
 class Diagnosis:
     def __init__(self, *, log_raw_output: bool) -> None:
         self._log_raw_output = log_raw_output
         self._warned = False
+        for outcome in _OUTCOMES.values():
+            metrics.PARSED_TURNS.labels(outcome)
 
     def check_history(self, plan: Plan) -> None:
         source = plan.job.source
@@ -33,7 +37,10 @@ class Diagnosis:
             )
 
     def check_answer(self, plan: Plan, choice: Choice) -> None:
-        if choice.fault is None or not isinstance(plan.job.source, Conversation):
+        if choice.ending is None or not isinstance(plan.job.source, Conversation):
+            return
+        metrics.PARSED_TURNS.labels(_OUTCOMES[choice.ending]).inc()
+        if choice.fault is None:
             return
         metrics.MALFORMED_TURNS.labels(choice.fault.kind).inc()
         logger.warning("%s is a malformed turn: %s", choice.request.id, choice.fault.kind)

@@ -27,6 +27,7 @@ from orchestrator.api.plan import make_plan
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.settings import ApiSettings
 from orchestrator.backend import Backend, Overloaded
+from transfer import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -85,20 +86,33 @@ class Endpoint(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id, began = new_id(self.id_prefix), time.monotonic()
+        request, status = Request(scope, receive), _HUNG_UP
+        tenant = request.user.tenant
+        span = tracing.begin(
+            self.name, request.headers.get("traceparent", ""), request_id=request_id, tenant=tenant
+        )
+        metrics.IN_FLIGHT.inc()
         try:
-            status = await self.serve(Request(scope, receive), send, request_id)
+            status = await self.serve(request, send, request_id, span)
         except (HungUp, ClientDisconnect):
-            status = _HUNG_UP
+            pass
         except Exception as cause:
             error = _reported(cause, request_id)
             status = error.status
             headers = id_headers(request_id) | error.headers
             await json_response(self.error_shape(error), status, headers)(scope, receive, send)
-        metrics.REQUESTS.labels(self.name, status).inc()
-        logger.info("%s %s %d in %.3f s", request_id, self.name, status, time.monotonic() - began)
+        finally:
+            seconds = time.monotonic() - began
+            metrics.IN_FLIGHT.dec()
+            metrics.REQUESTS.labels(self.name, status).inc()
+            metrics.REQUEST_SECONDS.labels(self.name).observe(seconds)
+            span.end(str(status), failed=status >= 500)
+            logger.info(
+                "%s %s %d in %.3f s%s", request_id, self.name, status, seconds, tenant and f" for {tenant}"
+            )
 
     @abstractmethod
-    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
 
 
@@ -108,7 +122,7 @@ class Query(Endpoint):
 
     answer: Callable[[Fields, ServedModel], dict[str, Any]]
 
-    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         def respond(body: Fields) -> Response:
             return json_response(self.answer(body, self.service.model), headers=id_headers(request_id))
 
@@ -122,13 +136,14 @@ class Generate(Endpoint):
     read_job: Callable[[Fields, int], Job]
     reply_type: type[Reply]
 
-    async def serve(self, request: Request, send: Send, request_id: str) -> int:
+    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
         max_length = service.backend.max_length
 
         def prepare(body: Fields) -> Reply:
             job = self.read_job(body, service.model.vocab_size)
-            return self.reply_type(make_plan(request_id, job, service.model, max_length, request.user), body)
+            plan = make_plan(request_id, job, service.model, max_length, request.user, span.traceparent)
+            return self.reply_type(plan, body)
 
         reply = await service.prepare(request, prepare)
         service.diagnosis.check_history(reply.plan)
@@ -143,6 +158,9 @@ class Generate(Endpoint):
             error = _reported(cause, request_id)
             await exchange.end_stream(error)
             return error.status
+        finally:
+            usage = reply.plan.usage()
+            span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
         if reply.streams:
             await exchange.end_stream()
         else:

@@ -40,7 +40,9 @@ class Plan:
         )
 
 
-def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int, caller: Caller) -> Plan:
+def make_plan(
+    request_id: str, job: Job, model: ServedModel, max_length: int, caller: Caller, traceparent: str
+) -> Plan:
     source, options = job.source, job.options
     prompts: list[Sequence[int]]
     if isinstance(source, Conversation):
@@ -65,6 +67,7 @@ def make_plan(request_id: str, job: Job, model: ServedModel, max_length: int, ca
                 salt=caller.salt(options.salt),
                 priority=options.priority,
                 tenant=caller.tenant,
+                traceparent=traceparent,
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
             choices.append(Choice(len(choices), request, model.vocabulary, parser, options.stop))

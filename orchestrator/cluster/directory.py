@@ -18,6 +18,8 @@ class Member:
     address: str
     actor: str
     """The name of the Ray actor. The entry counts for as long as Ray lists that name."""
+    metrics_port: int = 0
+    """Where a router gives its metrics to the other routers of its host."""
 
 
 class Directory:
@@ -30,9 +32,10 @@ class Directory:
         # While one model replaces another, a router must not send its token ids to the other's workers.
         self._prefix = xxhash.xxh3_64_hexdigest(model.encode(errors="surrogateescape")).encode()
 
-    def join(self, role: str, member_id: str, address: str) -> Member:
+    def join(self, role: str, member_id: str, address: str, metrics_port: int = 0) -> Member:
         """Enter the calling replica."""
-        member = Member(role, member_id, address, serve.get_replica_context().replica_id.to_full_id_str())
+        actor = serve.get_replica_context().replica_id.to_full_id_str()
+        member = Member(role, member_id, address, actor, metrics_port)
         internal_kv._internal_kv_put(self._key(member), b"", namespace=_NAMESPACE)
         return member
 
