@@ -13,6 +13,7 @@ from transfer.tasks import Tasks
 from workers.engine import Engine
 from workers.request import Finish, Output, Request
 from workers.retry import next_source
+from workers.stay import CANCELLED, Stay
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Requests:
         self._handoffs = handoffs
         self._min_handoff_tokens = min_handoff_tokens
         self._replies: dict[str, Reply] = {}
+        self._stays: dict[str, Stay] = {}
         self._pulling: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
@@ -47,11 +49,13 @@ class Requests:
             reply(Output(request.id, None, Finish.INVALID, error=problem))
         else:
             self._replies[request.id] = reply
+            self._stays[request.id] = Stay(request)
             self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
 
-    def cancel(self, id: str) -> None:
+    def cancel(self, id: str, outcome: str = CANCELLED) -> None:
         if self._replies.pop(id, None) is None:
             return
+        self._stays.pop(id).end(outcome)
         if task := self._pulling.pop(id, None):
             task.cancel()
         else:
@@ -71,10 +75,12 @@ class Requests:
         for output in outputs:
             if reply := (replies.pop if output.finish else replies.get)(output.request_id, None):
                 reply(output)
+                if output.finish:
+                    self._stays.pop(output.request_id).end(output.finish)
 
     def _fail(self, id: str, error: str) -> None:
         self._replies[id](Output(id, None, Finish.ERROR, error=error))
-        self.cancel(id)
+        self.cancel(id, Finish.ERROR)
 
     async def _admit(self, request: Request, sources: Sequence[str]) -> None:
         try:
@@ -88,12 +94,13 @@ class Requests:
     async def _pull(self, request: Request, sources: Sequence[str]) -> Committed | None:
         """None means that the engine computes the prompt."""
         failures: list[tuple[str, Cause]] = []
+        origin = self._stays[request.id].origin
         while (source := next_source(sources, failures)) is not None:
             if (lacking := self._engine.uncached(request)) < self._min_handoff_tokens:
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
-                return await self._handoffs.pull(source, lacking, reserve, request.priority)
+                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin)
             except HandoffFailed as failure:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))

@@ -1,6 +1,8 @@
 """The router's routes."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,7 +16,7 @@ from orchestrator.api.access import Access
 from orchestrator.api.endpoints import Endpoint, Generate, Query, Service, json_response
 from orchestrator.api.errors import ApiError, anthropic_error, as_api_error, openai_error
 from orchestrator.api.fields import Fields
-from orchestrator.api.gate import Gate, error_shape
+from orchestrator.api.gate import Gate, error_shape, id_headers, new_id
 from orchestrator.api.model import ServedModel, load_model
 from orchestrator.api.replies.chat import ChatReply
 from orchestrator.api.replies.completions import CompletionsReply
@@ -24,16 +26,25 @@ from orchestrator.api.requests import chat, completions, messages, responses
 from orchestrator.api.settings import ApiSettings
 from orchestrator.backend import Backend, Unavailable
 
+Exposition = Callable[[], Awaitable[bytes]]
 
-def create_app(backend: Backend, settings: ApiSettings) -> FastAPI:
-    """Loads the tokenizer and the chat format, so it blocks for a moment. Raises `CheckpointError`."""
+
+async def _own_metrics() -> bytes:
+    return generate_latest()
+
+
+def create_app(backend: Backend, settings: ApiSettings, *, routers: Exposition = _own_metrics) -> FastAPI:
+    """Loads the tokenizer and the chat format, so it blocks for a moment. Raises `CheckpointError`.
+
+    `routers` gives the metrics of the routers that share this one's port.
+    """
     service = Service(backend, load_model(settings), settings)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Gate, Access(settings))
     for paths, endpoint in _post_routes(service):
         app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in paths]
     _add_model_routes(app, service)
-    _add_operator_routes(app, backend)
+    _add_operator_routes(app, backend, routers)
     for kind in (HTTPException, ApiError, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)
     return app
@@ -104,7 +115,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         app.get(f"{base}/models/{{model:path}}")(one_model)
 
 
-def _add_operator_routes(app: FastAPI, backend: Backend) -> None:
+def _add_operator_routes(app: FastAPI, backend: Backend, routers: Exposition) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not backend.ready:
@@ -117,12 +128,14 @@ def _add_operator_routes(app: FastAPI, backend: Backend) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest() + await backend.metrics(), media_type=CONTENT_TYPE_LATEST)
+        texts = await asyncio.gather(routers(), backend.metrics())
+        return Response(b"".join(texts), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
     """Errors outside the POST routes, in the shape of the API that the caller seems to speak."""
     route = f"{request.method} {request.scope['path'][:128]!r}"
+    request_id = new_id("req_")
     if isinstance(cause, HTTPException):
         headers = dict(cause.headers or {})
         advice = (
@@ -130,6 +143,6 @@ async def _refuse(request: Request, cause: Exception) -> Response:
         )
         error = ApiError(cause.status_code, f"There is no route {route}. {advice}")
     else:
-        error = as_api_error(cause, route)
+        error = as_api_error(cause, request_id)
         headers = error.headers
-    return json_response(error_shape(request.scope)(error), error.status, headers)
+    return json_response(error_shape(request.scope)(error), error.status, headers | id_headers(request_id))

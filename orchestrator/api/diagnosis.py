@@ -1,4 +1,4 @@
-"""Counts how turns end, and logs the two signs of a broken session: stripped reasoning and malformed turns."""
+"""Counts how turns end, and logs the signs of a broken session: stripped reasoning and malformed turns."""
 
 import json
 import logging

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Literal
 
 import ray
+from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
@@ -54,6 +55,7 @@ class RouterReplica:
         """`pools` only makes the workers part of the application: no request goes through Serve's handles."""
         from orchestrator.api.app import create_app
         from orchestrator.cluster.http import HttpServer, url_of
+        from orchestrator.cluster.siblings import Siblings
         from orchestrator.routing.dispatcher import Dispatcher
         from workers.client import WorkerClient
 
@@ -69,10 +71,16 @@ class RouterReplica:
             endpoint=endpoint,
             connect=partial(WorkerClient, credentials=credentials),
         )
-        app = await asyncio.to_thread(create_app, self._dispatcher, config.api())
-        self._follower = asyncio.create_task(self._follow())
+        self._siblings = Siblings(serve.get_replica_context().replica_id.unique_id)
+        metrics_port = await self._siblings.listen()
+        app = await asyncio.to_thread(
+            create_app, self._dispatcher, config.api(), routers=self._siblings.metrics
+        )
+        self._follower = asyncio.create_task(self._follow(endpoint))
         self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
-        self._member = await asyncio.to_thread(self._directory.join, "router", str(os.getpid()), endpoint)
+        self._member = await asyncio.to_thread(
+            self._directory.join, "router", str(os.getpid()), endpoint, metrics_port
+        )
 
     async def url_if_ready(self) -> str | None:
         return self._url if self._dispatcher.ready else None
@@ -84,13 +92,15 @@ class RouterReplica:
         if hasattr(self, "_member"):
             await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
             self._follower.cancel()
+            self._siblings.close()
             await self._dispatcher.close()
             await asyncio.to_thread(tracing.stop)
 
-    async def _follow(self) -> None:
+    async def _follow(self, endpoint: str) -> None:
         while True:
             try:
                 members = await asyncio.to_thread(self._directory.members)
+                self._siblings.ports = [m.metrics_port for m in members if m.address == endpoint]
                 workers = {member.id: member.address for member in members if member.role != "router"}
                 await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])
             except Exception as error:

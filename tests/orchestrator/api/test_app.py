@@ -60,7 +60,7 @@ def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     reply = http.post("/v1/completions", json={"prompt": [5, 6, 7]}).json()
     after = scrape()
     growth = {
-        "baton_prompt_tokens_total": 3,
+        "baton_input_tokens_total": 3,
         "baton_cached_prompt_tokens_total": 2,
         "baton_output_tokens_total": 4,
         "baton_grammar_overruled_tokens_total": 1,
