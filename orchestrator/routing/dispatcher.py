@@ -17,6 +17,7 @@ from orchestrator.routing.flight import Flight
 from orchestrator.routing.link import Link, Patience
 from orchestrator.routing.metrics import merge_expositions, reporter
 from orchestrator.routing.policy import Candidate, route
+from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
 from workers.client import WorkerClient
 from workers.request import Finish, Output, Request
 from workers.status import WorkerStatus
@@ -58,6 +59,8 @@ class Dispatcher:
         self._flights: dict[Flight, Attempt | None] = {}
         self._attempts: dict[str, Attempt] = {}
         self._parked: dict[Flight, asyncio.TimerHandle] = {}
+        self._trials: dict[str, Attempt] = {}
+        """By decode worker: the attempt of a suspect, until its first output."""
         # Unique among routers too, whatever ids the requests have.
         self._attempt_ids = map(f"{secrets.token_hex(4)}.{{}}".format, itertools.count())
         self._warm_at = math.inf
@@ -129,15 +132,22 @@ class Dispatcher:
         raise Unavailable("No decode worker is ready. Try again shortly.")
 
     def _place(self, flight: Flight) -> None:
-        chosen = route(self._candidates(), len(flight.request.prompt) + 1, flight.failed_on)
+        candidates, suspect = self._candidates(), flight.strikes >= SUSPECT
+        if suspect:
+            candidates = courts(candidates, self._pools["decode"], self._trials)
+        chosen = route(candidates, len(flight.request.prompt) + 1, flight.failed_on)
         if chosen is None:
+            if suspect and self._trials:
+                self._unpark(flight)  # Its turn will come, so this wait does not count.
             self._park(flight)
             return
         self._unpark(flight)
-        sources = [self._links[worker_id] for worker_id in chosen.sources]
+        sources = [self._links[worker_id] for worker_id in chosen.sources[: max_sources(flight.strikes)]]
         attempt_id = f"{flight.request.id}.{next(self._attempt_ids)}"
         attempt = Attempt(attempt_id, flight, self._links[chosen.decode], sources[0] if sources else None)
         self._flights[flight] = self._attempts[attempt_id] = attempt
+        if suspect:
+            self._trials[chosen.decode] = attempt
         for link in (attempt.decode, *sources[:1]):
             link.assigned += 1
         attempt.decode.start(flight.attempt(attempt_id), [source.address for source in sources])
@@ -154,6 +164,8 @@ class Dispatcher:
                 self._retry(attempt, output.error)
             elif not attempt.flight.deliver(output):
                 self._end(attempt, cancel=output.finish is None)
+            if self._trials and self._end_trial(attempt):
+                self._place_parked()
 
     def _on_up(self) -> None:
         now = time.monotonic()
@@ -164,6 +176,9 @@ class Dispatcher:
                 self._warm_at = now
             elif found["decode"]:
                 self._warm_at = min(self._warm_at, now + self._patience.warm_up)
+        self._place_parked()
+
+    def _place_parked(self) -> None:
         for flight in list(self._parked):
             self._place(flight)
 
@@ -175,7 +190,8 @@ class Dispatcher:
         self._end(attempt, cancel=False)
         flight, link = attempt.flight, attempt.decode
         flight.failed_on.append(link.id)
-        if len(flight.failed_on) > self._patience.retries:
+        flight.strikes += 1
+        if flight.strikes > SUSPECT or len(flight.failed_on) > self._patience.retries:
             flight.fail(
                 f"The request failed {len(flight.failed_on)} times, last on worker {link.id}: {reason}"
             )
@@ -190,9 +206,16 @@ class Dispatcher:
         del self._attempts[attempt.id]
         self._flights[attempt.flight] = None
         self._release_source(attempt)
+        self._end_trial(attempt)
         attempt.decode.assigned -= 1
         if cancel:
             attempt.decode.cancel(attempt.id)
+
+    def _end_trial(self, attempt: Attempt) -> bool:
+        """Returns whether the attempt was one."""
+        if on_trial := self._trials.get(attempt.decode.id) is attempt:
+            del self._trials[attempt.decode.id]
+        return on_trial
 
     def _release_source(self, attempt: Attempt) -> None:
         if attempt.source is not None:

@@ -25,6 +25,8 @@ class Flight:
         self.request = request
         self.failed_on: list[str] = []
         """The id of the decode worker of each failed attempt."""
+        self.strikes = 0
+        """The attempts that have failed since the last token."""
         self.paused = False
         self._tokens = list(request.generated)
         self._unread: deque[Output] = deque()
@@ -48,6 +50,7 @@ class Flight:
             output.cached_tokens = 0  # A later attempt's count is not the request's.
         if output.token is not None:
             self._tokens.append(output.token)
+            self.strikes = 0
         self._unread.append(output)
         self._wake()
         if output.finish is not None:

@@ -191,11 +191,32 @@ async def test_a_poisonous_request_spends_its_budget_and_no_more(make):
     generation = world.ask()
     for _ in range(QUICK.retries + 1):
         await until(lambda: world["d1"].running)
+        world["d1"].step()
         world["d1"].fail()
-    (output,) = await read(generation)
+    *_, output = await read(generation)
     assert output.finish is Finish.ERROR
     assert "out of order" in output.error
     assert len({request.id for request, _ in world["d1"].started}) == QUICK.retries + 1
+
+
+async def test_suspects_are_tried_one_at_a_time_and_not_on_the_last_worker(make):
+    world = await make("d1", "p1", "p2", pools={"decode": 3})
+    innocent, poison, other = world.ask(), world.ask(), world.ask()
+    await world.list("d1", "d2", "d3", "p1", "p2")
+    world["d3"].state = replace(world["d3"].state, running=9)
+    await until(lambda: world.router._links["d3"].candidate.load == 9)
+    world["d1"].die()
+    assert [len(sources) for _, sources in world["d2"].started] == [1, 1, 1]
+    world["d2"].die()
+    assert not world["d3"].started
+    await world.list("d3", "d4", "p1", "p2")
+    assert [sources for name in ("d3", "d4") for _, sources in world[name].started] == [[], []]
+    world["d3"].die()
+    assert [output.finish for output in await read(poison)] == [Finish.ERROR]
+    await world.list("d4", "d5")
+    world["d4"].step(5)
+    world["d5"].step(5)
+    assert await tokens(innocent) == await tokens(other) == [0, 1, 2, 3, 4]
 
 
 async def test_an_invalid_request_is_not_retried(make):
