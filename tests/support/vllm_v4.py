@@ -1,0 +1,238 @@
+"""vLLM's engine core on DeepSeek-V4-Flash's real cache, with the forward pass replaced.
+
+The specs come from vLLM's model, built without weights; groups, views and scheduler are vLLM's too. A step
+writes bytes that depend on the layer and the tokens so far, and checks every byte that attention could read.
+Steps run on a thread of their own and are scheduled ahead, as on a GPU.
+"""
+
+import itertools
+import json
+import tempfile
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from workers.tiny_model import write_tiny_model
+
+VOCABULARY = 512
+# What shapes the cache is Flash's; the rest is small.
+FLASH = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 512,
+    "sliding_window": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "hidden_act": "silu",
+    "q_lora_rank": 128,
+    "o_groups": 8,
+    "o_lora_rank": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "num_hash_layers": 3,
+    "norm_topk_prob": True,
+    "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "hc_eps": 1e-6,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 1024},
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+_NOISE = np.random.default_rng(0).integers(0, 256, 1 << 16, dtype=np.uint8)
+_layers = {}
+
+
+def write_flash(path):
+    """The weights are another model's, and are never loaded."""
+    write_tiny_model("v4", path)
+    (path / "config.json").write_text(json.dumps(FLASH))
+    return path
+
+
+def _cache_layers(config):
+    """vLLM's cache layers by name, each with its spec."""
+    if not _layers:
+        with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
+            init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            initialize_model_parallel()
+            with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
+                initialize_model(config)
+            for name, layer in config.compilation_config.static_forward_context.items():
+                if isinstance(layer, AttentionLayerBase) and (spec := layer.get_kv_cache_spec(config)):
+                    _layers[name] = layer, spec
+            cleanup_dist_env_and_memory()
+    return _layers
+
+
+@dataclass
+class _Sequence:
+    tokens: list
+    blocks: list
+
+
+class ScriptedExecutor(Executor):
+    latest = None
+
+    def _init_executor(self):
+        config = self.vllm_config
+        # Undo what vLLM turns off on a CPU.
+        config.scheduler_config.async_scheduling = config.scheduler_config.enable_chunked_prefill = True
+        config.scheduler_config.max_num_batched_tokens = 96
+        config.cache_config.enable_prefix_caching = True
+        self.layers = _cache_layers(config)
+        config.cache_config.cache_dtype = "fp8_ds_mla"
+        config.compilation_config.static_forward_context = {
+            name: pair[0] for name, pair in self.layers.items()
+        }
+        self.wrong, self.checked, self.zeroed = [], 0, 0
+        self.before_step = lambda plan: None
+        self._sequences = {}
+        self._device = ThreadPoolExecutor(1)
+        ScriptedExecutor.latest = self
+
+    @classmethod
+    def supports_async_scheduling(cls):
+        return True
+
+    def get_kv_cache_specs(self):
+        return [{name: spec for name, (_, spec) in self.layers.items()}]
+
+    def get_supported_kv_cache_layouts(self):
+        backends = list(dict.fromkeys(layer.get_attn_backend() for layer, _ in self.layers.values()))
+        return [[layout.name for layout in get_supported_kv_cache_layouts(backends)]]
+
+    def determine_available_memory(self):
+        return [self.cache_config.kv_cache_memory_bytes]
+
+    def initialize_from_config(self, configs):
+        (config,) = configs
+        self.groups = [group.layer_names for group in config.kv_cache_groups]
+        self.caches = allocate_kv_cache(config, "cpu", self.cache_config.get_resolved_kv_cache_layout())
+        self.bytes = {name: cache.view(torch.uint8).numpy()[:, 0] for name, cache in self.caches.items()}
+        self.connector = KVConnectorFactory.create_connector(self.vllm_config, KVConnectorRole.WORKER, config)
+        self.connector.register_kv_caches(self.caches)
+
+    def get_kv_connector_handshake_metadata(self):
+        return [{(0, 0): self.connector.get_handshake_metadata()}]
+
+    def collective_rpc(self, method, *args, **kwargs):
+        return []
+
+    def check_health(self):
+        pass
+
+    def execute_model(self, plan, non_block=False):
+        self._queued = self._device.submit(self._step, plan)
+        return self._queued
+
+    def sample_tokens(self, grammar, non_block=False):
+        return self._queued
+
+    def _step(self, plan):
+        self.before_step(plan)
+        self.connector.bind_connector_metadata(plan.kv_connector_metadata)
+        for block in plan.new_block_ids_to_zero or ():
+            self.zero(block)
+        starts = self._follow(plan)
+        sampled = [
+            self._forward(name, starts[name], count) for name, count in plan.num_scheduled_tokens.items()
+        ]
+        self.connector.get_transfer_results(plan.finished_req_ids)
+        names = list(plan.num_scheduled_tokens)
+        return ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, sampled)
+
+    def zero(self, block):
+        self.zeroed += 1
+        for cache in self.bytes.values():
+            cache[block] = 0
+
+    def _follow(self, plan):
+        starts, running = {}, plan.scheduled_cached_reqs
+        for new in plan.scheduled_new_reqs:
+            self._sequences[new.req_id] = _Sequence(
+                list(new.prompt_token_ids), [list(g) for g in new.block_ids]
+            )
+            starts[new.req_id] = new.num_computed_tokens
+        for i, name in enumerate(running.req_ids):
+            sequence, starts[name] = self._sequences[name], running.num_computed_tokens[i]
+            if name in running.resumed_req_ids:
+                sequence.blocks = [[] for _ in self.groups]
+            for held, more in zip(sequence.blocks, running.new_block_ids[i] or (), strict=False):
+                held += more
+        return starts
+
+    def _forward(self, name, start, count):
+        sequence, end = self._sequences[name], start + count
+        keys = np.array(prefix_keys(sequence.tokens[:end]))
+        for blocks, layers in zip(sequence.blocks, self.groups, strict=True):
+            for layer in layers:
+                self._layer(layer, np.array(blocks), keys, start, end)
+        if end < len(sequence.tokens):
+            return []
+        sequence.tokens.append(next_token(sequence.tokens))
+        return sequence.tokens[-1:]
+
+    def _layer(self, layer, blocks, keys, start, end):
+        cache, spec = self.bytes[layer], self.layers[layer][1]
+        ratio, (_, slots, width) = spec.tokens_per_state, cache.shape
+        window = getattr(spec, "sliding_window", None)
+        rows = np.lib.stride_tricks.sliding_window_view(_NOISE, width)
+
+        def states(first, last):
+            numbers = np.arange(first, last)
+            picks = (keys[(numbers + 1) * ratio - 1] + zlib.crc32(layer.encode())) % len(rows)
+            return (blocks[numbers // slots], numbers % slots), rows[picks]
+
+        where, expected = states(max(0, start + 1 - window) if window else 0, start // ratio)
+        self.checked += expected.size
+        if not np.array_equal(cache[where], expected):
+            self.wrong.append((layer, start))
+        where, written = states(start // ratio, end // ratio)
+        assert where[0].all(), "a write to the null block"
+        cache[where] = written
+
+
+def prefix_keys(tokens):
+    return list(itertools.accumulate(tokens, lambda key, token: zlib.crc32(b"%d" % token, key), initial=0))[
+        1:
+    ]
+
+
+def next_token(tokens):
+    return prefix_keys(tokens)[-1] % VOCABULARY
