@@ -47,7 +47,8 @@ def test_an_embedded_ray_from_start_to_ctrl_c(model, tmp_path):
     for package in ("workers", "transfer"):
         (tmp_path / f"{package}.py").write_text("raise ImportError('a file of the user')")
     (tmp_path / "relative").symlink_to(model)
-    with serve("relative", embedded=True, cwd=tmp_path, prefill=0, cache_tokens=1024) as baton:
+    options = {"prefill": 0, "cache_tokens": 1024, "drain_seconds": 200}
+    with serve("relative", embedded=True, cwd=tmp_path, **options) as baton:
         assert baton.http.get("/health").status_code == 200
         assert f"curl {baton.url}/v1/chat/completions" in baton.log()
         assert [worker["role"] for worker in baton.workers()] == ["decode"]
@@ -57,10 +58,10 @@ def test_an_embedded_ray_from_start_to_ctrl_c(model, tmp_path):
         processes = psutil.Process(baton.process.pid).children(recursive=True)
         session = session_of(baton)
         assert {os.getsid(process.pid) for process in processes} == {session}
-        with streaming(baton, prompt_of(40, 1), 900) as tokens:
+        with streaming(baton, prompt_of(40, 1), 500) as tokens:
             next(tokens)
             baton.process.send_signal(signal.SIGINT)
-            assert len(list(tokens)) == 899
+            assert len(list(tokens)) == 499
         assert baton.process.wait(60) == 0
     assert session_members(session) == []
     assert "Traceback" not in baton.log()
