@@ -148,7 +148,7 @@ class Source:
             return []
         if not self._meant_for_me(request):
             return [Abort(id, Cause.MISMATCH, "the source has restarted since the handshake")]
-        if not self._histories.setdefault(id.sink, _History()).claim(id.serial, request.oldest_open):
+        if not self._first_use(request):
             return [Abort(id, Cause.LAPSED, "the lease has ended")]
         manifest = self._layout.manifest(len(request.tokens))
         wanted = {name: sorted(set(indexes)) for name, indexes in request.wanted.items()}
@@ -165,6 +165,11 @@ class Source:
         version, source, fingerprint = request.terms
         speaks = self._versions.oldest <= version <= self._versions.newest
         return speaks and source == self._incarnation and fingerprint == self._fingerprint
+
+    def _first_use(self, request: Open) -> bool:
+        """An ended lease never revives: it could be given other pages of the same generations."""
+        sink, serial = request.lease
+        return self._histories.setdefault(sink, _History()).claim(serial, request.oldest_open)
 
     def _admit(self, sink: str) -> list[Command]:
         """Start a sink's waiting leases while they fit its share: a slow sink cannot use up the pool."""
@@ -184,11 +189,15 @@ class Source:
             return [Abort(id, Cause.LAPSED, "the lease ended before its commit")]
         if lease.sealing or any(lease.unpinned.values()):
             return self.abort(id, Cause.FAILED, "the sink committed before all pages were offered")
-        offered = [offer.generations for offer in lease.offers]
-        now = [self._pins[offer.plane].generations(offer.pages) for offer in lease.offers]
-        if not list(map(list, commit.generations)) == offered == now:
+        if not self._unchanged(lease, commit):
             return self.abort(id, Cause.LAPSED, "a page changed its generation")
         return [Confirm(id, lease.cached_tokens), *self._end(id)]
+
+    def _unchanged(self, lease: _Lease, commit: Commit) -> bool:
+        """Pins should make this true. It is checked because an engine may fail to honour them."""
+        offered = [offer.generations for offer in lease.offers]
+        now = [self._pins[offer.plane].generations(offer.pages) for offer in lease.offers]
+        return list(map(list, commit.generations)) == offered == now
 
     def _end(self, id: LeaseId) -> list[Command]:
         if (lease := self.leases.pop(id, None)) is None:

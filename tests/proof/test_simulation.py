@@ -1,0 +1,91 @@
+"""Seeded schedules of whole clusters, and evidence that each of the simulation's checks can fail."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from orchestrator.routing.dispatcher import Dispatcher
+from orchestrator.routing.flight import Flight
+from tests.proof import guards
+from tests.proof.guards import without
+from tests.proof.simulation.chance import RATES
+from tests.proof.simulation.cluster import simulate
+from tests.proof.violation import Invariant, Violation
+
+SEEDS = range(3000)
+UNDAMAGED = RATES.keys() - {"damage"}
+
+
+def test_thousands_of_schedules_keep_every_invariant():
+    seen = simulate(SEEDS)
+    handoffs = (
+        "committed",
+        "after a prefix hit",
+        "cancelled",
+        "damaged",
+        "failed",
+        "lapsed",
+        "mismatch",
+        "silent",
+    )
+    expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
+    expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer"}
+    assert {outcome for outcome in expected if seen[outcome] < 10} == set()
+
+
+def test_without_faults_every_request_is_answered():
+    seen = simulate(range(200), kinds=())
+    assert set(+seen) <= {"answered", "handoff committed", "handoff after a prefix hit"}
+
+
+def test_a_seed_replays_in_another_process():
+    traces = {seed: [] for seed in range(100)}
+    for seed, trace in traces.items():
+        simulate([seed], trace=trace)
+    seed = max(traces, key=lambda seed: len(traces[seed]))
+    replayed = subprocess.run(
+        [sys.executable, "-m", "tests.proof.soak", "--replay", str(seed)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert replayed.stdout.splitlines()[:-1] == traces[seed]
+
+
+def first_violation(machines=None, kinds=RATES):
+    with pytest.raises(Violation) as first:
+        simulate(SEEDS, machines, kinds)
+    with pytest.raises(Violation) as again:
+        simulate([first.value.seed], machines, kinds)
+    assert again.value.invariant is first.value.invariant
+    return first.value.invariant
+
+
+@pytest.mark.parametrize(
+    ("machines", "kinds", "invariant"),
+    [
+        pytest.param(without(source=guards.OffersAtOnce), UNDAMAGED, Invariant.BYTES, id="seal"),
+        pytest.param(without(sink=guards.ReadyWithKv), (), Invariant.BYTES, id="manifest"),
+        pytest.param(without(sink=guards.NoQuarantine), UNDAMAGED, Invariant.OWNER, id="quarantine"),
+        pytest.param(without(), RATES, Invariant.BYTES, id="digests"),
+        pytest.param(without(source=guards.KeepsPinsAfterCancel), ["cancel"], Invariant.PAGES, id="unpin"),
+    ],
+)
+def test_a_missing_guard_is_found(machines, kinds, invariant):
+    assert first_violation(machines, kinds) is invariant
+
+
+def test_a_router_that_repeats_tokens_is_found(monkeypatch):
+    monkeypatch.setattr(Flight, "attempt", lambda self, id: replace(self.request, id=id))
+    assert first_violation() is Invariant.TOKENS
+
+
+def test_a_router_that_forgets_a_dead_workers_requests_is_found(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_on_down", lambda *_: None)
+    assert first_violation() is Invariant.PROGRESS
