@@ -8,10 +8,12 @@ import asyncio
 import random
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, get_args
@@ -75,6 +77,9 @@ async def decode_rates(folder: Path, sequences: int, tokens: int, rounds: int) -
 
     lengths = [10 + 19 * number for number in range(sequences)]
     reference = AutoModelForCausalLM.from_pretrained(folder)
+    # Its indexer breaks ties by position only when told to.
+    source: Any = sys.modules[type(reference).__module__]
+    source.select_topk_indices = partial(source.select_topk_indices, deterministic=True)
     engines = {
         name: TorchEngine(
             EngineConfig(
