@@ -58,7 +58,11 @@ def test_without_a_guard_a_request_gets_wrong_bytes(guard):
 
 
 def test_generations_alone_stop_an_engine_that_ignores_pins():
-    explore(World(CROWDED, without(pool=guards.IgnoresPins), sweep=True), 0)
+    schedule = [Holding("takes"), r"read D/1 kv takes kv\(b\)"]
+    played = play(World(CROWDED, without(pool=guards.IgnoresPins)), schedule)
+    assert not played.impossible
+    assert played.has("source gets Commit D/1")
+    assert not played.has("Confirm D/1")
 
 
 def test_a_lease_that_revives_passes_the_check_of_generations():

@@ -41,7 +41,10 @@ class Cluster:
         self.workers |= {f"D{n}": Decode(self, f"D{n}") for n in range(decodes)}
         self._directory = {}
         self._router = Dispatcher(
-            max_requests=self._requests, pools={}, patience=PATIENCE, connect=partial(Client, self)
+            max_requests=self._requests,
+            pools={"decode": decodes},
+            patience=PATIENCE,
+            connect=partial(Client, self),
         )
 
     def run(self):

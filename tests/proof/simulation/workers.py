@@ -156,7 +156,7 @@ class Decode(Worker):
     def receive(self, sender, message):
         self._call(self._sink.receive, message)
 
-    async def pull(self, address, lacking, reserve, priority):
+    async def pull(self, address, lacking, reserve, priority, origin):
         if address not in self._terms:
             if not (peer := self.cluster.workers[address]).alive:
                 raise HandoffFailed(Cause.UNREACHABLE, "connection refused")
