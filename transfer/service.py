@@ -71,6 +71,9 @@ class HandoffService(HandoffServicer):
                     if end := message.WhichOneof("end"):
                         outcome = COMMITTED if end == "confirm" else message.abort.cause
                     await context.write(message)
+                    if end == "abort":
+                        # Let the sink hang up. If it wrote to an ended stream, gRPC would hide the cause.
+                        await asyncio.sleep(self._settings.silence_seconds)
                     if end:
                         return
         finally:

@@ -210,6 +210,8 @@ class SinkDriver:
                         silence.reschedule(asyncio.get_running_loop().time() + seconds - hung)
                         for message in wire.decode_to_sink(lease, received):
                             self._run(self._sink.receive(message), pull)
+                        if received.HasField("abort"):
+                            break
                 finally:
                     speaker.cancel()
                     call.cancel()
