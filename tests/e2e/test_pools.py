@@ -31,18 +31,20 @@ def test_every_worker_takes_a_share_and_is_counted_once(baton, model):
     for answer in answers:
         assert_greedy(model, answer.prompt, answer.tokens, answer.logprobs)
     assert all(baton.metric("baton_prompt_tokens_total", worker=worker["id"]) for worker in workers)
+    families = [line.split()[2] for line in baton.http.get("/metrics").text.split("\n") if "# TYPE" in line]
+    assert len(families) == len(set(families))
     assert baton.metric("baton_prompt_tokens_total") == 16 * 200
     baton.wait_idle()
 
 
 def test_a_stream_outlives_its_worker_while_the_controller_is_stopped(baton):
     prompt, sampled = prompt_of(50, "moved"), {"temperature": 1, "seed": 7}
-    expected = complete(baton, prompt, 600, **sampled).tokens
+    expected = complete(baton, prompt, 300, **sampled).tokens
     siblings = psutil.Process(baton.workers()[0]["pid"]).parent().children()
     (controller,) = [process for process in siblings if process.name().startswith("ray::ServeContr")]
     controller.suspend()
     try:
-        with streaming(baton, prompt, 600, **sampled) as stream:
+        with streaming(baton, prompt, 300, **sampled) as stream:
             tokens = list(itertools.islice(stream, 5))
             (victim,) = [worker for worker in baton.workers("decode") if worker["running"]]
             os.kill(victim["pid"], signal.SIGKILL)
