@@ -57,15 +57,17 @@ class Pages(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., live: _Optional[int] = ..., pinned: _Optional[int] = ..., quarantined: _Optional[int] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("starts", "cancels")
+    __slots__ = ("starts", "cancels", "moves")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
     cancels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[str]] = ...) -> None: ...
+    moves: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[str]] = ..., moves: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("id", "prompt", "max_tokens", "sampling", "stop_tokens", "generated", "grammar", "salt", "priority", "sources", "tenant", "traceparent")
+    __slots__ = ("id", "prompt", "max_tokens", "sampling", "stop_tokens", "generated", "grammar", "salt", "priority", "sources", "tenant", "traceparent", "moved")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +80,7 @@ class Start(_message.Message):
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -90,7 +93,8 @@ class Start(_message.Message):
     sources: _containers.RepeatedScalarFieldContainer[str]
     tenant: str
     traceparent: str
-    def __init__(self, id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    moved: bool
+    def __init__(self, id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., moved: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs")

@@ -34,18 +34,22 @@ class Session:
         on_outputs: Callable[[list[Output]], None],
         on_end: Callable[[str], None],
     ) -> None:
-        self._outbox: Outbox[pb.Start | str] = Outbox()
+        self._outbox: Outbox[pb.Orders] = Outbox()
         self._tasks = tasks
         self._closed = False
         self._listener = tasks.spawn(self._listen(stub, on_outputs, on_end))
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         """`sources` are the addresses of workers to pull the prompt's pages from, best first."""
-        self._outbox.put(wire.encode_start(request, sources))
+        self._outbox.put(pb.Orders(starts=[wire.encode_start(request, sources)]))
 
     def cancel(self, id: str) -> None:
         """Outputs that are already on their way still arrive."""
-        self._outbox.put(id)
+        self._outbox.put(pb.Orders(cancels=[id]))
+
+    def move(self, id: str) -> None:
+        """Have a request end with `Finish.MOVED`. The worker keeps its pages until it is cancelled."""
+        self._outbox.put(pb.Orders(moves=[id]))
 
     def close(self) -> None:
         """Cancel all of the session's requests. Nothing more is heard, not even `on_end`."""
@@ -82,11 +86,8 @@ class Session:
                     if size > _ORDERS_BYTES:
                         await call.write(orders)
                         orders, size = pb.Orders(), 0
-                    if isinstance(item, str):
-                        orders.cancels.append(item)
-                    else:
-                        orders.starts.append(item)
-                        size += item.ByteSize()
+                    orders.MergeFrom(item)
+                    size += item.ByteSize()
                 await call.write(orders)
 
 

@@ -54,6 +54,13 @@ class Engine(ABC):
     def cancel(self, id: str) -> None:
         """End a request or a job, if it is still there, also from within a callback. Nothing more is heard."""
 
+    def set_aside(self, id: str) -> bool:
+        """End a request with `Finish.MOVED`, and keep its pages for a job of all but its last token.
+
+        `cancel` frees them. An engine that cannot do so returns False, and its prefix cache has to serve.
+        """
+        return False
+
     @abstractmethod
     def uncached(self, request: Request) -> int:
         """How many tokens a handoff would spare: all but the request's last, less the prefix hit."""

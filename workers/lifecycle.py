@@ -1,4 +1,4 @@
-"""A request's life on a decode worker: handoff, retries, decoding, cancellation."""
+"""A request's life on a decode worker: handoff, retries, decoding, a move, cancellation."""
 
 import asyncio
 import logging
@@ -52,10 +52,17 @@ class Requests:
             self._stays[request.id] = Stay(request)
             self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
 
+    def move(self, id: str) -> None:
+        """Stop a request that is decoding. It counts as ours until it is cancelled, so that we stay for it."""
+        if id in self._stays and id not in self._pulling and not self._engine.set_aside(id):
+            self._engine.cancel(id)
+            self.deliver([Output(id, None, Finish.MOVED)])
+
     def cancel(self, id: str, outcome: str = CANCELLED) -> None:
         if self._replies.pop(id, None) is None:
             return
-        self._stays.pop(id).end(outcome)
+        if stay := self._stays.pop(id, None):
+            stay.end(outcome)
         if task := self._pulling.pop(id, None):
             task.cancel()
         else:
@@ -73,10 +80,12 @@ class Requests:
     def deliver(self, outputs: list[Output]) -> None:
         replies = self._replies
         for output in outputs:
-            if reply := (replies.pop if output.finish else replies.get)(output.request_id, None):
+            if reply := replies.get(output.request_id):
                 reply(output)
                 if output.finish:
                     self._stays.pop(output.request_id).end(output.finish)
+                    if output.finish is not Finish.MOVED:
+                        del replies[output.request_id]
 
     def _fail(self, id: str, error: str) -> None:
         self._replies[id](Output(id, None, Finish.ERROR, error=error))
@@ -96,7 +105,8 @@ class Requests:
         failures: list[tuple[str, Cause]] = []
         origin = self._stays[request.id].origin
         while (source := next_source(sources, failures)) is not None:
-            if (lacking := self._engine.uncached(request)) < self._min_handoff_tokens:
+            kept = request.moved and source == sources[0]
+            if (lacking := self._engine.uncached(request)) < (1 if kept else self._min_handoff_tokens):
                 break
             try:
                 reserve = partial(self._engine.reserve, request)

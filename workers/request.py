@@ -42,6 +42,8 @@ class Request:
     """Whose request it is. Names an API key, and is no secret; empty where there are no keys."""
     traceparent: str = ""
     """The router's span, as W3C's header. Empty while tracing is off."""
+    moved: bool = False
+    """It comes from a leaving worker, which is its first source and has kept its pages."""
 
 
 class Finish(StrEnum):
@@ -52,6 +54,8 @@ class Finish(StrEnum):
     """No worker could serve the request, such as for a bad grammar. There is no token."""
     ERROR = "error"
     """This worker failed; another may succeed. There is no token."""
+    MOVED = "moved"
+    """The worker has stopped at the router's word, for another to go on. There is no token."""
 
 
 @dataclass(slots=True)

@@ -52,7 +52,7 @@ class Worker:
         log.info("worker %s listens at %s", self.id, self.address)
 
     async def stop(self, grace_seconds: float = 0.0) -> None:
-        """Finish the requests and leases at hand, for so long at most; routers resume the rest elsewhere."""
+        """Wait, for so long at most, until leases have ended and requests have ended or been moved."""
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_seconds):

@@ -30,6 +30,8 @@ class WorkerService(WorkerServicer):
             while (orders := await context.read()) is not grpc.aio.EOF:
                 for start in orders.starts:
                     self._requests.start(wire.decode_start(start), start.sources[:], outbox.put)
+                for id in orders.moves:
+                    self._requests.move(id)
                 for id in orders.cancels:
                     self._requests.cancel(id)
         finally:

@@ -23,6 +23,7 @@ def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
         priority=request.priority,
         tenant=request.tenant,
         traceparent=request.traceparent,
+        moved=request.moved,
         sources=sources,
     )
 
@@ -52,6 +53,7 @@ def decode_start(start: pb.Start) -> Request:
         priority=start.priority,
         tenant=start.tenant,
         traceparent=start.traceparent,
+        moved=start.moved,
     )
 
 

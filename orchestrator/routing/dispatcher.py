@@ -1,4 +1,4 @@
-"""Sends requests to workers, and moves them when a decode worker fails."""
+"""Sends requests to workers, and moves them when a decode worker fails or leaves."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from orchestrator.backend import Generation, Overloaded, Unavailable
 from orchestrator.routing.flight import Flight
 from orchestrator.routing.link import Link, Patience
 from orchestrator.routing.metrics import merge_expositions, reporter
-from orchestrator.routing.policy import Candidate, route
+from orchestrator.routing.policy import Candidate, Route, route
 from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
 from workers.client import WorkerClient
 from workers.request import Finish, Output, Request
@@ -25,6 +25,7 @@ from workers.status import WorkerStatus
 RETRIES = MetricCounter(
     "baton_request_retries", "Requests that the router resumed after a decode worker failed."
 )
+MIGRATIONS = MetricCounter("baton_migrations", "Running sequences that went on from a leaving worker.")
 
 
 @dataclass(slots=True)
@@ -34,6 +35,8 @@ class Attempt:
     decode: Link
     source: Link | None
     """The prefill worker whose load it counts toward, until its first output."""
+    answered: bool = False
+    moving: bool = False
 
 
 class Dispatcher:
@@ -59,6 +62,8 @@ class Dispatcher:
         self._flights: dict[Flight, Attempt | None] = {}
         self._attempts: dict[str, Attempt] = {}
         self._parked: dict[Flight, asyncio.TimerHandle] = {}
+        self._left_behind: dict[Flight, Attempt] = {}
+        """The attempt whose pages a leaving worker keeps, until the flight has its next token."""
         self._trials: dict[str, Attempt] = {}
         """By decode worker: the attempt of a suspect, until its first output."""
         # Unique among routers too, whatever ids the requests have.
@@ -135,7 +140,13 @@ class Dispatcher:
         candidates, suspect = self._candidates(), flight.strikes >= SUSPECT
         if suspect:
             candidates = courts(candidates, self._pools["decode"], self._trials)
-        chosen = route(candidates, len(flight.request.prompt) + 1, flight.failed_on)
+        left = self._left_behind.get(flight)
+        chosen = self._route(flight, candidates, left and left.decode)
+        if chosen is None and left:
+            # Wherever it was to go has gone too, as in a shutdown.
+            chosen = Route(left.decode.id, ())
+            self._let_go(flight)
+            left = None
         if chosen is None:
             if suspect and self._trials:
                 self._unpark(flight)  # Its turn will come, so this wait does not count.
@@ -143,6 +154,8 @@ class Dispatcher:
             return
         self._unpark(flight)
         sources = [self._links[worker_id] for worker_id in chosen.sources[: max_sources(flight.strikes)]]
+        if left:
+            sources.insert(0, left.decode)
         attempt_id = f"{flight.request.id}.{next(self._attempt_ids)}"
         attempt = Attempt(attempt_id, flight, self._links[chosen.decode], sources[0] if sources else None)
         self._flights[flight] = self._attempts[attempt_id] = attempt
@@ -150,7 +163,41 @@ class Dispatcher:
             self._trials[chosen.decode] = attempt
         for link in (attempt.decode, *sources[:1]):
             link.assigned += 1
-        attempt.decode.start(flight.attempt(attempt_id), [source.address for source in sources])
+        request = flight.attempt(attempt_id, moved=left is not None)
+        attempt.decode.start(request, [source.address for source in sources])
+
+    def _route(self, flight: Flight, candidates: list[Candidate], leaving: Link | None) -> Route | None:
+        if leaving and leaving.status:
+            candidates = [
+                each for each in candidates if each.status.fingerprint == leaving.status.fingerprint
+            ]
+        return route(candidates, len(flight.request.prompt) + 1, flight.failed_on)
+
+    def _move_off(self, link: Link) -> None:
+        """Ask a leaving worker to stop each sequence that has somewhere to go. It finishes the others."""
+        for attempt in self._attempts.values():
+            movable = attempt.decode is link and attempt.answered and not attempt.moving
+            if movable and self._route(attempt.flight, self._candidates(), link):
+                attempt.moving = True
+                link.move(attempt.id)
+
+    def _on_moved(self, attempt: Attempt) -> None:
+        self._end(attempt, cancel=False)
+        attempt.decode.assigned += 1  # The link must stay open, since its end would free the pages.
+        self._left_behind[attempt.flight] = attempt
+        self._place(attempt.flight)
+
+    def _let_go(self, flight: Flight) -> None:
+        if left := self._left_behind.pop(flight, None):
+            left.decode.assigned -= 1
+            left.decode.cancel(left.id)
+
+    def _on_first_output(self, attempt: Attempt) -> None:
+        attempt.answered = True
+        self._release_source(attempt)
+        if attempt.flight in self._left_behind:
+            MIGRATIONS.inc()
+            self._let_go(attempt.flight)
 
     def _on_outputs(self, outputs: list[Output]) -> None:
         """The path of every token."""
@@ -158,16 +205,21 @@ class Dispatcher:
             attempt = self._attempts.get(output.request_id)
             if attempt is None:
                 continue  # Its attempt was cancelled or replaced.
-            if attempt.source is not None:
-                self._release_source(attempt)
             if output.finish is Finish.ERROR:
                 self._retry(attempt, output.error)
-            elif not attempt.flight.deliver(output):
-                self._end(attempt, cancel=output.finish is None)
+            elif output.finish is Finish.MOVED:
+                self._on_moved(attempt)
+            else:
+                if not attempt.answered:
+                    self._on_first_output(attempt)
+                if not attempt.flight.deliver(output):
+                    self._end(attempt, cancel=output.finish is None)
             if self._trials and self._end_trial(attempt):
                 self._place_parked()
 
-    def _on_up(self) -> None:
+    def _on_up(self, link: Link) -> None:
+        if link.assigned and not link.candidate:
+            self._move_off(link)
         now = time.monotonic()
         if now < self._warm_at:
             # A new router is not ready until its pools are, or the first prompts would skip the handoff.
@@ -183,6 +235,8 @@ class Dispatcher:
             self._place(flight)
 
     def _on_down(self, link: Link, reason: str) -> None:
+        for flight in [flight for flight, left in self._left_behind.items() if left.decode is link]:
+            self._let_go(flight)
         for attempt in [attempt for attempt in self._attempts.values() if attempt.decode is link]:
             self._retry(attempt, reason)
 
@@ -197,7 +251,10 @@ class Dispatcher:
             )
             return
         RETRIES.inc()
-        if any(status.id not in flight.failed_on for status in self._decoders()):
+        if (
+            any(status.id not in flight.failed_on for status in self._decoders())
+            or flight in self._left_behind
+        ):
             self._place(flight)
         else:
             self._park(flight)  # Until a probe shows that one of them is still fit.
@@ -239,4 +296,5 @@ class Dispatcher:
         self._unpark(flight)
         if attempt := self._flights.get(flight):
             self._end(attempt, cancel=True)
+        self._let_go(flight)
         self._flights.pop(flight, None)

@@ -39,9 +39,9 @@ class Flight:
     def backlog(self) -> int:
         return len(self._unread)
 
-    def attempt(self, attempt_id: str) -> Request:
+    def attempt(self, attempt_id: str, *, moved: bool) -> Request:
         """What to ask of a worker, for the rest of the answer."""
-        return replace(self.request, id=attempt_id, generated=tuple(self._tokens))
+        return replace(self.request, id=attempt_id, generated=tuple(self._tokens), moved=moved)
 
     def deliver(self, output: Output) -> bool:
         """Pass an output to the reader. Returns whether the worker should go on."""

@@ -38,7 +38,7 @@ class Link:
         patience: Patience,
         *,
         on_outputs: Callable[[list[Output]], None],
-        on_up: Callable[[], None],
+        on_up: Callable[["Link"], None],
         on_down: Callable[["Link", str], None],
     ) -> None:
         self.id = worker_id
@@ -71,6 +71,10 @@ class Link:
     def cancel(self, attempt_id: str) -> None:
         if self._session is not None:
             self._session.cancel(attempt_id)
+
+    def move(self, attempt_id: str) -> None:
+        if self._session is not None:
+            self._session.move(attempt_id)
 
     async def ask(self, *, metrics: bool = False) -> WorkerStatus | None:
         """The worker's status at this moment, or None if it does not answer."""
@@ -113,7 +117,7 @@ class Link:
                 return
             self.status = status
             self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
-            self._on_up()
+            self._on_up(self)
 
     def _drop(self, reason: str) -> None:
         if self.assigned and self.status is not None:

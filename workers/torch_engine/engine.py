@@ -56,6 +56,7 @@ class TorchEngine(Engine):
         self._grammars = Grammars(self._checkpoint)
         self._sequences: dict[str, Sequence] = {}
         self._outputs: list[Output] = []
+        self._moving: list[Sequence] = []
         self._refusals: dict[str, tuple[PrefillJob, str]] = {}
         self._changed = asyncio.Event()
         self._step_began: float | None = None
@@ -98,6 +99,12 @@ class TorchEngine(Engine):
         if sequence := self._sequences.get(id):
             self._end(sequence)
             self._wake()
+
+    def set_aside(self, id: str) -> bool:
+        if (sequence := self._sequences.get(id)) and sequence not in self._moving:
+            self._moving.append(sequence)
+            self._changed.set()
+        return True
 
     def uncached(self, request: Request) -> int:
         if self._problem(request):
@@ -150,6 +157,10 @@ class TorchEngine(Engine):
             while self._refusals:
                 job, problem = self._refusals.pop(next(iter(self._refusals)))
                 job.on_failure(problem)
+            while self._moving:
+                if self._is_live(sequence := self._moving.pop(0)):
+                    self._scheduler.set_aside(sequence)
+                    self._outputs.append(Output(sequence.id, None, Finish.MOVED))
             if self._outputs:
                 outputs, self._outputs = self._outputs, []
                 emit(outputs)

@@ -68,6 +68,23 @@ class Paging:
         sequence.landmarks.add(hit)
         return True
 
+    def lend(self, job: Sequence, stopped: Iterable[Sequence]) -> bool:
+        """Give a job all of its pages, if they are cached or are those of a sequence that has stopped."""
+        length = len(job.prefix)
+        twins = (other for other in stopped if other.computed == length and other.tables)
+        if twin := next((other for other in twins if other.key(length) == job.key(length)), None):
+            # Neither will write again, so even partial pages can be shared.
+            job.tables = {name: dict(table) for name, table in twin.tables.items()}
+        elif self.layout.resume_point(length) == length and self.hit(job, length) == length:
+            job.tables = {p.name: self._found(job, p, p.span(length), length) for p in self.layout.planes}
+        else:
+            return False
+        for name, pool in self.pools.items():
+            pool.hold(job.tables[name].values())
+        job.computed = job.cached_tokens = length
+        job.landmarks.add(length)
+        return True
+
     def reserve(self, entry: Entry, spare: int) -> Reservation | None:
         """Take the pages of all but the last token, if `spare` pages stay over."""
         length = len(entry.prefix) - 1

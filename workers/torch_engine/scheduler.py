@@ -39,13 +39,18 @@ class Scheduler:
         # By `id()`, since a request may have a quarantined reservation and a new one at once.
         self._reserved: dict[int, Claim] = {}
         self._quarantined: dict[int, Claim] = {}
+        self._set_aside: list[Sequence] = []
         self._in_step: dict[Sequence, int] = {}
         self._removed_in_step: set[Sequence] = set()
         self._short_of_pages = False
 
     def enqueue(self, entry: Entry) -> None:
         entry.arrival = next(self._arrivals)
-        insort(self.line, entry, key=_RANK)
+        if isinstance(entry, Sequence) and entry.is_job and self._paging.lend(entry, self._set_aside):
+            # It needs no page and no step. In line, it might wait for handoffs that wait for it.
+            insort(self.running, entry, key=_RANK)
+        else:
+            insort(self.line, entry, key=_RANK)
 
     def adopt(self, sequence: Sequence, committed: Committed) -> None:
         """Run a sequence on committed pages, in the place that its claim had."""
@@ -54,9 +59,17 @@ class Scheduler:
         self._paging.adopt(sequence, committed.reservation)
         insort(self.running, sequence, key=_RANK)
 
+    def set_aside(self, sequence: Sequence) -> None:
+        """Between steps: compute no more of a sequence, but keep its pages for jobs until it is removed."""
+        (self.running if sequence in self.running else self.line).remove(sequence)
+        self._set_aside.append(sequence)
+
     def remove(self, entry: Entry) -> None:
         """Forget an entry. Pages that the step in progress touches are freed when it ends."""
-        if isinstance(entry, Sequence) and entry in self.running:
+        if isinstance(entry, Sequence) and entry in self._set_aside:
+            self._set_aside.remove(entry)
+            self._paging.release(entry.tables)
+        elif isinstance(entry, Sequence) and entry in self.running:
             self.running.remove(entry)
             if entry in self._in_step:
                 self._removed_in_step.add(entry)
@@ -89,7 +102,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Choose a step: a token for each decoding sequence, then chunks of prompts. `finish` follows."""
-        plan = Plan()
+        plan = Plan(cached=[job for job in self.running if job.is_job and not job.remaining])
         self._short_of_pages = False
         for sequence in sorted(self.running, key=lambda sequence: sequence.remaining > 1):
             # An earlier one may have preempted it, which empties its tables.
@@ -160,13 +173,13 @@ class Scheduler:
         return False
 
     def _unblock_jobs(self, plan: Plan) -> None:
-        """Nothing can run. A job must not wait for our reservations, whose sources may be waiting for it."""
+        """Nothing can run. A job must not wait for our other handoffs, whose peers may be waiting for it."""
         stalled = [sequence for sequence in self.running if sequence.is_job]
         if stalled:
             # Leases that are being read will unpin their pages. A stalled job's own lease never would.
             if not self._paging.has_pins(besides=[job.tables for job in stalled]):
                 plan.refused.append(stalled[-1])
-        elif self._reserved or self._quarantined:
+        elif self._reserved or self._quarantined or self._set_aside:
             jobs = [entry for entry in self.line if isinstance(entry, Sequence) and entry.is_job]
             if not any(self._admit(job, plan) for job in jobs) and not self._paging.has_pins(besides=[]):
                 plan.refused += jobs

@@ -40,7 +40,7 @@ class Claim(Entry):
 
 @dataclass(eq=False, kw_only=True)
 class Sequence(Entry):
-    """Tokens to compute. Its partial pages are always private, so it appends to them in place."""
+    """Tokens to compute. Its partial pages are private while it grows, so it appends to them in place."""
 
     is_job: bool = False
     """A job samples nothing. Its lease pins its pages, so preempting it would free none."""

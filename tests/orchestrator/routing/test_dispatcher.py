@@ -23,7 +23,7 @@ class FakeWorker:
         self.state = WorkerStatus(
             name, role, 1, "f", 9999, 0, 0, PageCounts(free=4), True, False, f"up_{name} 1\n"
         )
-        self.running, self.started = {}, []
+        self.running, self.started, self.moves = {}, [], []
         self.dead = self.hung = self.closed = False
 
     async def status(self, metrics=False):
@@ -68,6 +68,9 @@ class FakeSession:
 
     def cancel(self, request_id):
         self.worker.running.pop(request_id, None)
+
+    def move(self, request_id):
+        self.worker.moves.append(request_id)
 
     def close(self):
         self.worker.running.clear()

@@ -1,0 +1,96 @@
+"""A leaving worker's sequences, through real workers."""
+
+import asyncio
+import time
+
+import pytest
+from prometheus_client import REGISTRY
+
+from tests.support.engines import random_tokens, request, running
+from tests.support.pools import metric, pools, read, until
+from workers.engine import Engine
+from workers.request import Sampling
+from workers.torch_engine.engine import TorchEngine
+from workers.torch_engine.runner import Runner
+
+LENGTHS = 1, 15, 16, 37, 100
+SAMPLING = Sampling(seed=7, logprobs=2, frequency_penalty=0.5)
+
+
+def requests():
+    return [request(random_tokens(length), 30, SAMPLING) for length in LENGTHS]
+
+
+async def quiet_answers(model):
+    async with running(model) as driver:
+        return [answer.bits for answer in await driver.generate_all(requests())]
+
+
+def count(name):
+    return REGISTRY.get_sample_value(f"baton_{name}_total")
+
+
+async def answering(cluster, worker, monkeypatch, until_released):
+    """Start the requests, and slow the worker down so that none ends before `until_released()`."""
+    runner = worker._engine.runner
+
+    def step(work):
+        if all(generation.backlog >= 3 for generation in generations) and not until_released():
+            time.sleep(1)
+        return Runner.step(runner, work)
+
+    generations = [cluster.start(each) for each in requests()]
+    monkeypatch.setattr(runner, "step", step)
+    await until(lambda: all(generation.backlog >= 3 for generation in generations))
+    return generations
+
+
+async def test_sequences_go_on_elsewhere_and_nothing_is_computed_twice(model, monkeypatch):
+    async with pools(model, decode=1, min_handoff_tokens=256) as cluster:
+        old = cluster.workers[0]
+        before = count("migrations"), count("request_retries")
+        generations = await answering(cluster, old, monkeypatch, lambda: False)
+        new = await cluster.add("decode")
+        await cluster.remove(old)
+        answers = await asyncio.gather(*map(read, generations))
+        await cluster.wait_idle()
+        assert (count("migrations"), count("request_retries")) == (before[0] + len(LENGTHS), before[1])
+        # The new worker feeds in the last token of each, as the old one would have.
+        assert metric(old, "baton_prompt_tokens_total") == sum(LENGTHS)
+        assert metric(new, "baton_prompt_tokens_total") == len(LENGTHS)
+        assert sum(metric(each, "baton_generated_tokens_total") for each in (old, new)) == 30 * len(LENGTHS)
+        assert (old.status().pages.live, old.status().pages.pinned) == (0, 0)
+    assert [answer.bits for answer in answers] == await quiet_answers(model)
+
+
+async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monkeypatch):
+    monkeypatch.setattr(TorchEngine, "set_aside", Engine.set_aside)
+    async with pools(llama, decode=1) as cluster:
+        old, before = cluster.workers[0], count("migrations")
+        generations = await answering(cluster, old, monkeypatch, lambda: False)
+        await cluster.add("decode")
+        await cluster.remove(old)
+        answers = await asyncio.gather(*map(read, generations))
+        assert count("migrations") == before + len(LENGTHS)
+    assert [answer.bits for answer in answers] == await quiet_answers(llama)
+
+
+@pytest.mark.parametrize("target", ["none", "leaves too", "dies unseen"])
+async def test_with_nowhere_to_go_a_leaving_worker_finishes_them(llama, monkeypatch, target):
+    async with pools(llama, decode=1) as cluster:
+        old, before, released = cluster.workers[0], count("migrations"), []
+        generations = await answering(cluster, old, monkeypatch, lambda: released)
+        if target != "none":
+            other = await cluster.add("decode")
+        if target == "dies unseen":
+            monkeypatch.setattr(other._requests, "start", lambda *_: released.append(other))
+            leaving = asyncio.create_task(cluster.remove(old))
+            await until(lambda: released)
+            await other.stop()
+            await leaving
+        else:
+            released.append(True)
+            await cluster.remove(*cluster.workers)
+        answers = await asyncio.gather(*map(read, generations))
+        assert count("migrations") == before
+    assert [answer.bits for answer in answers] == await quiet_answers(llama)

@@ -1,0 +1,94 @@
+"""Real workers and the real dispatcher on one event loop, with no Ray and no HTTP."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.routing.dispatcher import Dispatcher
+from orchestrator.routing.link import Patience
+from tests.support.engines import Answer
+from transfer.settings import HandoffSettings
+from workers.config import EngineConfig, WorkerConfig
+from workers.server import start_worker
+
+PATIENCE = Patience(probe_period=0.05, probe_timeout=30)
+
+
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+def metric(worker, name, **labels):
+    """The sum of a worker's samples of that name that have these labels."""
+    families = text_string_to_metric_families(worker.status(metrics=True).metrics)
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+async def read(generation):
+    with closing(generation):
+        async with asyncio.timeout(120):
+            return Answer([output async for output in generation])
+
+
+class Pools:
+    def __init__(self, model, min_handoff_tokens, settings):
+        settings = {"dtype": "float32", "device": "cpu", "cache_tokens": 4096} | settings
+        self._config = (
+            EngineConfig(str(model), **settings),
+            HandoffSettings(transport="grpc"),
+            min_handoff_tokens,
+        )
+        self.workers, self.routers = [], []
+        self.router = self.new_router()
+
+    def new_router(self):
+        self.routers.append(Dispatcher(max_requests=256, pools={}, patience=PATIENCE))
+        return self.routers[-1]
+
+    async def add(self, role):
+        self.workers.append(worker := await start_worker(WorkerConfig(role, *self._config)))
+        await self.announce()
+        return worker
+
+    async def announce(self):
+        """Returns once every router has heard from every worker."""
+        for router in self.routers:
+            await router.follow({worker.id: worker.address for worker in self.workers})
+            await until(lambda: all(router._links[worker.id].status for worker in self.workers))  # noqa: B023
+
+    async def remove(self, *workers):
+        """As Serve does it: leave the directory and drain."""
+        self.workers = [worker for worker in self.workers if worker not in workers]
+        async with asyncio.timeout(120):
+            await asyncio.gather(self.announce(), *(worker.stop(600) for worker in workers))
+
+    def start(self, request):
+        return self.router.generate([request])[0]
+
+    async def generate(self, request):
+        return await read(self.start(request))
+
+    async def wait_idle(self):
+        def busy(status):
+            pages = status.pages
+            return status.running + status.waiting + pages.live + pages.pinned + pages.quarantined
+
+        await until(lambda: not any(busy(worker.status()) for worker in self.workers))
+
+
+@asynccontextmanager
+async def pools(model, *, prefill=0, decode=0, min_handoff_tokens=1, **settings):
+    """`settings` are `EngineConfig`'s; by default float32 on the CPU."""
+    started = Pools(model, min_handoff_tokens, settings)
+    try:
+        for role in ["prefill"] * prefill + ["decode"] * decode:
+            await started.add(role)
+        yield started
+    finally:
+        for router in started.routers:
+            await router.close()
+        await asyncio.gather(*(worker.stop() for worker in started.workers))
