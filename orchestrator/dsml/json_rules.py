@@ -6,7 +6,7 @@ the order of members, lets markup into strings, and admits numbers that no doubl
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, literal, regex
@@ -150,7 +150,7 @@ class JsonRules:
 
     def compiled(self, schema: Schema, *, lenient: bool = False) -> str:
         """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
-        options = _OPTIONS | {"lenient": lenient, "json_allow_general_unicode_escapes": True}
+        options = _OPTIONS | _unicode_escapes() | {"lenient": lenient}
         body = "%json " + json.dumps(_self_contained(schema, self._root) | {"x-guidance": options})
         check(f"start: {body}")
         return self._lark.rule(body)
@@ -263,3 +263,14 @@ def _self_contained(schema: Schema, root: Any) -> Schema:
         return result
 
     return {**copy(schema), "$defs": definitions}
+
+
+@cache
+def _unicode_escapes() -> dict[str, bool]:
+    """llguidance 1.7, which vLLM pins, refuses this option. There, only control characters may be escaped."""
+    option = {"json_allow_general_unicode_escapes": True}
+    try:
+        check(f"start: %json {json.dumps({'x-guidance': _OPTIONS | option})}")
+    except Unenforceable:
+        return {}
+    return option
