@@ -1,0 +1,35 @@
+"""A real router, decode worker and prefill worker in this process, without Ray."""
+
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import httpx
+
+from orchestrator.api.app import create_app
+from orchestrator.config import Config
+from orchestrator.routing.dispatcher import Dispatcher
+from tests.support.pattern import until
+from transfer.credentials import THIS_PROCESS
+from workers.client import WorkerClient
+from workers.server import start_worker
+
+
+@asynccontextmanager
+async def stack(model, credentials=THIS_PROCESS, **settings):
+    """Keywords are config keys. Gives `.http`, `.prefill` and `.decode`."""
+    config = Config(model=str(model), **{"transport": "grpc", "cache_tokens": 2048, **settings})
+    async with AsyncExitStack() as started:
+        workers = {}
+        for role in config.pools:
+            worker = config.worker(role, host="127.0.0.1", threads=1, credentials=credentials)
+            workers[role] = await start_worker(worker)
+            started.push_async_callback(workers[role].stop)
+        connect = partial(WorkerClient, credentials=credentials)
+        dispatcher = Dispatcher(max_requests=16, pools=config.pools, connect=connect)
+        started.push_async_callback(dispatcher.close)
+        await dispatcher.follow({worker.id: worker.address for worker in workers.values()})
+        await until(lambda: dispatcher.ready, 120)
+        transport = httpx.ASGITransport(create_app(dispatcher, config.api()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            yield SimpleNamespace(http=http, **workers)
