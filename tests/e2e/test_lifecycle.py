@@ -47,7 +47,7 @@ def test_an_embedded_ray_from_start_to_ctrl_c(model, tmp_path):
     for package in ("workers", "transfer"):
         (tmp_path / f"{package}.py").write_text("raise ImportError('a file of the user')")
     (tmp_path / "relative").symlink_to(model)
-    options = {"prefill": 0, "cache_tokens": 1024, "drain_seconds": 200}
+    options = {"prefill": 0, "threads": 1, "cache_tokens": 1024, "drain_seconds": 200}
     with serve("relative", embedded=True, cwd=tmp_path, **options) as baton:
         assert baton.http.get("/health").status_code == 200
         assert f"curl {baton.url}/v1/chat/completions" in baton.log()
