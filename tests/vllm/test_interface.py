@@ -1,4 +1,4 @@
-"""What Baton uses of vLLM, checked against the source of the release that runs here and of the official 0.35."""
+"""What Baton uses of vLLM, checked against the source of the installed 0.32 and of the official 0.35."""
 
 import ast
 import functools
@@ -35,8 +35,8 @@ MEMBERS = {
     "scheduled_cached_reqs preempted_req_ids",
     "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids",
     "v1.core.sched.output.GrammarOutput": "structured_output_request_ids grammar_bitmask",
-    "v1.core.kv_cache_manager.KVCacheManager": "get_blocks(request_id) get_computed_blocks(request) block_pool "
-    "coordinator kv_cache_config",
+    "v1.core.kv_cache_manager.KVCacheManager": "get_blocks(request_id) get_computed_blocks(request) "
+    "block_pool coordinator kv_cache_config",
     "v1.core.kv_cache_manager.KVCacheBlocks": "blocks",
     "v1.core.kv_cache_coordinator.KVCacheCoordinator": "single_type_managers",
     "v1.core.single_type_kv_cache_manager.SingleTypeKVCacheManager": "block_size "

@@ -1,0 +1,187 @@
+"""What a client may rely on whichever engine runs. One deployment for each, on one tiny model."""
+
+import json
+import math
+import os
+import re
+import signal
+from collections import Counter
+
+import pytest
+
+from tests.support.cluster import serve, wait_for
+from tests.support.completions import body_of, complete, complete_all, prompt_of, streaming, unanswered
+from tests.support.tiny_llama import EOS, write_tiny_llama
+from tests.support.vllm_workers import needs_vllm
+
+PAGE, CONTEXT = 32, 4096
+ENGINES = {
+    "torch": {"cache_tokens": 16384},
+    "vllm": {"vllm_options": json.dumps({"kv_cache_memory_bytes": 32 << 20})},
+}
+
+
+@pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=needs_vllm)])
+def baton(request, tmp_path_factory):
+    model = write_tiny_llama(
+        tmp_path_factory.mktemp("model"), architectures=["LlamaForCausalLM"], head_dim=32
+    )
+    flags = {
+        "dtype": "float32",
+        "page_tokens": PAGE,
+        "chunk_tokens": 128,
+        "threads": 1,
+        **ENGINES[request.param],
+    }
+    with serve(model, engine=request.param, **flags) as baton:
+        yield baton
+
+
+def post(baton, prompt, count, **more):
+    return baton.http.post("/v1/completions", json=body_of(baton, prompt, count, **more))
+
+
+def test_load_does_not_change_greedy_answers(baton):
+    prompts = [prompt_of(length, "load") for length in (1, 2, 32, 33, 34, 129, 130, 400)]
+    for answer in complete_all(baton, prompts, 10):
+        alone = complete(baton, answer.prompt, 10)
+        assert answer.tokens == alone.tokens
+        assert answer.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    baton.wait_idle()
+
+
+def test_a_seed_fixes_the_draws(baton):
+    prompt = prompt_of(300, "seed")
+    first, again, other = (complete(baton, prompt, 16, temperature=1.5, seed=n).tokens for n in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}])
+def test_the_narrowest_cut_is_greedy(baton, cut):
+    prompt = prompt_of(20, "cut")
+    assert complete(baton, prompt, 12, temperature=2, **cut).tokens == complete(baton, prompt, 12).tokens
+
+
+def test_draws_follow_the_logprobs(baton):
+    reply = post(baton, prompt_of(9, "draws"), 1, temperature=1, top_k=2, n=100, seed=0).json()
+    counts = Counter(
+        (c["token_ids"][0], round(c["logprobs"]["token_logprobs"][0], 2)) for c in reply["choices"]
+    )
+    ((_, first), count), ((_, second), _) = counts.items()
+    assert count / 100 == pytest.approx(1 / (1 + math.exp(second - first)), abs=0.2)
+
+
+def test_bias_and_penalties_change_the_choice_but_not_the_logprobs(baton):
+    prompt = prompt_of(20, "bias")
+    forced = complete(baton, prompt, 30, logit_bias={"77": 100})
+    assert forced.tokens == [77] * 30
+    assert max(forced.logprobs) < -0.1
+    assert len(set(complete(baton, prompt, 30, logit_bias={"77": 20}, frequency_penalty=2).tokens)) > 1
+    fresh = complete(baton, prompt, 30, repetition_penalty=2).tokens
+    assert fresh != complete(baton, prompt, 30).tokens
+
+
+def test_top_logprobs_are_the_best_in_order(baton):
+    messages = [{"role": "user", "content": "Hello"}]
+    reply = baton.openai().chat.completions.create(
+        model=baton.model, messages=messages, max_tokens=4, temperature=0, logprobs=True, top_logprobs=5
+    )
+    entries = reply.choices[0].logprobs.content
+    assert len(entries) == 4
+    for entry in entries:
+        values = [best.logprob for best in entry.top_logprobs]
+        assert len(values) == 5
+        assert values == sorted(values, reverse=True)
+        assert entry.logprob == values[0] < 0
+
+
+def test_an_answer_ends_at_a_stop_token_its_limit_or_the_context(baton):
+    def ending(prompt, count, **more):
+        reply = post(baton, prompt, count, **more).json()
+        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]
+
+    prompt = prompt_of(20, "end")
+    assert ending(prompt, 9, logit_bias={str(EOS): 100}, ignore_eos=False) == ("stop", 1)
+    assert ending(prompt, 9, logit_bias={str(EOS): 100}) == ("length", 9)
+    assert ending(prompt_of(CONTEXT - 3, "end"), 3) == ("length", 3)
+
+
+def test_a_grammar_holds(baton):
+    word = {"type": "string", "pattern": "^[a-z]{4}$"}
+    schema = {
+        "type": "object",
+        "properties": {"word": word, "sure": {"type": "boolean"}},
+        "required": ["word", "sure"],
+        "additionalProperties": False,
+    }
+    reply = baton.openai().chat.completions.create(
+        model=baton.model,
+        messages=[{"role": "user", "content": "A word, please."}],
+        response_format={"type": "json_schema", "json_schema": {"name": "word", "schema": schema}},
+        max_tokens=500,
+        n=4,
+        seed=0,
+    )
+    for choice in reply.choices:
+        answer = json.loads(choice.message.content)
+        assert choice.finish_reason == "stop"
+        assert re.fullmatch("[a-z]{4}", answer["word"])
+        assert isinstance(answer["sure"], bool)
+
+
+def test_a_token_outside_the_vocabulary_is_refused(baton):
+    assert post(baton, [5, 10**6], 1).status_code == 400
+    assert post(baton, [5], 1, logit_bias={"1000000": 1}).status_code == 400
+    complete(baton, [5], 1)
+
+
+def test_usage_and_metrics_count_what_was_computed_and_moved(baton):
+    names = "prompt_tokens", "generated_tokens", "transfer_bytes"
+
+    def cost(prompt):
+        before = [baton.metric(f"baton_{name}_total") for name in names]
+        cached = complete(baton, prompt, 5).cached_tokens
+        return cached, *(
+            baton.metric(f"baton_{name}_total") - old for name, old in zip(names, before, strict=True)
+        )
+
+    # Keys and values, of 2 layers, of 2 heads of 32 float32s.
+    page_bytes = PAGE * 2 * 2 * 2 * 32 * 4
+    prompt = prompt_of(3 * PAGE + 10, "usage")
+    assert cost(prompt) == (0, len(prompt), 5, 4 * page_bytes)
+    assert cost(prompt) == (3 * PAGE, 10, 5, page_bytes)
+
+
+def test_status_shows_a_sequence_until_its_client_hangs_up(baton):
+    baton.wait_idle()
+    before = {row["id"]: sum(row["pages"].values()) for row in baton.workers()}
+    generated = baton.metric("baton_generated_tokens_total")
+    with streaming(baton, prompt_of(100, "cancel"), 3900) as tokens:
+        next(tokens)
+        (row,) = baton.workers("decode")
+        assert row["running"] == 1
+        assert row["pages"]["live"] >= 4
+    baton.wait_idle()
+    assert baton.metric("baton_generated_tokens_total") - generated < 3900
+    assert {row["id"]: sum(row["pages"].values()) for row in baton.workers()} == before
+    assert all(row["pages"]["cached"] for row in baton.workers())
+
+
+def test_hanging_up_during_the_handoff_frees_both_workers(baton):
+    with unanswered(baton, prompt_of(4000, "early"), 90):
+        wait_for(lambda: any(row["pages"]["live"] for row in baton.workers()), "a reservation", period=0)
+    baton.wait_idle()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_killed_worker_does_not_change_the_answer(baton, role):
+    prompt, settings = prompt_of(1000, role), {"temperature": 1, "seed": 5, "frequency_penalty": 0.3}
+    (victim,) = baton.workers(role)
+    with streaming(baton, prompt, 400, **settings) as tokens:
+        answer = [next(tokens)] if role == "decode" else []
+        os.kill(victim["pid"], signal.SIGKILL)
+        answer += tokens
+    wait_for(lambda: [row for row in baton.workers(role) if row["id"] != victim["id"]], "a new worker", 400)
+    assert answer == complete(baton, prompt, 400, **settings).tokens
+    baton.wait_idle()
