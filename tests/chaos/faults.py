@@ -1,0 +1,219 @@
+"""Faults inside a worker's process. Each one wraps serving code, which has no switch for any of them."""
+
+import asyncio
+import gc
+import itertools
+import math
+import os
+import signal
+import threading
+from collections import Counter
+
+from transfer.messages import Cause, Commit
+from transfer.shard import LocalShard
+from transfer.sink import Sink
+from transfer.source import Source
+from workers.config import WorkerConfig
+from workers.lifecycle import Requests
+from workers.torch_engine.runner import Runner
+
+SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
+SINK_STEPS = [
+    *["sink.open", "sink.fenced", "sink.Offer", "sink.reading", "sink.read_ended", "sink.digested"],
+    *["sink.committing", "sink.Confirm", "sink.decoding"],
+]
+"""A capital names a message that has just come. The process is struck before it acts on the step."""
+
+
+def steps(transport):
+    """Each step, with the role of the worker that takes it. A NIXL source plays no part in a read."""
+    at_source = [step for step in SOURCE_STEPS if (step, transport) != ("source.sending", "nixl")]
+    return [("prefill", step) for step in at_source] + [("decode", step) for step in SINK_STEPS]
+
+
+def wrap(owner, name):
+    """Replace a method with the decorated function, which gets the original as its first argument."""
+
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **keywords: wrapper(original, *args, **keywords))
+
+    return install
+
+
+class Saboteur:
+    """The public methods are the faults. `report(name, stopping)` hears of each as it strikes."""
+
+    def __init__(self, report):
+        self._report = report
+        self._traps = {}
+        self._pending = Counter()
+        self._lateness = 0.0
+        self._released = threading.Event()
+        self._watch_steps()
+        self._watch_transfers()
+
+    def trap(self, step, name, passes=0):
+        """Send this process the signal of that name when it takes the step, after so many times unharmed."""
+        self._pending["pass", step] = passes
+        self._traps[step] = signal.Signals[name]
+
+    def delay(self, seconds, count):
+        """The next reads of index-K land late."""
+        self._lateness = seconds
+        self._pending["late", "index_k"] = count
+
+    def flip(self, plane, count):
+        """The next reads of a plane land with one bit flipped."""
+        self._pending["flipped", plane] = count
+
+    def spoil(self, plane):
+        """The next pages of a plane to arrive are zeroed once their digests have been taken."""
+        self._pending["spoiled", plane] = 1
+
+    def lapse(self):
+        """The next lease expires as soon as it has made an offer."""
+        self._pending["lapsed", None] = 1
+
+    def rot(self):
+        """From now on, pages are damaged as soon as their digests have been taken."""
+        self._pending["spoiled", "window"] = math.inf
+
+    def hold(self, steps):
+        """After so many more steps, the model waits for `go_on`, so that a test can strike at that point."""
+        counter = itertools.count()
+
+        @wrap(Runner, "step")
+        def _(step, *args):
+            if next(counter) == steps and not self._released.is_set():
+                self._report("held", False)
+                self._released.wait()
+            return step(*args)
+
+    def go_on(self):
+        self._released.set()
+
+    def hang(self, patience):
+        """The model never returns from its next step. The worker bears that for `patience` seconds."""
+        for config in gc.get_objects():
+            if type(config) is WorkerConfig:
+                object.__setattr__(config, "hang_seconds", patience)
+        wrap(Runner, "step")(lambda *_: threading.Event().wait())
+
+    def stop(self):
+        self.trap("once", "SIGSTOP")
+        self._reach("once")
+
+    def poison(self, token, fatal):
+        """A step that computes this token raises an error, or ends the process."""
+
+        @wrap(Runner, "step")
+        def _(step, runner, work):
+            if any(token in each.tokens for each in work):
+                self._report("poisoned", False)
+                if fatal:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise RuntimeError("poisoned")
+            return step(runner, work)
+
+    def congest(self, seconds, racy):
+        """From now on, index-K lands late by so many seconds for each other request on this worker.
+
+        With `racy`, the worker has the suspected bug: it takes index-K for landed, and checks no digest.
+        """
+        load, writes = [0], set()
+
+        @wrap(Requests, "start")
+        def _(start, requests, *args, **keywords):
+            load[0] = len(requests)
+            start(requests, *args, **keywords)
+
+        @wrap(LocalShard, "scatter")
+        async def _(scatter, shard, plane, pages, data):
+            async def land():
+                await asyncio.sleep(seconds * load[0] if plane == "index_k" else 0)
+                await scatter(shard, plane, pages, data)
+
+            if racy and plane == "index_k":
+                writes.add(write := asyncio.create_task(land()))
+                write.add_done_callback(writes.discard)
+            else:
+                await land()
+
+        if racy:
+            wrap(Sink, "_intact")(lambda *_: True)
+
+    def disarm(self):
+        self._traps.clear()
+        self._pending.clear()
+
+    def _strikes(self, fault, plane=None):
+        if due := self._pending[fault, plane] > 0:
+            self._pending[fault, plane] -= 1
+            self._report(fault, False)
+        return due
+
+    def _reach(self, step):
+        if self._pending["pass", step] > 0:
+            self._pending["pass", step] -= 1
+        elif number := self._traps.pop(step, None):
+            self._report(f"{number.name} at {step}", number is signal.SIGSTOP)
+            os.kill(os.getpid(), number)
+
+    def _watch_steps(self):
+        events = {Source: ["computed", "sealed"], Sink: ["open", "fenced", "read_ended", "digested"]}
+        for machine, names in events.items():
+            for name in ["receive", *names]:
+                wrap(machine, name)(self._take_step)
+
+        @wrap(LocalShard, "gather")
+        def _(gather, *args):
+            self._reach("source.sending")
+            return gather(*args)
+
+        @wrap(Requests, "deliver")
+        def _(deliver, requests, outputs):
+            self._reach("sink.decoding")
+            deliver(requests, outputs)
+
+        @wrap(Source, "sealed")
+        def _(sealed, source, lease, *args):
+            commands = sealed(source, lease, *args)
+            if commands and self._strikes("lapsed"):
+                commands += source.abort(lease, Cause.LAPSED, "the sink was silent")
+            return commands
+
+    def _take_step(self, method, machine, first, *args, **keywords):
+        commands = method(machine, first, *args, **keywords)
+        event = type(first).__name__ if method.__name__ == "receive" else method.__name__
+        self._reach(f"{type(machine).__name__.lower()}.{event}")
+        if any(isinstance(command, Commit) for command in commands):
+            self._reach("sink.committing")
+        return commands
+
+    def _watch_transfers(self):
+        async def land(shard, plane, pages, start):
+            if self._strikes("late", plane):
+                await asyncio.sleep(self._lateness)
+            landing = start()
+            self._reach("sink.reading")
+            await landing
+            if self._strikes("flipped", plane):
+                data = bytearray(shard._store.gather(plane, pages))
+                data[len(data) // 2] ^= 1
+                shard._store.scatter(plane, pages, data)
+
+        @wrap(LocalShard, "read")
+        def _(read, shard, peer, plane, theirs, ours):
+            return land(shard, plane, ours, lambda: read(shard, peer, plane, theirs, ours))
+
+        @wrap(LocalShard, "scatter")
+        def _(scatter, shard, plane, pages, data):
+            return land(shard, plane, pages, lambda: scatter(shard, plane, pages, data))
+
+        @wrap(LocalShard, "digests")
+        async def _(digests, shard, plane, pages):
+            taken = await digests(shard, plane, pages)
+            if self._strikes("spoiled", plane):
+                shard._store.scatter(plane, pages, bytes(len(shard._store.gather(plane, pages))))
+            return taken

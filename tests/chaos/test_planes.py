@@ -1,0 +1,32 @@
+"""Damage to each plane of both models, between real workers."""
+
+import pytest
+
+from tests.chaos.mayhem import PLANES
+from tests.chaos.pool import pool
+from tests.support.completions import complete, prompt_of
+from tests.support.deepseek import write_variant
+from tests.support.oracle import assert_greedy
+
+
+@pytest.mark.parametrize("transport", ["nixl", "grpc"])
+@pytest.mark.parametrize(("variant", "planes"), [("v4", PLANES), ("v32", ["kv", "index_k"])])
+def test_damage_is_caught_in_flight_and_shows_behind_the_digests_back(variant, planes, transport, tmp_path):
+    model = write_variant(variant, tmp_path)
+    # The tails are part full, and the answer completes a group of each ratio.
+    prompt = prompt_of(251, 0)
+    with pool(model, 1, 1, transport=transport, hasty=False) as made:
+        (sink,) = made.serving("decode")
+        whole = complete(made, prompt, 8)
+        assert_greedy(model, prompt, whole.tokens, whole.logprobs)
+        for number, plane in enumerate(planes, 1):
+            sink.arm("flip", plane, 1)
+            again = complete(made, prompt, 8, cache_salt=f"flipped {plane}")
+            assert (again.tokens, again.logprobs) == (whole.tokens, whole.logprobs), plane
+
+            sink.arm("spoil", plane)
+            spoiled = complete(made, prompt, 8, cache_salt=f"spoiled {plane}")
+            assert spoiled.logprobs != pytest.approx(whole.logprobs, abs=1e-3), plane
+            assert made.metric("baton_handoffs_total", outcome="damaged") == number, plane
+        assert made.metric("baton_handoffs_total", outcome="committed") == 1 + 2 * len(planes)
+        made.wait_idle()

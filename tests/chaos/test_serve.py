@@ -1,0 +1,108 @@
+"""What only Ray Serve can do about a fault, on a real `baton serve`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from tests.chaos.workload import Crowd
+from tests.support.cluster import serve, wait_for
+from tests.support.completions import complete, prompt_of, streaming
+from tests.support.paths import ROOT
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
+
+# Serve starts the workers, so the faults get in by Python's own hook. A file named after a process arms it.
+SITECUSTOMIZE = """
+import json, os, pathlib, threading, time
+
+def watch(order=pathlib.Path(__file__).with_name(f"{os.getpid()}.json")):
+    while not order.exists():
+        time.sleep(0.5)
+    from tests.chaos.faults import Saboteur
+
+    saboteur = Saboteur(lambda *_: None)
+    for fault, *args in json.loads(order.read_text()):
+        getattr(saboteur, fault)(*args)
+    order.unlink()
+
+threading.Thread(target=watch, daemon=True).start()
+"""
+
+
+@pytest.fixture(scope="module")
+def orders(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orders")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def baton(model, orders):
+    env = {"PYTHONPATH": os.pathsep.join([str(orders), str(ROOT)])}
+    options = {"dtype": "float32", "device": "cpu", "deterministic": True, "cache_tokens": 4096}
+    with serve(model, embedded=True, env=env, prefill=1, decode=2, **options) as baton:
+        yield baton
+
+
+def arm(orders, worker, *faults):
+    (draft := orders / "draft").write_text(json.dumps(faults))
+    order = draft.rename(orders / f"{worker['pid']}.json")
+    wait_for(lambda: not order.exists(), "the worker to take its orders")
+
+
+def wait_for_replacement(baton, worker):
+    def replaced():
+        ids = [row["id"] for row in baton.workers()]
+        return len(ids) == 3 and worker["id"] not in ids
+
+    wait_for(replaced, f"a replacement for {worker['id']}", 600, 0.5)
+    wait_for(lambda: not psutil.pid_exists(worker["pid"]), "the old process to end", 120)
+    baton.wait_idle()
+
+
+@pytest.mark.parametrize("how", ["killed", "stopped", "hung"])
+def test_a_lost_decode_worker_is_restarted_and_its_stream_goes_on(baton, orders, how):
+    prompt, sampled = prompt_of(50, how), {"temperature": 1, "seed": 7}
+    with streaming(baton, prompt, 300, **sampled) as stream:
+        tokens = [next(stream)]
+        (victim,) = [worker for worker in baton.workers("decode") if worker["running"]]
+        if how == "hung":
+            arm(orders, victim, ["hang", 5])
+        else:
+            os.kill(victim["pid"], signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+        tokens += stream
+    assert tokens == complete(baton, prompt, 300, **sampled).tokens
+    wait_for_replacement(baton, victim)
+
+
+def test_a_source_that_keeps_failing_digests_is_restarted(baton, orders, scripts):
+    (victim,) = baton.workers("prefill")
+    arm(orders, victim, ["rot"])
+    crowd = Crowd(baton.url, scripts)
+    asyncio.run(crowd.run(4, lambda: True))
+    crowd.assert_all_right()
+    wait_for_replacement(baton, victim)
+
+
+def test_a_dead_routers_requests_are_freed_and_it_is_restarted(baton):
+    siblings = psutil.Process(baton.workers()[0]["pid"]).parent().children()
+    (router,) = [process for process in siblings if "baton:router" in process.cmdline()[0]]
+    before = baton.metric("baton_generated_tokens_total")
+    with streaming(baton, prompt_of(50, "orphan"), 4000) as stream:
+        next(stream)
+        router.kill()
+
+    def back():
+        with contextlib.suppress(httpx.TransportError):
+            return baton.http.get("/health").is_success and len(baton.workers()) == 3
+
+    wait_for(lambda: not router.is_running(), "the router to end")
+    wait_for(back, "a new router", 600, 0.5)
+    baton.wait_idle()
+    assert baton.metric("baton_generated_tokens_total") - before < 1000
