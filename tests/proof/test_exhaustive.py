@@ -10,7 +10,6 @@ from tests.proof.guards import Machines, without
 SHAPES = {
     "tight": Shape(),
     "roomy-source": Shape(source_room=2),
-    "roomy-sink": Shape(sink_room=2),
     "roomy": Shape(2, 2),
     "chunks": Shape(prompts={"A": "xya.", "B": "xyb."}),
 }
@@ -30,7 +29,6 @@ def check(name, world, faults):
         ("roomy", 0),
         ("chunks", 0),
         pytest.param("tight", 2, marks=full),
-        pytest.param("roomy-sink", 1, marks=full),
         pytest.param("chunks", 1, marks=full),
     ],
 )

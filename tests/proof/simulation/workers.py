@@ -156,14 +156,14 @@ class Decode(Worker):
     def receive(self, sender, message):
         self._call(self._sink.receive, message)
 
-    async def pull(self, address, lacking, reserve, priority, origin):
+    async def pull(self, address, lacking, reserve, priority, origin, holding):
         if address not in self._terms:
             if not (peer := self.cluster.workers[address]).alive:
                 raise HandoffFailed(Cause.UNREACHABLE, "connection refused")
             self._terms[address] = self.cluster.machines.agree(sink=self.greeting, source=peer.greeting)
         terms = self._terms[address]
         pages = {plane: len(indexes) for plane, indexes in self.engine.layout.manifest(lacking).items()}
-        async with self._room.enter(terms.source, pages, priority) as leave:
+        async with self._room.enter(terms.source, pages, priority, origin.tenant, lacking) as leave:
             try:
                 reservation = await reserve()
             except asyncio.CancelledError:
