@@ -2,10 +2,13 @@
 
 import typer
 
+from orchestrator.commands.doctor import doctor
 from orchestrator.commands.layout import layout
 from orchestrator.commands.parse import parse
 from orchestrator.commands.render import render
+from orchestrator.commands.scale import scale
 from orchestrator.commands.serve import serve
+from orchestrator.commands.status import status
 from orchestrator.commands.tiny_model import tiny_model
 
 app = typer.Typer(
@@ -14,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, render, parse, layout, tiny_model):
+for command in (serve, status, scale, doctor, render, parse, layout, tiny_model):
     app.command()(command)
 
 

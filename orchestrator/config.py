@@ -135,6 +135,18 @@ class Config(BaseModel):
         default=20, ge=0, description="How long a stopping replica may finish its requests."
     )
 
+    planner_gpus: int | None = Field(
+        default=None,
+        ge=1,
+        description="Let the planner size the pools within so many GPUs (on CPUs, workers).",
+    )
+    target_first_token_seconds: float = Field(
+        default=2.0, gt=0, description="The planner's target for the mean time to first token."
+    )
+    target_token_gap_seconds: float = Field(
+        default=0.05, gt=0, description="The planner's target for the mean time between tokens."
+    )
+
     api_keys: SecretStr | None = Field(
         default=None, description="The keys that callers may use, joined by commas. Prefer the variable."
     )
@@ -191,6 +203,21 @@ class Config(BaseModel):
     def _ports_differ(self) -> Self:
         if self.dashboard and self.dashboard_port == self.port:
             raise ValueError(f"port and dashboard_port are both {self.port}; change one")
+        return self
+
+    @model_validator(mode="after")
+    def _planner_can_work(self) -> Self:
+        if self.planner_gpus is not None:
+            if not self.dashboard:
+                raise ValueError(
+                    "the planner scales through the dashboard; drop planner_gpus or turn that on"
+                )
+            if self.planner_gpus < (
+                least := len(self.pools) * (self.gpus_per_worker or 1) * vllm_settings.ranks(self)
+            ):
+                raise ValueError(
+                    f"planner_gpus is {self.planner_gpus}, but one worker in each pool takes {least:g}"
+                )
         return self
 
     @property

@@ -3,22 +3,24 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 import grpc
 from prometheus_client import CollectorRegistry
 
+from protos import handoff_pb2 as pb
 from protos.handoff_pb2_grpc import add_HandoffServicer_to_server
-from transfer import tracing
+from transfer import tracing, wire
 from transfer.handshake import Greeting
 from transfer.messages import Cause
 from transfer.metrics import COMMITTED, TransferMetrics
-from transfer.pages import Committed, Reservation
+from transfer.pages import Committed, Holding, Reservation
 from transfer.peer import HandoffFailed, Peer, connect, is_fallback
 from transfer.peers import Peers
 from transfer.room import Room
-from transfer.service import HandoffService
+from transfer.service import Fetch, HandoffService
 from transfer.settings import HandoffSettings
 from transfer.shard import Shard
 from transfer.shares import Shares
@@ -64,10 +66,10 @@ class Handoffs:
         self._room = Room(self._shares)
         self._damaged_by: list[str] = []
 
-    def serve(self, server: grpc.aio.Server, working: Callable[[], bool]) -> None:
+    def serve(self, server: grpc.aio.Server, working: Callable[[], bool], fetch: Fetch | None = None) -> None:
         """Act as a source on `server`. `working` tells whether the engine makes progress."""
         service = HandoffService(
-            self.greeting, self._source, self._engine.layout, self._shards, self._settings, working
+            self.greeting, self._source, self._engine.layout, self._shards, self._settings, working, fetch
         )
         add_HandoffServicer_to_server(service, server)
 
@@ -95,19 +97,21 @@ class Handoffs:
         reserve: Callable[[], Awaitable[Reservation]],
         priority: int = 0,
         origin: Origin = NO_ORIGIN,
+        holding: Holding | None = None,
     ) -> Committed:
         """One attempt to get the pages of about `lacking` tokens from the source at `address`.
 
         Raises `HandoffFailed`. If it fails or is cancelled, the reservation is released in due course.
+        `holding` is what this worker has already, which the source may fetch first.
         """
         outcome: str = Cause.CANCELLED
         span = tracing.begin("handoff", origin.traceparent, "client", source=address, tokens=lacking)
         try:
             peer = await self._peers.get(address)
             span.set(transport=peer.transport)
-            committed = await self._pull(
-                peer, lacking, reserve, priority, Origin(origin.request_id, span.traceparent)
-            )
+            origin = origin._replace(traceparent=span.traceparent)
+            computed = await self._invite(peer, holding, priority, origin) if holding else 0
+            committed = await self._pull(peer, lacking, reserve, priority, origin)
         except HandoffFailed as failure:
             outcome = failure.cause
             if failure.cause is Cause.DAMAGED:
@@ -116,14 +120,41 @@ class Handoffs:
         else:
             outcome = COMMITTED
             self._damaged_by.clear()
-            return committed
+            return replace(committed, cached_tokens=max(0, committed.cached_tokens - computed))
         finally:
             self._metrics.count_handoff(outcome)
             span.end(outcome, failed=outcome not in (COMMITTED, Cause.CANCELLED))
 
+    async def transport(self, address: str) -> str:
+        """The name of the transport from the source at `address`. Raises `HandoffFailed`."""
+        return (await self._peers.get(address)).transport
+
     async def close(self) -> None:
         await asyncio.gather(self._source.close(), self._sink.close())
         await self._peers.close()
+
+    async def _invite(self, peer: Peer, holding: Holding, priority: int, origin: Origin) -> int:
+        """Let the source fetch from this worker. Returns how many tokens that made us compute again."""
+        request = pb.FetchRequest(
+            address=holding.address, tokens=holding.tokens, salt=holding.salt, priority=priority
+        )
+        wire.add_origin(request, origin)
+        seconds = self._settings.silence_seconds
+        try:
+            reply = await peer.stub.Fetch(request, timeout=seconds)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
+                return 0  # If the source is gone, the lease will find out.
+            self._peers.drop(peer)
+            raise HandoffFailed(Cause.SILENT, f"no answer from the source in {seconds:g} s") from None
+        except grpc.aio.UsageError:
+            return 0
+        except asyncio.CancelledError:
+            # gRPC raises this too when the channel is closed under a call.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return 0
+        return reply.computed_tokens
 
     async def _pull(
         self,
@@ -134,7 +165,7 @@ class Handoffs:
         origin: Origin,
     ) -> Committed:
         pages = {plane: len(indexes) for plane, indexes in self._engine.layout.manifest(lacking).items()}
-        async with self._room.enter(peer.terms.source, pages, priority) as leave:
+        async with self._room.enter(peer.terms.source, pages, priority, origin.tenant, lacking) as leave:
             try:
                 if not self._peers.is_current(peer):
                     raise HandoffFailed(Cause.UNREACHABLE, "the connection to the source was closed")

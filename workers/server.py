@@ -9,14 +9,17 @@ from contextlib import suppress
 
 from prometheus_client import CollectorRegistry
 
+from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.handoffs import Handoffs
 from transfer.rpc import open_server
 from transfer.shard import Shard
 from transfer.tasks import Tasks
+from workers.checkup import CheckupService
 from workers.config import WorkerConfig
 from workers.engine import Engine
 from workers.engines import load_engine
+from workers.fetching import Fetcher
 from workers.lifecycle import Requests
 from workers.metrics import WorkerMetrics
 from workers.service import WorkerService
@@ -38,10 +41,12 @@ class Worker:
         registry = CollectorRegistry()
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
         self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry)
-        self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens)
         self._server, self.address = open_server(config.handoff.host, config.handoff.credentials)
-        self._handoffs.serve(self._server, working=lambda: self._sickness() is None)
+        self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens, self.address)
+        fetch = Fetcher(engine, self._handoffs).fetch
+        self._handoffs.serve(self._server, working=lambda: self._sickness() is None, fetch=fetch)
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
+        add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
         self._tasks = Tasks()
         self._crash: str | None = None
         self._draining = False
@@ -69,7 +74,7 @@ class Worker:
         if sickness := self._sickness():
             raise Unhealthy(f"worker {self.id} must restart: {sickness}")
 
-    def status(self, metrics: bool = False) -> WorkerStatus:
+    def status(self, metrics: bool = False, cache_cursor: int | None = None) -> WorkerStatus:
         stats = self._engine.stats()
         return WorkerStatus(
             id=self.id,
@@ -83,6 +88,7 @@ class Worker:
             healthy=self._sickness() is None,
             draining=self._draining,
             metrics=self._metrics.text() if metrics else "",
+            cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )
 
     def _sickness(self) -> str | None:

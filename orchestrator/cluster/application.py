@@ -29,7 +29,7 @@ def bind(config: Config) -> serve.Application:
         deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
         for role, count in config.pools.items()
     ]
-    return deployment(RouterReplica, "router", config.routers, config, 0).bind(config, *pools)
+    return deployment(RouterReplica, "router", config.routers, config, 0).bind(config, gpus, *pools)
 
 
 def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:

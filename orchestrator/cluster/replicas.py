@@ -51,11 +51,15 @@ class WorkerReplica:
 
 
 class RouterReplica:
-    async def __init__(self, config: Config, *pools: object) -> None:  # type: ignore[misc]
-        """`pools` only makes the workers part of the application: no request goes through Serve's handles."""
+    async def __init__(self, config: Config, gpus: float, *pools: object) -> None:  # type: ignore[misc]
+        """`gpus` are each worker's. `pools` only makes the workers part of the application: no request goes
+        through Serve's handles."""
         from orchestrator.api.app import create_app
+        from orchestrator.cluster.head import make_scaler
         from orchestrator.cluster.http import HttpServer, url_of
         from orchestrator.cluster.siblings import Siblings
+        from orchestrator.operations.fleet import Fleet
+        from orchestrator.operations.routes import add_routes
         from orchestrator.routing.dispatcher import Dispatcher
         from workers.client import WorkerClient
 
@@ -76,6 +80,11 @@ class RouterReplica:
         app = await asyncio.to_thread(
             create_app, self._dispatcher, config.api(), routers=self._siblings.metrics
         )
+        self._fleet = Fleet(credentials, self._siblings.metrics)
+        scaler = make_scaler(config, gpus)
+        add_routes(app, config.served_model_name or config.model, self._fleet, scaler)
+        self._leads = False
+        self._planner = asyncio.create_task(scaler.run(self._fleet.overview, leads=lambda: self._leads))
         self._follower = asyncio.create_task(self._follow(endpoint))
         self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
         self._member = await asyncio.to_thread(
@@ -92,6 +101,7 @@ class RouterReplica:
         if hasattr(self, "_member"):
             await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
             self._follower.cancel()
+            self._planner.cancel()
             self._siblings.close()
             await self._dispatcher.close()
             await asyncio.to_thread(tracing.stop)
@@ -102,6 +112,9 @@ class RouterReplica:
                 members = await asyncio.to_thread(self._directory.members)
                 self._siblings.ports = [m.metrics_port for m in members if m.address == endpoint]
                 workers = {member.id: member.address for member in members if member.role != "router"}
+                self._fleet.workers = workers
+                first = min(((m.address, m.id) for m in members if m.role == "router"), default=None)
+                self._leads = first == (endpoint, str(os.getpid()))
                 await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])
             except Exception as error:
                 log.warning("Cannot follow the list of workers, so keeping the last one: %r", error)

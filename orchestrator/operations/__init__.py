@@ -1,0 +1,1 @@
+"""What operators use: scaling, the planner, the status page and checkups."""

@@ -1,0 +1,72 @@
+"""Reads checkups, and says what to fix."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+_GPU_SHARED_MEMORY = 16 * 2**30
+_SLOW_BYTES_A_SECOND = 1e8
+_TELLING_BYTES = 8 * 2**20
+"""A smaller probe measures a round trip rather than the link."""
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "fault"]
+    subject: str
+    text: str
+
+
+def of_machine(subject: str, machine: Mapping[str, Any]) -> Iterator[Finding]:
+    gpus, shared = machine["gpus"], machine["shared_memory_bytes"]
+    if gpus:
+        yield Finding("ok", subject, f"GPUs: {', '.join(gpus)}")
+    elif machine["gpu_devices"]:
+        advice = "Install a CUDA build of torch that fits the driver, and check CUDA_VISIBLE_DEVICES."
+        yield Finding("warning", subject, f"There are NVIDIA devices, but torch sees no GPU. {advice}")
+    else:
+        yield Finding("ok", subject, "No GPU: the model runs on the CPU.")
+    if problem := machine["nixl_problem"]:
+        advice = "Pages will travel over gRPC. Reinstall nixl, and check UCX_TLS and UCX_NET_DEVICES."
+        yield Finding("warning", subject, f"NIXL does not start ({problem}). {advice}")
+    else:
+        yield Finding(
+            "ok", subject, f"NIXL starts, {'with' if machine['rdma'] else 'without'} an RDMA device."
+        )
+    if machine["rdma"] and not machine["can_lock_memory"]:
+        advice = "Give the container the IPC_LOCK capability, or set `ulimit -l unlimited`."
+        yield Finding("fault", subject, f"RDMA cannot lock the pages in memory. {advice}")
+    size = f"/dev/shm has {shared / 2**30:.1f} GiB."
+    if gpus and shared < _GPU_SHARED_MEMORY:
+        yield Finding(
+            "warning", subject, f"{size} Mount 16 GiB there: tensor-parallel ranks talk through it."
+        )
+    else:
+        yield Finding("ok", subject, size)
+
+
+def of_pair(sink: str, pair: Mapping[str, Any]) -> Finding:
+    subject = f"{pair['source']} -> {sink}"
+    if pair["error"]:
+        advice = "Both need the same model, settings and cluster token, and open ports between them."
+        return Finding("fault", subject, f"The handoff failed ({pair['error']}). {advice}")
+    rate = pair["bytes"] / pair["seconds"]
+    text = f"{pair['transport']}: {pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms, {rate / 1e9:.2f} GB/s."
+    if pair["fallback"]:
+        advice = "Put both pools in one pod, or give both an RDMA device; `--transport grpc` accepts TCP."
+        return Finding("warning", subject, f"{text} NIXL has no direct path. {advice}")
+    if rate < _SLOW_BYTES_A_SECOND and pair["bytes"] >= _TELLING_BYTES:
+        advice = (
+            "Check the link and the workers' load, and that UCX_TLS and UCX_NET_DEVICES name the fast path."
+        )
+        return Finding("warning", subject, f"{text} That is slow. {advice}")
+    return Finding("ok", subject, text)
+
+
+def of_workers(reports: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
+    if not reports:
+        yield Finding("fault", "workers", "There are none. Look at the Serve view of Ray's dashboard.")
+    for report in reports:
+        if "error" in report:
+            yield Finding("fault", report["id"], f"It does not answer ({report['error']}). Read its log.")
+        else:
+            yield from of_machine(report["id"], report["machine"])
+            yield from (of_pair(report["id"], pair) for pair in report["pairs"])

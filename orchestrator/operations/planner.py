@@ -1,0 +1,88 @@
+"""Sizes the pools toward latency targets within a budget. A pure function: no clock, no I/O."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+TICK_SECONDS = 5.0
+# The hysteresis: a pool grows soon above its target, and shrinks late and only far below it.
+TICKS_TO_GROW = 3
+TICKS_TO_SHRINK = 60
+ROOMY = 0.7
+"""A pool can spare a worker if its pressure would stay below this without it."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    first_token_seconds: float
+    token_gap_seconds: float
+    workers: int
+    """The budget, for both pools together."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    size: int
+    ready: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One tick. A latency is the mean over the tick, or None if there was no such token."""
+
+    pools: Mapping[str, Pool]
+    first_token_seconds: float | None
+    token_gap_seconds: float | None
+
+
+Streaks = Mapping[str, int]
+"""For each pool, the ticks in a row over its target (positive) or with a worker to spare (negative)."""
+
+
+def plan(seen: Observation, streaks: Streaks, targets: Targets) -> tuple[dict[str, int], dict[str, int]]:
+    """The new size of each pool, and the streaks to pass in at the next tick."""
+    pressures = _pressures(seen, targets)
+    runs = {role: _extend(streaks.get(role, 0), pool, pressures[role]) for role, pool in seen.pools.items()}
+    sizes = {role: pool.size for role, pool in seen.pools.items()}
+    for role in sizes:
+        if runs[role] <= -TICKS_TO_SHRINK:
+            sizes[role] -= 1
+    for role in sorted(sizes, key=lambda role: -(pressures[role] or 0)):
+        if runs[role] >= TICKS_TO_GROW:
+            # With the budget spent, a pool that has a worker to spare gives it up early.
+            for other in sizes:
+                full = sum(sizes.values()) >= targets.workers
+                if full and -TICKS_TO_SHRINK < runs[other] <= -TICKS_TO_GROW:
+                    sizes[other] -= 1
+            wanted = max(sizes[role] + 1, math.ceil(sizes[role] * min(pressures[role] or 1, 2)))
+            sizes[role] += max(0, min(wanted - sizes[role], targets.workers - sum(sizes.values())))
+    while sum(sizes.values()) > targets.workers and max(sizes.values()) > 1:
+        sizes[min((role for role in sizes if sizes[role] > 1), key=lambda role: pressures[role] or 0)] -= 1
+    return sizes, {role: runs[role] if sizes[role] == seen.pools[role].size else 0 for role in sizes}
+
+
+def _pressures(seen: Observation, targets: Targets) -> dict[str, float | None]:
+    """Each pool's latency as a multiple of its target. None if requests wait and nothing tells how long."""
+    first = (seen.first_token_seconds or 0) / targets.first_token_seconds
+    gap = (seen.token_gap_seconds or 0) / targets.token_gap_seconds
+    prefill, decode = seen.pools.get("prefill"), seen.pools["decode"]
+    # A first token also waits for room on a decode worker, where more prefill workers would not help.
+    blame_decode = prefill is None or (decode.waiting > 0 and prefill.waiting == 0 and gap > ROOMY)
+    pressures: dict[str, float | None] = {"decode": max(gap, first) if blame_decode else gap}
+    if prefill is not None:
+        stalled = seen.first_token_seconds is None and prefill.waiting > 0
+        pressures["prefill"] = None if stalled else min(first, 1) if blame_decode else first
+    return pressures
+
+
+def _extend(streak: int, pool: Pool, pressure: float | None) -> int:
+    if pool.ready != pool.size:
+        return 0  # The last change has not had its effect yet.
+    if pressure is None:
+        return max(streak, 0)
+    if pressure > 1:
+        return max(streak, 0) + 1
+    if pool.size > 1 and pressure * pool.size / (pool.size - 1) < ROOMY:
+        return min(streak, 0) - 1
+    return 0

@@ -1,0 +1,60 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Sources(_message.Message):
+    __slots__ = ("addresses",)
+    class AddressesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.ScalarMap[str, str]
+    def __init__(self, addresses: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("machine", "pairs")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    machine: Machine
+    pairs: _containers.RepeatedCompositeFieldContainer[Pair]
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., pairs: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ...) -> None: ...
+
+class Machine(_message.Message):
+    __slots__ = ("gpus", "gpu_devices", "nixl_problem", "rdma", "can_lock_memory", "shared_memory_bytes")
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    GPU_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    NIXL_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    RDMA_FIELD_NUMBER: _ClassVar[int]
+    CAN_LOCK_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    gpus: _containers.RepeatedScalarFieldContainer[str]
+    gpu_devices: bool
+    nixl_problem: str
+    rdma: bool
+    can_lock_memory: bool
+    shared_memory_bytes: float
+    def __init__(self, gpus: _Optional[_Iterable[str]] = ..., gpu_devices: _Optional[bool] = ..., nixl_problem: _Optional[str] = ..., rdma: _Optional[bool] = ..., can_lock_memory: _Optional[bool] = ..., shared_memory_bytes: _Optional[float] = ...) -> None: ...
+
+class Pair(_message.Message):
+    __slots__ = ("source", "error", "transport", "fallback", "bytes", "seconds")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    error: str
+    transport: str
+    fallback: bool
+    bytes: float
+    seconds: float
+    def __init__(self, source: _Optional[str] = ..., error: _Optional[str] = ..., transport: _Optional[str] = ..., fallback: _Optional[bool] = ..., bytes: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...

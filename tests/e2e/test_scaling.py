@@ -1,0 +1,186 @@
+"""An operator's tools on a real server that has keys and Ray's dashboard."""
+
+import http.server
+import itertools
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.browser import chromium
+from tests.support.cluster import BATON, START_SECONDS, environment, free_port, serve, wait_for
+from tests.support.completions import complete, prompt_of, streaming
+from tests.support.tiny_llama import write_tiny_llama
+
+KEYS = {"BATON_API_KEYS": "user-key", "BATON_ADMIN_KEY": "admin-key"}
+NAME = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def baton(tmp_path_factory):
+    model, port = write_tiny_llama(tmp_path_factory.mktemp("llama")), free_port()
+    flags = {"dashboard": True, "dashboard_port": port, "planner_gpus": 2, "threads": 1, "handoff": "always"}
+    with serve(model, embedded=True, env=KEYS, served_model_name=NAME, drain_seconds=120, **flags) as baton:
+        baton.http.headers["authorization"] = "Bearer admin-key"
+        token = Path(environment()["RAY_AUTH_TOKEN_PATH"]).read_text()
+        headers = {"authorization": f"Bearer {token}"}
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120) as dashboard:
+            baton.dashboard = dashboard
+            yield baton
+
+
+def deployments(baton):
+    reply = baton.dashboard.get("/api/serve/applications/").raise_for_status()
+    return reply.json()["applications"]["baton"]["deployments"]
+
+
+def target(baton, role):
+    return deployments(baton)[role]["target_num_replicas"]
+
+
+def settle(baton, role, size):
+    def settled():
+        return len(baton.workers(role)) == size == len(deployments(baton)[role]["replicas"])
+
+    wait_for(settled, f"{size} {role} workers", START_SECONDS, period=0.5)
+
+
+def run(baton, *arguments, key="admin-key"):
+    env = environment() | {"BATON_ADMIN_KEY": key}
+    return subprocess.run(
+        [BATON, *arguments, "--url", f"{baton.url}/v1/"], env=env, capture_output=True, text=True
+    )
+
+
+def test_the_dashboard_shows_each_pool_with_health_and_logs(baton):
+    found = deployments(baton)
+    assert {name: each["status"] for name, each in found.items()} == dict.fromkeys(
+        ("router", "prefill", "decode"), "HEALTHY"
+    )
+    assert all(replica["log_file_path"] for each in found.values() for replica in each["replicas"])
+
+
+def test_status_and_doctor_in_a_terminal(baton):
+    complete(baton, prompt_of(50, "status"), 5)
+    shown = run(baton, "status").stdout
+    for expected in (
+        NAME,
+        "decode 1 of 1 ready",
+        "committed",
+        "MB over nixl",
+        "to first token",
+        baton.workers()[0]["id"],
+    ):
+        assert expected in shown
+    doctor = run(baton, "doctor")
+    assert doctor.returncode == 0, doctor.stderr
+    assert "{} -> {}: nixl: ".format(*(worker["id"] for worker in baton.workers())) in doctor.stdout
+
+
+def test_scaling_needs_the_admin_key(baton):
+    refused = run(baton, "scale", "--decode", "2", key="user-key")
+    assert (refused.returncode, "needs the admin key" in refused.stderr) == (2, True)
+    for method, route in (("GET", "overview"), ("POST", "scale"), ("POST", "checkup")):
+        assert httpx.request(method, f"{baton.url}/admin/{route}", json={"decode": 2}).status_code == 401
+    assert target(baton, "decode") == 1
+
+
+def test_the_page_and_its_buttons_in_a_browser(baton):
+    with chromium() as browser:
+
+        def find(selector):
+            return browser.find_element("css selector", selector)
+
+        def shows(selector, text):
+            wait_for(
+                lambda: text in find(selector).text, f"{text!r} in {selector}", START_SECONDS, period=0.3
+            )
+
+        def click(selector):
+            wait_for(find(selector).is_enabled, selector)
+            find(selector).click()
+
+        browser.get(baton.url)
+        shows("#problem", "needs the admin key")
+        find("#key").send_keys("admin-key\n")
+        shows("#model", NAME)
+        shows("#workers", baton.workers("decode")[0]["id"])
+        complete(baton, prompt_of(50, "page"), 20)
+        shows("#token_gap", "peak")
+        assert find("#token_gap path").get_attribute("d")
+        shows("#handoffs", "over nixl")
+        assert not find("#decode [data-step='-1']").is_enabled()
+
+        click("#prefill [data-step='-1']")
+        shows("#prefill", "of 0 ready")
+        shows("#planner", "held")
+        assert target(baton, "prefill") == 0
+        complete(baton, prompt_of(50, "no prefill"), 5)
+        click("#prefill [data-step='1']")
+        shows("#prefill", "1 of 1 ready")
+        click("#release")
+        shows("#planner .figure", "on")
+
+        # Another origin, although its page knows the key.
+        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as other:
+            threading.Thread(target=other.serve_forever, daemon=True).start()
+            browser.get(f"http://127.0.0.1:{other.server_port}/")
+            script = """const [url, done] = arguments, post = {method: "POST", body: '{"decode": 2}'};
+                Promise.allSettled([fetch(url, {...post, mode: "no-cors"}),
+                    fetch(url, {...post, headers: {authorization: "Bearer admin-key"}})]).then(() => done())"""
+            browser.execute_async_script(script, f"{baton.url}/admin/scale")
+            other.shutdown()
+        assert baton.metric("baton_denied_requests_total", reason="cross_origin") == 2
+        assert target(baton, "decode") == 1
+    settle(baton, "prefill", 1)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_both_pools_go_1_3_1_under_load_with_no_stream_cut_or_changed(baton):
+    sampled, length = {"temperature": 1, "seed": 5}, 400
+    prompts = [prompt_of(30 + 7 * n, n) for n in range(6)]
+    expected = [complete(baton, prompt, length, **sampled).tokens for prompt in prompts]
+    stop = threading.Event()
+
+    def client(n):
+        for turn in itertools.count():
+            with streaming(baton, prompts[n], length, cache_salt=f"turn {turn}", **sampled) as stream:
+                assert list(stream) == expected[n]
+            if stop.is_set():
+                return
+
+    def all_have_worked(role):
+        return all(baton.metric("baton_prompt_tokens_total", worker=w["id"]) for w in baton.workers(role))
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        clients = [pool.submit(client, n) for n in range(len(prompts))]
+        try:
+            assert run(baton, "scale", "--prefill", "3", "--decode", "3").returncode == 0
+            for role in ("decode", "prefill"):
+                settle(baton, role, 3)
+                wait_for(
+                    lambda role=role: all_have_worked(role), f"work on all of {role}", START_SECONDS, 0.5
+                )
+            for role in ("decode", "prefill"):
+                path = f"/api/v1/applications/baton/deployments/{role}/scale"
+                baton.dashboard.post(path, json={"target_num_replicas": 1}).raise_for_status()
+                settle(baton, role, 1)
+        finally:
+            stop.set()
+        for each in clients:
+            each.result()
+    assert baton.metric("baton_migrations_total") > 0
+    assert baton.metric("baton_request_retries_total") == 0
+    baton.wait_idle()
+
+
+@pytest.mark.full
+def test_the_planner_brings_released_pools_back_within_its_budget(baton):
+    assert "planner: held" in run(baton, "scale", "--decode", "2").stdout
+    assert target(baton, "decode") == 2
+    assert "planner: on" in run(baton, "scale", "--release").stdout
+    wait_for(lambda: target(baton, "decode") == 1, "the planner", period=0.5)

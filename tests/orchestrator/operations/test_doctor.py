@@ -1,0 +1,66 @@
+import pytest
+
+from orchestrator.operations import findings
+from orchestrator.operations.fleet import Fleet
+from tests.support.stack import stack
+from tests.support.tiny_llama import write_tiny_llama
+from transfer.credentials import THIS_PROCESS
+from workers.machine import try_nixl
+
+HEALTHY = {
+    "gpus": ["H100"],
+    "gpu_devices": True,
+    "nixl_problem": "",
+    "rdma": True,
+    "can_lock_memory": True,
+    "shared_memory_bytes": 16 * 2**30,
+}
+PAIR = {"source": "p", "error": "", "transport": "nixl", "fallback": False, "bytes": 1e8, "seconds": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("machine", "pair", "advice"),
+    [
+        ({}, {}, None),
+        ({"gpus": []}, {}, "CUDA build of torch"),
+        ({"nixl_problem": "no plugin"}, {}, "Reinstall nixl"),
+        ({"can_lock_memory": False}, {}, "IPC_LOCK"),
+        ({"shared_memory_bytes": 64 * 2**20}, {}, "Mount 16 GiB"),
+        ({}, {"transport": "grpc", "fallback": True}, "one pod"),
+        ({}, {"seconds": 10}, "UCX_NET_DEVICES"),
+        ({}, {"bytes": 1e4}, None),
+        ({}, {"error": "mismatch: dtype"}, "same model"),
+    ],
+)
+def test_each_problem_comes_with_its_fix(machine, pair, advice):
+    found = findings.of_workers([{"id": "d", "machine": HEALTHY | machine, "pairs": [PAIR | pair]}])
+    problems = [finding.text for finding in found if finding.level != "ok"]
+    assert [advice in text for text in problems] == ([True] if advice else [])
+
+
+def test_a_real_nixl_is_tried(monkeypatch):
+    assert try_nixl() == ""
+    monkeypatch.setenv("UCX_TLS", "no_such_transport")
+    assert try_nixl()
+
+
+async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):
+    async def routers():
+        return b""
+
+    async with stack(write_tiny_llama(tmp_path), transport="auto") as baton:
+        fleet = Fleet(THIS_PROCESS, routers)
+        fleet.workers = {worker.id: worker.address for worker in (baton.prefill, baton.decode)}
+        decode, prefill = await fleet.examine()
+        overview = await fleet.overview()
+    (pair,) = decode["pairs"]
+    assert (pair["source"], pair["transport"], pair["error"], prefill["pairs"]) == (
+        prefill["id"],
+        "nixl",
+        "",
+        [],
+    )
+    assert (overview.handoffs["committed"], overview.moved_bytes["nixl"]) == (2, 2 * pair["bytes"])
+    assert "baton_prompt_tokens_total" in overview.workers[0].metrics
+    assert [(w.pages.live, w.pages.pinned) for w in overview.workers] == [(0, 0), (0, 0)]
+    assert "fault" not in {finding.level for finding in findings.of_workers([decode, prefill])}

@@ -1,0 +1,104 @@
+"""The planner against a queueing model of the pools, in which a new worker takes a minute to start."""
+
+import random
+
+import pytest
+
+from orchestrator.operations.planner import TICKS_TO_GROW, TICKS_TO_SHRINK, Observation, Pool, Targets, plan
+
+TARGETS = Targets(first_token_seconds=2, token_gap_seconds=0.05, workers=12)
+START_TICKS = 12
+
+
+def run(trace, targets=TARGETS, start=(1, 1), seed=0):
+    """`trace` has each tick's demand on prefill and decode, in workers at their target. Gives the sizes."""
+    noise = random.Random(seed)
+    sizes = dict(zip(("prefill", "decode"), start, strict=True))
+    history, streaks = [sizes], {}
+    for demand in trace:
+        ready = {role: min(past[role] for past in history[-START_TICKS:]) for role in sizes}
+        load = {
+            role: d / ready[role] * noise.uniform(0.9, 1.1) for role, d in zip(sizes, demand, strict=True)
+        }
+        pools = {role: Pool(sizes[role], ready[role], waiting=int(load[role] > 1)) for role in sizes}
+        seen = Observation(pools, load["prefill"] * 2 or None, load["decode"] * 0.05 or None)
+        sizes, streaks = plan(seen, streaks, targets)
+        history.append(sizes)
+    return [(sizes["prefill"], sizes["decode"]) for sizes in history]
+
+
+def changes(history):
+    return sum(before != after for before, after in zip(history, history[1:], strict=False))
+
+
+def test_each_pool_grows_for_its_own_target():
+    assert run([(3.5, 0.5)] * 100)[-1] == (4, 1)
+    assert run([(0.5, 3.5)] * 100)[-1] == (1, 4)
+
+
+@pytest.mark.parametrize("demand", [1.0, 1.4, 2.0, 2.1, 2.8, 3.0])
+def test_steady_demand_settles_even_on_a_boundary(demand):
+    assert changes(run([(demand, demand)] * 2000)[500:]) == 0
+
+
+def test_short_bursts_change_nothing():
+    assert changes(run(([(9, 9)] * (TICKS_TO_GROW - 1) + [(0.5, 0.5)] * 3) * 100)) == 0
+
+
+def test_workers_stay_between_bursts_and_leave_after_the_last():
+    bursts = ([(3.5, 3.5)] * 30 + [(0, 0)] * (TICKS_TO_SHRINK - 10)) * 10
+    history = run(bursts + [(0, 0)] * 4 * TICKS_TO_SHRINK)
+    assert set(history[200 : len(bursts)]) == {(4, 4)}
+    assert history[-1] == (1, 1)
+
+
+def test_a_spent_budget_moves_to_the_pool_that_needs_it():
+    history = run([(20, 0.5)] * 100 + [(0.5, 20)] * 200)
+    assert (history[100], history[-1]) == ((11, 1), (1, 11))
+
+
+def test_pools_past_the_budget_are_cut_to_it():
+    assert sum(run([(9, 9)], start=(10, 10))[-1]) == TARGETS.workers
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bursty_traces_keep_the_budget_and_change_seldom(seed):
+    draw = random.Random(seed)
+    trace = [
+        d for _ in range(40) for d in [(draw.expovariate(0.4), draw.expovariate(0.4))] * draw.randint(1, 60)
+    ]
+    history = run(trace, seed=seed)
+    assert all(min(sizes) >= 1 and sum(sizes) <= TARGETS.workers for sizes in history)
+    assert 0 < changes(history) < len(trace) / 15
+
+
+@pytest.mark.parametrize(
+    ("pools", "first_token", "expected"),
+    [
+        pytest.param(
+            {"prefill": Pool(1, 1, 0), "decode": Pool(1, 1, 9)},
+            8,
+            {"prefill": 1, "decode": 2},
+            id="no room to decode",
+        ),
+        pytest.param(
+            {"prefill": Pool(1, 1, 9), "decode": Pool(1, 1, 9)},
+            8,
+            {"prefill": 2, "decode": 1},
+            id="prefill queues",
+        ),
+        pytest.param(
+            {"prefill": Pool(3, 3, 9), "decode": Pool(1, 1, 9)},
+            None,
+            {"prefill": 3, "decode": 1},
+            id="stalled is not idle",
+        ),
+        pytest.param({"decode": Pool(1, 1, 0)}, 8, {"decode": 2}, id="no prefill pool"),
+    ],
+)
+def test_slow_first_tokens_are_laid_at_the_right_pool(pools, first_token, expected):
+    streaks, seen, sizes = {}, Observation(pools, first_token, 0.045), []
+    for _ in range(TICKS_TO_SHRINK):
+        planned, streaks = plan(seen, streaks, TARGETS)
+        sizes.append(planned)
+    assert sizes[TICKS_TO_GROW - 1] == sizes[-1] == expected

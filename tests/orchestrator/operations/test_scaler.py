@@ -1,0 +1,78 @@
+from collections import Counter
+
+import httpx
+import pytest
+from fastapi import FastAPI
+
+from orchestrator.api.app import _refuse
+from orchestrator.api.errors import ApiError
+from orchestrator.operations.dashboard import Size
+from orchestrator.operations.overview import Overview, Total
+from orchestrator.operations.planner import TICKS_TO_GROW, Targets
+from orchestrator.operations.routes import add_routes
+from orchestrator.operations.scaler import Scaler
+
+
+class Head:
+    """A dashboard whose workers start at once, and the notes."""
+
+    def __init__(self, **pools):
+        self.pools, self.notes = pools, {}
+
+    async def sizes(self):
+        return {role: Size(size, size) for role, size in self.pools.items()}
+
+    async def scale(self, role, workers):
+        self.pools[role] = workers
+
+    async def get(self, key):
+        return self.notes.get(key)
+
+    async def put(self, key, value):
+        self.notes[key] = value
+
+
+def scaler_of(head):
+    return Scaler(head, head, Targets(2, 0.05, workers=20))
+
+
+async def overload(scaler):
+    """Tokens come three times as slowly as the target, for just long enough."""
+    for tick in range(TICKS_TO_GROW + 1):
+        await scaler.tick(Overview([], Total(0, 0), Total(15.0 * tick, 100 * tick), Counter(), Counter()))
+
+
+@pytest.mark.parametrize("way", ["router", "dashboard"])
+async def test_a_manual_change_holds_until_it_is_released(way):
+    head = Head(prefill=1, decode=1)
+    await overload(scaler_of(head))
+    assert head.pools == {"prefill": 1, "decode": 2}
+    await (scaler_of(head).scale({"decode": 3}) if way == "router" else head.scale("decode", 3))
+    await overload(scaler_of(head))
+    assert head.pools["decode"] == 3
+    assert (await scaler_of(head).state())["planner"] == "held"
+    await scaler_of(head).release()
+    await overload(scaler_of(head))
+    assert head.pools["decode"] == 6
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"decode": 0}, "at least 1"),
+        ({"decode": 10**9}, "at most"),
+        ({"decode": True}, "integer"),
+        ({"decoed": 2}, "`decoed` is not a pool"),
+        ({}, "either"),
+        ({"decode": 2, "release": True}, "either"),
+        ({"decode": 2, "prefill": 1}, "no prefill pool"),
+    ],
+)
+async def test_a_bad_request_is_named_and_changes_nothing(body, cause):
+    head, app = Head(decode=1), FastAPI(exception_handlers={ApiError: _refuse})
+    add_routes(app, "model", None, scaler_of(head))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+        reply = await http.post("/admin/scale", json=body)
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+    assert (head.pools, head.notes) == ({"decode": 1}, {})

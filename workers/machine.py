@@ -1,0 +1,52 @@
+"""What a worker's machine offers to handoffs. protos/checkup.proto documents the fields."""
+
+import resource
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from transfer.layout import Layout, Plane, Role
+from transfer.settings import HandoffSettings
+from transfer.shard import LocalShard
+from transfer.store import PageStore
+
+_CAP_IPC_LOCK = 1 << 14
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: Sequence[str]
+    gpu_devices: bool
+    nixl_problem: str
+    rdma: bool
+    can_lock_memory: bool
+    shared_memory_bytes: int
+
+
+def examine_machine(nixl_problem: str) -> Machine:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    unlimited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
+    return Machine(
+        gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        gpu_devices=Path("/dev/nvidiactl").exists(),
+        nixl_problem=nixl_problem,
+        rdma=any(Path("/dev/infiniband").glob("uverbs*")),
+        can_lock_memory=unlimited or bool(int(status["CapEff"], 16) & _CAP_IPC_LOCK),
+        shared_memory_bytes=shutil.disk_usage("/dev/shm").total,
+    )
+
+
+def try_nixl() -> str:
+    """Start an agent over one page, on the GPU if there is one. Returns the problem, if any."""
+    layout = Layout((Plane("probe", Role.OTHER, page_tokens=1, page_bytes=4096, format="zeros"),))
+    store = PageStore.allocate(
+        layout, {"probe": 1}, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    )
+    try:
+        LocalShard(store, HandoffSettings(transport="nixl")).close()
+    except RuntimeError as error:
+        return str(error.__cause__)
+    return ""
