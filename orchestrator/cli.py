@@ -2,6 +2,7 @@
 
 import typer
 
+from orchestrator.commands.bench import bench
 from orchestrator.commands.doctor import doctor
 from orchestrator.commands.layout import layout
 from orchestrator.commands.parse import parse
@@ -10,6 +11,7 @@ from orchestrator.commands.scale import scale
 from orchestrator.commands.serve import serve
 from orchestrator.commands.status import status
 from orchestrator.commands.tiny_model import tiny_model
+from orchestrator.commands.verify import verify
 
 app = typer.Typer(
     help="Disaggregated LLM serving on Ray.",
@@ -17,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, scale, doctor, render, parse, layout, tiny_model):
+for command in (serve, status, scale, doctor, verify, bench, render, parse, layout, tiny_model):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""`baton bench`: how fast is a server?"""

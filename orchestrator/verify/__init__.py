@@ -1,0 +1,1 @@
+"""`baton verify`: does a server answer under load as it does alone?"""
