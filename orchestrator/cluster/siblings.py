@@ -21,11 +21,12 @@ class Siblings(Collector):
         """Where the routers on this one's endpoint listen for one another."""
         self._router = router
         self._registry = registry
+        self._port = 0
 
     async def listen(self) -> int:
         """Returns the port, on loopback. It gives what /metrics gives to anyone, and reads nothing."""
         self._server = await asyncio.start_server(self._tell, "127.0.0.1", 0)
-        self._port: int = self._server.sockets[0].getsockname()[1]
+        self._port = int(self._server.sockets[0].getsockname()[1])
         return self._port
 
     def close(self) -> None:
