@@ -11,13 +11,13 @@ from tests.chaos.pool import pool
 from tests.chaos.workload import Crowd, record, write_model
 from tests.support.network import isolate
 
-DELAY_SECONDS = 0.01
-"""How late index-K lands for each other request on its decode worker. A lone request's is on time."""
+DELAY_STEPS = 16
+"""How late index-K lands on a busy decode worker. Not in seconds, so that any machine has the race."""
 
 
 def congested(model, *, racy, **settings):
     """A pool of 1 + 1 workers whose index-K is late under load: the control if `racy`, and else Baton."""
-    return pool(model, 1, 1, standing=[("congest", DELAY_SECONDS, racy)], hasty=False, **settings)
+    return pool(model, 1, 1, standing=[("congest", DELAY_STEPS, racy)], hasty=False, **settings)
 
 
 def outcomes(model, scripts, concurrency, **settings):

@@ -15,6 +15,7 @@ from transfer.sink import Sink
 from transfer.source import Source
 from workers.config import WorkerConfig
 from workers.lifecycle import Requests
+from workers.torch_engine.engine import TorchEngine
 from workers.torch_engine.runner import Runner
 
 SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
@@ -116,22 +117,25 @@ class Saboteur:
                 raise RuntimeError("poisoned")
             return step(runner, work)
 
-    def congest(self, seconds, racy):
-        """From now on, index-K lands late by so many seconds for each other request on this worker.
+    def congest(self, steps, racy):
+        """From now on, index-K queues behind the model: it lands after so many steps, or when none runs.
 
         With `racy`, the worker has the suspected bug: it takes index-K for landed, and checks no digest.
         """
-        load, writes = [0], set()
+        (engine,) = [found for found in gc.get_objects() if type(found) is TorchEngine]
+        taken, writes = [0], set()
 
-        @wrap(Requests, "start")
-        def _(start, requests, *args, **keywords):
-            load[0] = len(requests)
-            start(requests, *args, **keywords)
+        @wrap(Runner, "step")
+        def _(step, *args):
+            taken[0] += 1
+            return step(*args)
 
         @wrap(LocalShard, "scatter")
         async def _(scatter, shard, plane, pages, data):
             async def land():
-                await asyncio.sleep(seconds * load[0] if plane == "index_k" else 0)
+                due = taken[0] + steps * (plane == "index_k")
+                while taken[0] < due and engine.stats().running:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
                 await scatter(shard, plane, pages, data)
 
             if racy and plane == "index_k":

@@ -63,9 +63,11 @@ class Mayhem:
         await _until(lambda: pool.struck.total() > before, f"{fault} {args} to strike {victim.id}")
         if "SIGKILL" in args:
             await _until(lambda: victim.doomed, f"{victim.id} to die")
-        # With a worker of each role always standing, no request has cause to fail.
         if fault in ("trap", "partition"):
+            # No request has cause to fail while a worker of each role stands, and it loses only one.
+            exposed = set(self._crowd.in_flight if role == "decode" else ())
             await asyncio.to_thread(pool.wait_whole)
+            await _until(lambda: exposed.isdisjoint(self._crowd.in_flight), "the resumed requests")
 
 
 async def _until(condition, what):

@@ -27,9 +27,9 @@ ZYGOTE.set_forkserver_preload([__name__])
 CREDENTIALS = Credentials("chaos")
 
 # Serving's time-outs, shortened so that a fault takes seconds.
-HASTY = {"lease_seconds": 2.0, "silence_seconds": 2.0}
-PATIENCE = Patience(probe_period=0.2, probe_timeout=1.0, missed_probes=2)
-STOP_SECONDS = 3.0
+HASTY = {"lease_seconds": 4.0, "silence_seconds": 4.0}
+PATIENCE = Patience(probe_period=0.5, probe_timeout=1.75, missed_probes=2)
+STOP_SECONDS = 5.5
 """A stopped worker wakes after all of those have run out, and finds that it has been given up."""
 
 

@@ -1,11 +1,9 @@
 """The chaos tests can fail: the suspected bug gives wrong answers under load, and Baton does not."""
 
-import pytest
-
 from tests.chaos.control import outcomes
 
 
-@pytest.mark.parametrize(("racy", "concurrency"), [(True, 16), (False, 16)], ids=["control", "baton"])
-def test_late_index_k_garbles_only_the_control(model, scripts, racy, concurrency):
-    found = outcomes(model, scripts, concurrency, racy=racy)
-    assert found["wrong tokens"] > 0 if racy else found.keys() == {"right"}
+def test_late_index_k_garbles_the_control_under_load_and_not_baton(model, scripts):
+    assert outcomes(model, scripts[:2], 1, racy=True).keys() == {"right"}
+    assert outcomes(model, scripts, 16, racy=True)["wrong tokens"]
+    assert outcomes(model, scripts, 16, racy=False).keys() == {"right"}

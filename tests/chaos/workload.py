@@ -171,6 +171,7 @@ class Crowd:
         self.outcomes = Counter()
         self.complaints = []
         self.begun = 0
+        self.in_flight = set()
         self._url = url
         self._scripts = itertools.cycle(scripts)
         self._turns = [turn for script in scripts for turn in script]
@@ -194,6 +195,7 @@ class Crowd:
             await asyncio.gather(*(agent(http) for _ in range(agents)))
 
     async def check(self, http, turn, on_chunk=lambda answer: None):
+        self.in_flight.add(request := object())
         try:
             answer = await ask(http, turn.body, on_chunk)
         except TimeoutError:
@@ -206,6 +208,8 @@ class Crowd:
                 outcome = "right"
             else:
                 outcome = "wrong tokens" if answer.tokens != turn.expected.tokens else "wrong"
+        finally:
+            self.in_flight.remove(request)
         self.outcomes[outcome] += 1
         if outcome != "right":
             self.complaints.append(f"{outcome}: {answer}, for {turn.expected}")
