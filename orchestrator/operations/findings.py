@@ -49,7 +49,8 @@ def of_pair(sink: str, pair: Mapping[str, Any]) -> Finding:
         advice = "Both need the same model, settings and cluster token, and open ports between them."
         return Finding("fault", subject, f"The handoff failed ({pair['error']}). {advice}")
     rate = pair["bytes"] / pair["seconds"]
-    text = f"{pair['transport']}: {pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms, {rate / 1e9:.2f} GB/s."
+    measured = f"{pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms"
+    text = f"{pair['transport']}: {measured}, {rate / 1e9:.2f} GB/s."
     if pair["fallback"]:
         advice = "Put both pools in one pod, or give both an RDMA device; `--transport grpc` accepts TCP."
         return Finding("warning", subject, f"{text} NIXL has no direct path. {advice}")

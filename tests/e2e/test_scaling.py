@@ -130,7 +130,8 @@ def test_the_page_and_its_buttons_in_a_browser(baton):
             browser.get(f"http://127.0.0.1:{other.server_port}/")
             script = """const [url, done] = arguments, post = {method: "POST", body: '{"decode": 2}'};
                 Promise.allSettled([fetch(url, {...post, mode: "no-cors"}),
-                    fetch(url, {...post, headers: {authorization: "Bearer admin-key"}})]).then(() => done())"""
+                    fetch(url, {...post, headers: {authorization: "Bearer admin-key"}}),
+                ]).then(() => done())"""
             browser.execute_async_script(script, f"{baton.url}/admin/scale")
             other.shutdown()
         assert baton.metric("baton_denied_requests_total", reason="cross_origin") == 2

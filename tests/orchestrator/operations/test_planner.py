@@ -1,6 +1,7 @@
 """The planner against a queueing model of the pools, in which a new worker takes a minute to start."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -28,7 +29,7 @@ def run(trace, targets=TARGETS, start=(1, 1), seed=0):
 
 
 def changes(history):
-    return sum(before != after for before, after in zip(history, history[1:], strict=False))
+    return sum(before != after for before, after in pairwise(history))
 
 
 def test_each_pool_grows_for_its_own_target():
@@ -37,8 +38,10 @@ def test_each_pool_grows_for_its_own_target():
 
 
 @pytest.mark.parametrize("demand", [1.0, 1.4, 2.0, 2.1, 2.8, 3.0])
-def test_steady_demand_settles_even_on_a_boundary(demand):
-    assert changes(run([(demand, demand)] * 2000)[500:]) == 0
+def test_steady_demand_never_flaps_even_on_a_boundary(demand):
+    for sizes in zip(*run([(demand, demand)] * 2000), strict=True):
+        assert list(sizes) == sorted(sizes)
+        assert demand <= sizes[-1] <= demand + 2
 
 
 def test_short_bursts_change_nothing():
