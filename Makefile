@@ -1,34 +1,57 @@
-# Each target sets up what it needs. `make serve ARGS="--prefill 2"` passes flags on; so does `make test`.
+# Each target sets up what it needs. ARGS is passed on, as in `make serve ARGS="--prefill 2"`.
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PROTOS_OUT ?= .
 PROTOC_PYTHON ?= $(BIN)/python
+SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py
+ON_VLLM := tests/vllm tests/contract tests/chaos/test_vllm.py tests/orchestrator/dsml/test_grammar.py
+# The tests of a tool that cannot be installed skip, with the reason.
+TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
+	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install lint test test-full test-gpu protos
+.PHONY: serve install install-tools install-vllm lint test test-slow test-vllm test-full test-gpu soak bench protos
 
 serve: .venv/.serve
-	$(BIN)/baton serve --model $(MODEL) $(ARGS)
+	$(BIN)/baton serve $(ARGS)
 
-install: .venv/.test $(if $(shell command -v npm),.tools/agents/.installed)
+install: .venv/.test .venv/.model
+
+install-tools: $(TOOLS)
+
+install-vllm: .venv-vllm/.serve .venv-vllm/.model
 
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: install .venv/.model
-	$(BIN)/pytest -m "not full" $(ARGS)
+test: install
+	$(BIN)/pytest -m "not full" $(addprefix --ignore ,$(SLOW)) $(ARGS)
 
-test-full: install .venv/.model
-	$(BIN)/pytest $(ARGS)
+# A short pass through the suites that need agents, Kubernetes, a browser or many processes.
+test-slow: install install-tools
+	$(BIN)/pytest -m "not full" $(SLOW) $(ARGS)
 
-# Uses the environment at hand if it has what docs/engine.md lists; needs no Ray or NIXL.
+test-vllm: install-vllm
+	.venv-vllm/bin/python -m pytest $(ON_VLLM) -k "not torch" $(ARGS)
+
+test-full: install install-tools install-vllm
+	$(BIN)/pytest
+	$(MAKE) test-vllm
+
+# Uses the Python at hand if there is no .venv. It needs what docs/development.md lists, but no Ray or NIXL.
 test-gpu:
 	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.proof.soak
+	$(BIN)/python -m tests.chaos.soak
+
+bench: install install-vllm
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 protos:
 	$(PROTOC_PYTHON) -m grpc_tools.protoc -I. $(addsuffix _out=$(PROTOS_OUT),--python --pyi --grpc_python) protos/*.proto
@@ -43,12 +66,19 @@ protos:
 	touch $@
 
 # Tests cannot reach a network, so the model comes first.
-.venv/.model: | .venv/.serve
-	$(BIN)/python -c "from workers.checkpoint import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+.venv/.model .venv-vllm/.model: %/.model: | %/.serve
+	$*/bin/python -c "from workers.checkpoint import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 	touch $@
 
-# The real agent clients. Without npm their tests skip.
+.venv-vllm/.serve: pyproject.toml tests/vllm/install.sh tests/vllm/wheel.txt
+	tests/vllm/install.sh .venv-vllm $(PYTHON)
+	touch $@
+
 .tools/agents/.installed: tests/agents/package.json
 	mkdir -p $(@D) && cp $< $(@D)/
 	npm install --prefix $(@D) --ignore-scripts --no-package-lock --no-audit --no-fund
+	touch $@
+
+.tools/kubernetes/.installed: tests/kubernetes/install.sh
+	$<
 	touch $@
