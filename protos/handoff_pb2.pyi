@@ -94,7 +94,7 @@ class SourceMessage(_message.Message):
     def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority", "request_id", "traceparent")
+    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority", "request_id", "traceparent", "tenant")
     class WantedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Open(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     lease: LeaseId
     terms: Terms
     oldest_open: int
@@ -120,7 +121,8 @@ class Open(_message.Message):
     priority: int
     request_id: str
     traceparent: str
-    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("version", "source", "fingerprint")
@@ -167,6 +169,30 @@ class Abort(_message.Message):
     cause: str
     detail: str
     def __init__(self, cause: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("address", "tokens", "salt", "priority", "request_id", "traceparent", "tenant")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    salt: bytes
+    priority: int
+    request_id: str
+    traceparent: str
+    tenant: str
+    def __init__(self, address: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class FetchReply(_message.Message):
+    __slots__ = ("computed_tokens",)
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    computed_tokens: int
+    def __init__(self, computed_tokens: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("lease", "offer", "shard")

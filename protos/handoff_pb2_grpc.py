@@ -50,6 +50,11 @@ class HandoffStub:
                 request_serializer=protos_dot_handoff__pb2.ReadRequest.SerializeToString,
                 response_deserializer=protos_dot_handoff__pb2.PageData.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/baton.handoff.Handoff/Fetch',
+                request_serializer=protos_dot_handoff__pb2.FetchRequest.SerializeToString,
+                response_deserializer=protos_dot_handoff__pb2.FetchReply.FromString,
+                _registered_method=True)
 
 
 class HandoffServicer:
@@ -79,6 +84,14 @@ class HandoffServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """Before a lease: the caller holds the start of the sequence, and the callee pulls what it lacks of that in a
+        lease of its own. Returns when that has ended, however it did.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HandoffServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +109,11 @@ def add_HandoffServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=protos_dot_handoff__pb2.ReadRequest.FromString,
                     response_serializer=protos_dot_handoff__pb2.PageData.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=protos_dot_handoff__pb2.FetchRequest.FromString,
+                    response_serializer=protos_dot_handoff__pb2.FetchReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -180,6 +198,33 @@ class Handoff:
             '/baton.handoff.Handoff/Read',
             protos_dot_handoff__pb2.ReadRequest.SerializeToString,
             protos_dot_handoff__pb2.PageData.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.handoff.Handoff/Fetch',
+            protos_dot_handoff__pb2.FetchRequest.SerializeToString,
+            protos_dot_handoff__pb2.FetchReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,16 @@ class PrefillJob:
     priority: int
     on_progress: Callable[[Progress], None]
     on_failure: Callable[[str], None]
+    tenant: str = ""
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A prefix that the worker at `address` has cached."""
+
+    address: str
+    tokens: Sequence[int]
+    salt: bytes
 
 
 @dataclass(frozen=True)

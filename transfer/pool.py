@@ -25,9 +25,15 @@ class PagePool:
     A page's generation changes whenever it gets a new owner, so an equal generation means equal bytes.
     """
 
-    def __init__(self, size: int, on_unpin: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        size: int,
+        on_unpin: Callable[[], None] = lambda: None,
+        on_evict: Callable[[bytes], None] = lambda key: None,
+    ) -> None:
         self.size = size
         self._on_unpin = on_unpin
+        self._on_evict = on_evict
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._holds = [0] * size
@@ -59,7 +65,8 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
+        del self._page_of[key := self._key_of.pop(page)]
+        self._on_evict(key)
         return page
 
     def find(self, key: bytes) -> int | None:

@@ -10,19 +10,23 @@ from functools import partial
 from transfer.messages import Cause
 from transfer.peer import HandoffFailed
 from transfer.shares import Shares
+from transfer.turns import Turns
+
+_FEE_TOKENS = 256
 
 
 @dataclass(eq=False)
 class _Entry:
     weight: float
-    priority: int
     let_in: asyncio.Future[bool]
+    rank: tuple[int, int] = (0, 0)
 
 
 @dataclass
 class _Line:
     waiting: list[_Entry] = field(default_factory=list)
     running: set[_Entry] = field(default_factory=set)
+    turns: Turns = field(default_factory=lambda: Turns(_FEE_TOKENS))
 
 
 class Room:
@@ -34,12 +38,13 @@ class Room:
 
     @asynccontextmanager
     async def enter(
-        self, source: str, pages: Mapping[str, int], priority: int
+        self, source: str, pages: Mapping[str, int], priority: int, tenant: str, tokens: int
     ) -> AsyncIterator[Callable[[], None]]:
         """Wait for room for the handoff in the block. Call the result once its pages are settled."""
-        entry = _Entry(self._shares.weight(pages), priority, asyncio.get_running_loop().create_future())
+        entry = _Entry(self._shares.weight(pages), asyncio.get_running_loop().create_future())
         line = self._lines.setdefault(source, _Line())
-        insort(line.waiting, entry, key=lambda other: other.priority)
+        entry.rank = priority, line.turns.take(entry, tenant, tokens)
+        insort(line.waiting, entry, key=lambda other: other.rank)
         leave = partial(self._leave, source, entry)
         try:
             self._admit(source)
@@ -55,6 +60,7 @@ class Room:
             line.running.discard(entry)
             if not entry.let_in.done():
                 line.waiting.remove(entry)
+                line.turns.forget(entry)
             self._admit(source)
 
     def _leave(self, source: str, entry: _Entry) -> None:
@@ -72,5 +78,6 @@ class Room:
                 return
             # With nothing running, only quarantined pages are in the way, and those may never come back.
             line.waiting.pop(0).let_in.set_result(let_in)
+            line.turns.serve(entry)
         if not line.running:
             del self._lines[source]

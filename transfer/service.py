@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -15,6 +16,7 @@ from transfer.handshake import Greeting, Mismatch, agree
 from transfer.layout import Layout
 from transfer.messages import Abort, Cause, LeaseId, ToSink
 from transfer.metrics import COMMITTED
+from transfer.pages import Holding
 from transfer.rpc import Outbox
 from transfer.settings import HandoffSettings
 from transfer.shard import Shard
@@ -23,6 +25,7 @@ from transfer.source_driver import SourceDriver
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Fetch = Callable[[Holding, int, tracing.Origin], Awaitable[int]]
 _DATA_BYTES = 1 << 20
 
 
@@ -35,6 +38,7 @@ class HandoffService(HandoffServicer):
         shards: Sequence[Shard],
         settings: HandoffSettings,
         working: Callable[[], bool],
+        fetch: Fetch | None,
     ) -> None:
         """`working` tells whether the engine makes progress. If not, heartbeats stop."""
         self._me = me
@@ -43,6 +47,7 @@ class HandoffService(HandoffServicer):
         self._shards = shards
         self._settings = settings
         self._working = working
+        self._fetch = fetch
 
     async def Hello(self, request: pb.Greeting, context: Context) -> pb.Greeting:
         try:
@@ -63,7 +68,7 @@ class HandoffService(HandoffServicer):
         outbox: Outbox[ToSink] = Outbox()
         listener = asyncio.create_task(self._listen(request.lease, context, outbox))
         try:
-            self._driver.open(request, outbox.put)
+            self._driver.open(request, outbox.put, first.open.tenant)
             while True:
                 messages = await outbox.take(self._settings.heartbeat_seconds)
                 if messages or self._working():
@@ -105,6 +110,16 @@ class HandoffService(HandoffServicer):
         finally:
             # Whatever ended the lease is in the outbox ahead of this, unless the sink did.
             outbox.put(Abort(lease, Cause.CANCELLED))
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> pb.FetchReply:
+        holding = Holding(request.address, request.tokens[:], request.salt)
+        origin = tracing.Origin(request.request_id, request.traceparent, request.tenant)
+        if self._fetch:
+            # Give up well before the caller takes this worker for hung.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.silence_seconds / 2):
+                    return pb.FetchReply(computed_tokens=await self._fetch(holding, request.priority, origin))
+        return pb.FetchReply()
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         offer = self._driver.source.offered(wire.decode_lease(request.lease), request.offer)

@@ -233,7 +233,7 @@ class SinkDriver:
                 messages = await pull.outbox.take(self._settings.heartbeat_seconds)
                 for encoded in [wire.encode_to_source(message) for message in messages] or [pb.SinkMessage()]:
                     if encoded.HasField("open"):
-                        encoded.open.request_id, encoded.open.traceparent = pull.origin
+                        wire.add_origin(encoded.open, pull.origin)
                     await call.write(encoded)
                 if any(not isinstance(message, Open) for message in messages):
                     return

@@ -51,14 +51,15 @@ class SourceDriver:
         self._shards = shards
         self._seals = {plane: _Seals(pins.size, len(shards)) for plane, pins in engine.pins.items()}
         self._senders: dict[LeaseId, Callable[[ToSink], None]] = {}
+        self._tenants: dict[LeaseId, str] = {}
         self._tasks = Tasks()
 
-    def open(self, request: Open, send: Callable[[ToSink], None]) -> None:
+    def open(self, request: Open, send: Callable[[ToSink], None], tenant: str = "") -> None:
         """`send` gets the lease's messages, the last a Confirm or an Abort. Call `abort` when done."""
         if request.lease in self._senders:
             send(Abort(request.lease, Cause.FAILED, "the lease is open already"))
             return
-        self._senders[request.lease] = send
+        self._senders[request.lease], self._tenants[request.lease] = send, tenant
         self._run(self.source.receive(request))
 
     def receive(self, message: Commit | Abort) -> None:
@@ -70,6 +71,7 @@ class SourceDriver:
         """End a lease if it has not ended."""
         self._run(self.source.abort(lease, cause, detail))
         self._senders.pop(lease, None)
+        self._tenants.pop(lease, None)
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -80,7 +82,8 @@ class SourceDriver:
             match command:
                 case Compute(_, prefix, priority):
                     reports = partial(self._computed, lease), partial(self._failed, lease)
-                    self._engine.prefill(PrefillJob(str(lease), prefix, priority, *reports))
+                    tenant = self._tenants.get(lease, "")
+                    self._engine.prefill(PrefillJob(str(lease), prefix, priority, *reports, tenant))
                 case StopComputing():
                     self._engine.cancel(str(lease))
                 case Seal():

@@ -18,6 +18,7 @@ class Origin(NamedTuple):
 
     request_id: str = ""
     traceparent: str = ""
+    tenant: str = ""
 
 
 NO_ORIGIN = Origin()

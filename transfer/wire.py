@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from protos import handoff_pb2 as pb
 from transfer.handshake import Greeting, NixlEndpoint, Segment, ShardInfo, Versions
 from transfer.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, Terms, ToSink, ToSource
+from transfer.tracing import Origin
 
 
 def encode_greeting(greeting: Greeting) -> pb.Greeting:
@@ -49,6 +50,10 @@ def encode_lease(lease: LeaseId) -> pb.LeaseId:
 
 def decode_lease(wire: pb.LeaseId) -> LeaseId:
     return LeaseId(wire.sink, wire.serial)
+
+
+def add_origin(wire: pb.Open | pb.FetchRequest, origin: Origin) -> None:
+    wire.request_id, wire.traceparent, wire.tenant = origin
 
 
 def encode_to_source(message: ToSource) -> pb.SinkMessage:

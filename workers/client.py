@@ -96,16 +96,20 @@ class WorkerClient:
         self.address = address
         self._channel, self._stub = dial(WorkerStub, address, credentials)
         self._tasks = Tasks()
+        self._cache_cursor = 0
 
     async def status(self, metrics: bool = False) -> WorkerStatus:
+        request = pb.StatusRequest(metrics=metrics, cache_cursor=self._cache_cursor)
         try:
-            return wire.decode_status(
-                await self._stub.Status(pb.StatusRequest(metrics=metrics), timeout=_STATUS_SECONDS)
-            )
+            status = wire.decode_status(await self._stub.Status(request, timeout=_STATUS_SECONDS))
         except grpc.aio.AioRpcError as error:
             raise WorkerUnreachable(f"the worker at {self.address}: {describe(error)}") from None
         except (Mismatch, grpc.aio.UsageError) as error:
             raise WorkerUnreachable(f"the worker at {self.address}: {error}") from None
+        if status.cache:
+            # Even backward, after a reply that was overtaken: the next one then repairs what it undid.
+            self._cache_cursor = status.cache.cursor
+        return status
 
     def session(self, on_outputs: Callable[[list[Output]], None], on_end: Callable[[str], None]) -> Session:
         """`on_outputs` gets each step; `on_end`, the reason if the stream breaks and ends its requests."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from transfer.layout import Layout
 from transfer.pages import Committed, Pins, PrefillJob, Reservation
 from transfer.pool import PageCounts
+from workers.cache_events import CacheEvents
 from workers.request import Output, Request
 
 
@@ -52,7 +53,7 @@ class Engine(ABC):
 
     @abstractmethod
     def cancel(self, id: str) -> None:
-        """End a request or a job, if it is still there, also from within a callback. Nothing more is heard."""
+        """End a request or a job, if it is still there, even in a callback. Nothing more is heard."""
 
     def set_aside(self, id: str) -> bool:
         """End a request with `Finish.MOVED`, and keep its pages for a job of all but its last token.
@@ -69,8 +70,12 @@ class Engine(ABC):
     async def reserve(self, request: Request) -> Reservation:
         """Wait in line for the pages of all but the request's last token, and take them all at once.
 
-        Cancelling the wait takes nothing. The reservation ends in `add` or in `release`.
+        Cancelling the wait takes nothing. The reservation ends in `add`, `keep` or `release`.
         """
+
+    def keep(self, request: Request, committed: Committed) -> None:
+        """Put committed pages in the prefix cache. Nobody listens to the request, which is for one token."""
+        self.add(request, committed)
 
     @abstractmethod
     def quarantine(self, reservation: Reservation) -> None:
@@ -79,6 +84,10 @@ class Engine(ABC):
     @abstractmethod
     def release(self, reservation: Reservation) -> None:
         """Give back a reservation that was not committed. Nothing in its empty pages may be cached."""
+
+    def cache_events(self, cursor: int) -> CacheEvents | None:
+        """With None, routers go by the prompts that they have sent here."""
+        return None
 
     @abstractmethod
     def stats(self) -> EngineStats: ...

@@ -7,7 +7,7 @@ from functools import partial
 
 from transfer.handoffs import Handoffs
 from transfer.messages import Cause
-from transfer.pages import Committed
+from transfer.pages import Committed, Holding
 from transfer.peer import HandoffFailed
 from transfer.tasks import Tasks
 from workers.engine import Engine
@@ -23,7 +23,11 @@ Reply = Callable[[Output], None]
 class Requests:
     """The worker owns a request from its start, so one cancel frees its pages here and on its source."""
 
-    def __init__(self, engine: Engine, handoffs: Handoffs, min_handoff_tokens: int) -> None:
+    def __init__(
+        self, engine: Engine, handoffs: Handoffs, min_handoff_tokens: int, address: str = ""
+    ) -> None:
+        """`address` is where sources can fetch the pages that this worker holds."""
+        self._address = address
         self._engine = engine
         self._handoffs = handoffs
         self._min_handoff_tokens = min_handoff_tokens
@@ -53,7 +57,7 @@ class Requests:
             self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
 
     def move(self, id: str) -> None:
-        """Stop a request that is decoding. It counts as ours until it is cancelled, so that we stay for it."""
+        """Stop a request that is decoding. It is ours until it is cancelled, so that we stay for it."""
         if id in self._stays and id not in self._pulling and not self._engine.set_aside(id):
             self._engine.cancel(id)
             self.deliver([Output(id, None, Finish.MOVED)])
@@ -110,8 +114,13 @@ class Requests:
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
-                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin)
+                holding = None if kept else self._holding(request, lacking)
+                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin, holding)
             except HandoffFailed as failure:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
         return None
+
+    def _holding(self, request: Request, lacking: int) -> Holding | None:
+        tokens = [*request.prompt, *request.generated][: -1 - lacking]
+        return Holding(self._address, tokens, request.salt) if tokens else None

@@ -16,12 +16,13 @@ from workers.status import WorkerStatus
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, requests: Requests, status: Callable[[bool], WorkerStatus]) -> None:
+    def __init__(self, requests: Requests, status: Callable[[bool, int | None], WorkerStatus]) -> None:
         self._requests = requests
         self._status = status
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusReply:
-        return wire.encode_status(self._status(request.metrics))
+        cursor = request.cache_cursor if request.HasField("cache_cursor") else None
+        return wire.encode_status(self._status(request.metrics, cursor))
 
     async def Session(self, request_iterator: AsyncIterator[pb.Orders], context: Context) -> None:
         outbox: Outbox[Output] = Outbox()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from transfer.pool import PageCounts
+from workers.cache_events import CacheEvents
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,5 @@ class WorkerStatus:
     """The worker finishes what it has, and should get nothing new."""
     metrics: str = ""
     """Prometheus text, where asked for. Every sample has a `worker` label."""
+    cache: CacheEvents | None = None
+    """What has changed since this client last asked, if the engine tells."""

@@ -16,7 +16,7 @@ class Stay:
         self._length = len(request.prompt) + len(request.generated)
         self._began = time.monotonic()
         self._span = tracing.begin("decode", request.traceparent, request_id=request.id, tokens=self._length)
-        self.origin = tracing.Origin(request.id, self._span.traceparent)
+        self.origin = tracing.Origin(request.id, self._span.traceparent, request.tenant)
 
     def end(self, outcome: str) -> None:
         """`outcome` is a `Finish`, or `CANCELLED`."""

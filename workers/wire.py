@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from protos import worker_pb2 as pb
 from transfer.handshake import VERSIONS, Versions, common_version
 from transfer.pool import PageCounts
+from workers.cache_events import CacheEvents
 from workers.request import Finish, Output, Request, Sampling
 from workers.status import WorkerStatus
 
@@ -88,7 +89,8 @@ def decode_step(step: pb.Step) -> list[Output]:
 
 
 def encode_status(status: WorkerStatus) -> pb.StatusReply:
-    return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **asdict(status))
+    values = vars(status) | {"pages": asdict(status.pages), "cache": status.cache and vars(status.cache)}
+    return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **values)
 
 
 def decode_status(wire: pb.StatusReply) -> WorkerStatus:
@@ -96,4 +98,7 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     common_version(router=VERSIONS, worker=Versions(wire.min_version, wire.max_version))
     values = {f.name: getattr(wire, f.name) for f in fields(WorkerStatus)}
     values["pages"] = PageCounts(**{f.name: getattr(wire.pages, f.name) for f in fields(PageCounts)})
+    cache = wire.cache
+    events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
+    values["cache"] = events if wire.HasField("cache") else None
     return WorkerStatus(**values)

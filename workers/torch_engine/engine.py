@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from transfer.pages import Committed, PrefillJob, Progress, Reservation
 from transfer.prefix import Prefix
+from workers.cache_events import CacheEvents
 from workers.checkpoint import check_servable, locate
 from workers.config import EngineConfig
 from workers.engine import Engine, EngineStats
@@ -69,7 +70,9 @@ class TorchEngine(Engine):
                 self._scheduler.release(committed.reservation)
             self._outputs.append(Output(request.id, None, Finish.INVALID, error=problem))
         else:
-            sequence = _Generation(request.id, _prefix(request), request.priority, sampler=Sampler(request))
+            sequence = _Generation(
+                request.id, _prefix(request), request.priority, request.tenant, sampler=Sampler(request)
+            )
             # The same prompt again resumes before its last token; a next turn, after it.
             sequence.landmarks = {self.layout.resume_point(len(request.prompt) - back) for back in (0, 1)}
             if committed:
@@ -89,7 +92,9 @@ class TorchEngine(Engine):
         ):
             self._refusals[job.id] = job, problem
         else:
-            self._sequences[job.id] = sequence = _Job(job.id, job.prefix, job.priority, is_job=True, job=job)
+            self._sequences[job.id] = sequence = _Job(
+                job.id, job.prefix, job.priority, job.tenant, is_job=True, job=job
+            )
             self._scheduler.enqueue(sequence)
         self._wake()
 
@@ -117,7 +122,7 @@ class TorchEngine(Engine):
         if problem := self._problem(request):
             raise ValueError(problem)
         granted = asyncio.Event()
-        claim = Claim(request.id, _prefix(request), request.priority, on_grant=granted.set)
+        claim = Claim(request.id, _prefix(request), request.priority, request.tenant, on_grant=granted.set)
         self._scheduler.enqueue(claim)
         self._wake()
         try:
@@ -132,6 +137,12 @@ class TorchEngine(Engine):
         assert claim.reservation
         return claim.reservation
 
+    def keep(self, request: Request, committed: Committed) -> None:
+        sequence = Sequence(request.id, committed.reservation.prefix)
+        self._scheduler.adopt(sequence, committed)
+        self._scheduler.remove(sequence)
+        self._wake()
+
     def quarantine(self, reservation: Reservation) -> None:
         self._scheduler.quarantine(reservation)
         self._wake()
@@ -139,6 +150,9 @@ class TorchEngine(Engine):
     def release(self, reservation: Reservation) -> None:
         self._scheduler.release(reservation)
         self._wake()
+
+    def cache_events(self, cursor: int) -> CacheEvents:
+        return self._paging.journal.since(cursor)
 
     def stats(self) -> EngineStats:
         return EngineStats(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from transfer.layout import Layout, PageTable, PageTables, Plane
 from transfer.pages import Reservation
 from transfer.pool import PageCounts, PagePool
+from workers.cache_events import Journal
 from workers.torch_engine.sequence import Entry, Sequence
 
 
@@ -25,7 +26,15 @@ def fresh_span(plane: Plane, start: int, end: int) -> range:
 class Paging:
     def __init__(self, layout: Layout, sizes: Mapping[str, int], on_unpin: Callable[[], None]) -> None:
         self.layout = layout
-        self.pools = {plane.name: PagePool(sizes[plane.name], on_unpin) for plane in layout.planes}
+        self.journal = Journal()
+        # One plane speaks for all: the finest of those that keep every page.
+        self._reporting = min(layout.planes, key=lambda plane: (plane.slides, plane.page_tokens))
+        self.pools = {
+            plane.name: PagePool(sizes[plane.name], on_unpin, self.journal.evict)
+            if plane is self._reporting
+            else PagePool(sizes[plane.name], on_unpin)
+            for plane in layout.planes
+        }
 
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools.values()), PageCounts())
@@ -169,4 +178,7 @@ class Paging:
     def _publish(self, sequence: Sequence, plane: Plane, indexes: Iterable[int]) -> None:
         table, pool = sequence.tables[plane.name], self.pools[plane.name]
         for index in indexes:
-            table[index] = pool.publish(table[index], sequence.key((index + 1) * plane.page_tokens))
+            length = (index + 1) * plane.page_tokens
+            table[index] = pool.publish(table[index], sequence.key(length))
+            if plane is self._reporting:
+                self.journal.store(sequence.key(length), length)

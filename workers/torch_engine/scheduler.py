@@ -1,15 +1,16 @@
 """Decides what each step computes and who gets pages. No tensors, clocks or I/O.
 
-Requests, jobs and claims wait in one line, and each is admitted whole. A running sequence that lacks a page
-preempts one that ranks behind it, or else stalls, and nothing is admitted until it has its page.
+Requests, jobs and claims wait in one line, by priority and then by turn, and each is admitted whole. A running
+sequence that lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is admitted
+until it has its page.
 """
 
 from bisect import insort
 from dataclasses import dataclass, field
-from itertools import count
 from operator import attrgetter
 
 from transfer.pages import Committed, Reservation
+from transfer.turns import Turns
 from workers.torch_engine.paging import Paging
 from workers.torch_engine.sequence import Claim, Entry, Sequence
 
@@ -33,9 +34,9 @@ class Scheduler:
         self._chunk_tokens = chunk_tokens
         self._max_sequences = max_sequences
         self.running: list[Sequence] = []
-        self.line: list[Entry] = []
+        self.line: list[Claim | Sequence] = []
         self.preemptions = 0
-        self._arrivals = count()
+        self._turns = Turns(fee=chunk_tokens)
         # By `id()`, since a request may have a quarantined reservation and a new one at once.
         self._reserved: dict[int, Claim] = {}
         self._quarantined: dict[int, Claim] = {}
@@ -44,8 +45,9 @@ class Scheduler:
         self._removed_in_step: set[Sequence] = set()
         self._short_of_pages = False
 
-    def enqueue(self, entry: Entry) -> None:
-        entry.arrival = next(self._arrivals)
+    def enqueue(self, entry: Claim | Sequence) -> None:
+        length = len(entry.prefix)
+        entry.turn = self._turns.take(entry, entry.tenant, length - self._paging.hit(entry, length))
         if isinstance(entry, Sequence) and entry.is_job and self._paging.lend(entry, self._set_aside):
             # It needs no page and no step. In line, it might wait for handoffs that wait for it.
             insort(self.running, entry, key=_RANK)
@@ -54,7 +56,7 @@ class Scheduler:
 
     def adopt(self, sequence: Sequence, committed: Committed) -> None:
         """Run a sequence on committed pages, in the place that its claim had."""
-        sequence.arrival = self._reserved.pop(id(committed.reservation)).arrival
+        sequence.turn = self._reserved.pop(id(committed.reservation)).turn
         sequence.cached_tokens = committed.cached_tokens
         self._paging.adopt(sequence, committed.reservation)
         insort(self.running, sequence, key=_RANK)
@@ -64,8 +66,9 @@ class Scheduler:
         (self.running if sequence in self.running else self.line).remove(sequence)
         self._set_aside.append(sequence)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: Claim | Sequence) -> None:
         """Forget an entry. Pages that the step in progress touches are freed when it ends."""
+        self._turns.forget(entry)
         if isinstance(entry, Sequence) and entry in self._set_aside:
             self._set_aside.remove(entry)
             self._paging.release(entry.tables)
@@ -90,29 +93,21 @@ class Scheduler:
 
     def grant(self) -> None:
         """Serve the claims at the head of the line. Safe during a step."""
-        while self.line and not self._short_of_pages and isinstance(claim := self.line[0], Claim):
-            if len(self.running) + len(self._reserved) >= self._max_sequences:
+        while self.line and not self._short_of_pages:
+            if not (isinstance(head := self.line[0], Claim) and self._reserve(head)):
                 return
-            claim.reservation = self._paging.reserve(claim, self._spare(claim))
-            if claim.reservation is None:
-                return
-            self._reserved[id(claim.reservation)] = claim
-            del self.line[0]
-            claim.on_grant()
 
     def plan(self) -> Plan:
         """Choose a step: a token for each decoding sequence, then chunks of prompts. `finish` follows."""
         plan = Plan(cached=[job for job in self.running if job.is_job and not job.remaining])
         self._short_of_pages = False
         for sequence in sorted(self.running, key=lambda sequence: sequence.remaining > 1):
+            if sequence.remaining > 1:
+                self._serve_line(plan, ahead_of=sequence)
             # An earlier one may have preempted it, which empties its tables.
             if sequence.tables:
                 self._schedule(sequence, plan)
-        while not self._short_of_pages:
-            self.grant()
-            head = self.line[0] if self.line else None
-            if not (isinstance(head, Sequence) and self._admit(head, plan)):
-                break
+        self._serve_line(plan)
         if not plan.work and not plan.cached:
             self._unblock_jobs(plan)
         self._in_step = plan.work
@@ -124,6 +119,7 @@ class Scheduler:
         if computed:
             for sequence, end in work.items():
                 self._paging.advance(sequence, end)
+                self._turns.serve(sequence, len(sequence.prefix) - end)
         while self._removed_in_step:
             self._paging.release(self._removed_in_step.pop().tables)
 
@@ -131,6 +127,26 @@ class Scheduler:
         """A page for each sequence that will grow, so that an admission does not cause a preemption."""
         growing = sum(not sequence.is_job for sequence in self.running)
         return growing if isinstance(entry, Sequence) and entry.is_job else growing + len(self._reserved)
+
+    def _serve_line(self, plan: Plan, ahead_of: Sequence | None = None) -> None:
+        while self.line and not self._short_of_pages:
+            head = self.line[0]
+            if ahead_of and head.rank >= ahead_of.rank:
+                return
+            if not (self._admit(head, plan) if isinstance(head, Sequence) else self._reserve(head)):
+                return
+
+    def _reserve(self, claim: Claim) -> bool:
+        if len(self.running) + len(self._reserved) >= self._max_sequences:
+            return False
+        claim.reservation = self._paging.reserve(claim, self._spare(claim))
+        if claim.reservation is None:
+            return False
+        self._reserved[id(claim.reservation)] = claim
+        self.line.remove(claim)
+        self._turns.serve(claim)
+        claim.on_grant()
+        return True
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         budget = self._chunk_tokens - plan.tokens

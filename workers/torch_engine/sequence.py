@@ -15,13 +15,14 @@ class Entry:
     id: str
     prefix: Prefix
     priority: int = 0
-    arrival: int = 0
+    tenant: str = ""
+    turn: int = 0
     _keys: dict[int, bytes] = field(default_factory=dict, repr=False)
 
     @property
     def rank(self) -> tuple[int, int]:
         """Lower goes first."""
-        return self.priority, self.arrival
+        return self.priority, self.turn
 
     def key(self, length: int) -> bytes:
         """The cache key of a page that ends at `length`. Remembered, since a waiting entry asks each step."""

@@ -100,7 +100,7 @@ class World:
             case 0:
                 self.add(self.prefix(), self.random.randrange(1, 30), priority=priority)
             case 1:
-                self.add(self.prefix(), is_job=True, priority=priority)
+                self.add(self.prefix(), is_job=True, priority=priority, tenant="ab"[len(self.goals) % 2])
             case 2:
                 self.claim(self.prefix())
             case 3 if self.goals and self.random.random() < 0.3:
@@ -215,10 +215,40 @@ def test_decoding_goes_before_prompts_and_priority_before_arrival():
     assert world.step().work == {decoding: 3, urgent: 9, late: 5}
 
 
-def test_a_small_claim_does_not_overtake_a_large_one():
+def test_a_short_prompt_overtakes_a_long_one_that_has_begun():
+    world = World(LAYOUTS[0], chunk_tokens=4)
+    long = world.add(Prefix([1] * 36), is_job=True)
+    world.step()
+    short = world.add(Prefix([2] * 3), is_job=True)
+    assert world.step().work == {short: 3, long: 5}
+
+
+def test_a_tenant_does_not_wait_behind_the_flood_of_another():
     world = World(LAYOUTS[0])
-    first, large, small = (world.claim(Prefix([n] * n)) for n in (30, 40, 3))
-    assert first.reservation and not large.reservation and not small.reservation
+    flood = [world.add(Prefix([n] * 8), tenant="a") for n in range(10)]
+    world.step()
+    other = world.add(Prefix([99] * 8), tenant="b")
+    assert [next(iter(world.step().work)) for _ in range(3)] == [flood[1], other, flood[2]]
+
+
+def test_a_job_that_is_all_cached_passes_a_line_that_is_stuck():
+    world = World(LAYOUTS[0], max_sequences=1)
+    world.add(Prefix([1] * 8))
+    world.run()
+    assert world.claim(Prefix([2] * 8)).reservation and not world.claim(Prefix([3] * 8)).reservation
+    job = world.add(Prefix([1] * 8), is_job=True, priority=1)
+    assert world.step().cached == [job]
+
+
+def test_small_claims_do_not_starve_a_large_one():
+    world = World(LAYOUTS[0])
+    first, large = (world.claim(Prefix([n] * n)) for n in (30, 40))
+    overtaken = 0
+    while (small := world.claim(Prefix([3] * 3))).reservation:
+        world.scheduler.release(small.reservation)
+        overtaken += 1
+        assert overtaken < 10
+    assert overtaken and first.reservation and not large.reservation
     world.scheduler.release(first.reservation)
     world.scheduler.grant()
     assert large.reservation
