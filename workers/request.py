@@ -42,6 +42,8 @@ class Request:
     """Whose request it is. Names an API key, and is no secret; empty where there are no keys."""
     traceparent: str = ""
     """The router's span, as W3C's header. Empty while tracing is off."""
+    session: str = ""
+    """The client's name for its conversation. A hint to the router, which does not pass it on."""
     moved: bool = False
     """It comes from a leaving worker, which is its first source and has kept its pages."""
 

@@ -37,6 +37,7 @@ _LARGE_BODY_BYTES = 256 * 1024
 _MAX_WAITING_BODIES = 16
 """Of the largest size; smaller ones count by their bytes."""
 _HUNG_UP = 499
+_SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
 
 
 class Service:
@@ -139,10 +140,13 @@ class Generate(Endpoint):
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
         max_length = service.backend.max_length
+        session = next(filter(None, map(request.headers.get, _SESSION_HEADERS)), "")
 
         def prepare(body: Fields) -> Reply:
             job = self.read_job(body, service.model.vocab_size)
-            plan = make_plan(request_id, job, service.model, max_length, request.user, span.traceparent)
+            plan = make_plan(
+                request_id, job, service.model, max_length, request.user, span.traceparent, session
+            )
             return self.reply_type(plan, body)
 
         reply = await service.prepare(request, prepare)

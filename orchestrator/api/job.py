@@ -26,6 +26,7 @@ class Options:
     ignore_eos: bool
     salt: bytes
     priority: int
+    session: str
 
     def seed_for(self, choice: int) -> int:
         """The first choice has the caller's own seed, so its answer does not depend on `n`."""

@@ -41,7 +41,13 @@ class Plan:
 
 
 def make_plan(
-    request_id: str, job: Job, model: ServedModel, max_length: int, caller: Caller, traceparent: str
+    request_id: str,
+    job: Job,
+    model: ServedModel,
+    max_length: int,
+    caller: Caller,
+    traceparent: str,
+    session: str,
 ) -> Plan:
     source, options = job.source, job.options
     prompts: list[Sequence[int]]
@@ -68,6 +74,7 @@ def make_plan(
                 priority=options.priority,
                 tenant=caller.tenant,
                 traceparent=traceparent,
+                session=session or options.session,
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
             choices.append(Choice(len(choices), request, model.vocabulary, parser, options.stop))

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from prometheus_client import Counter as MetricCounter
@@ -15,12 +15,13 @@ from prometheus_client import Counter as MetricCounter
 from orchestrator.backend import Generation, Overloaded, Unavailable
 from orchestrator.routing.flight import Flight
 from orchestrator.routing.link import Link, Patience
+from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of
 from orchestrator.routing.metrics import merge_expositions, reporter
-from orchestrator.routing.policy import Candidate, Route, route
+from orchestrator.routing.policy import Fleet, Pool, Route
 from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
+from transfer.tasks import Tasks
 from workers.client import WorkerClient
 from workers.request import Finish, Output, Request
-from workers.status import WorkerStatus
 
 RETRIES = MetricCounter(
     "baton_request_retries", "Requests that the router resumed after a decode worker failed."
@@ -40,7 +41,7 @@ class Attempt:
 
 
 class Dispatcher:
-    """Implements `Backend`, on one event loop. A flight is on a worker, parked, paused or ended."""
+    """Implements `Backend`, on one event loop. A flight is being hashed, on a worker, parked, paused or ended."""
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class Dispatcher:
         endpoint: str = "",
         patience: Patience | None = None,
         connect: Callable[[str], WorkerClient] = WorkerClient,
+        fleet: Fleet | None = None,
     ) -> None:
         """`pools` has the workers to expect in each role; `endpoint` is where this router listens."""
         self._max_requests = max_requests
@@ -58,6 +60,8 @@ class Dispatcher:
         self._endpoints = {endpoint}
         self._patience = patience or Patience()
         self._connect = connect
+        self._fleet = fleet or Fleet()
+        self._tasks = Tasks()
         self._links: dict[str, Link] = {}
         self._flights: dict[Flight, Attempt | None] = {}
         self._attempts: dict[str, Attempt] = {}
@@ -80,12 +84,13 @@ class Dispatcher:
                 self._connect(address),
                 address,
                 self._patience,
+                self._fleet,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
                 on_down=self._on_down,
             )
         for link in self._links.values():
-            link.listed = link.id in workers
+            link.set_listed(link.id in workers)
         for link in [link for link in self._links.values() if not link.listed and not link.assigned]:
             await self._links.pop(link.id).close()
 
@@ -96,20 +101,24 @@ class Dispatcher:
 
     @property
     def ready(self) -> bool:
-        return time.monotonic() >= self._warm_at and bool(self._decoders())
+        return time.monotonic() >= self._warm_at and bool(self._fleet.decode.members)
 
     @property
     def max_length(self) -> int:
-        return min(status.max_length for status in self._require_decoders())
+        return min(self._require_decoders().max_lengths)
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
         self._require_decoders()
         if len(self._flights) + len(requests) > self._max_requests:
             raise Overloaded(f"The queue is full: this router holds {self._max_requests} requests at most.")
         flights = [Flight(request, on_caught_up=self._place, on_close=self._forget) for request in requests]
-        for flight in flights:
-            self._flights[flight] = None
-            self._place(flight)
+        self._flights.update(dict.fromkeys(flights))
+        if sum(len(request.prompt) for request in requests) > SLICE_TOKENS:
+            self._tasks.spawn(self._hash_and_place(flights))
+        else:
+            for flight in flights:
+                flight.marks = marks_of(flight.request.prompt, flight.request.salt)
+                self._place(flight)
         return list(flights)
 
     async def status(self) -> dict[str, Any]:
@@ -125,23 +134,27 @@ class Dispatcher:
         answers = await asyncio.gather(*(link.ask(metrics=True) for link in ours if link.status))
         return merge_expositions(status.metrics for status in answers if status).encode()
 
-    def _candidates(self) -> list[Candidate]:
-        return [candidate for link in self._links.values() if (candidate := link.candidate)]
-
-    def _decoders(self) -> list[WorkerStatus]:
-        return [each.status for each in self._candidates() if each.status.role == "decode"]
-
-    def _require_decoders(self) -> list[WorkerStatus]:
-        if decoders := self._decoders():
-            return decoders
+    def _require_decoders(self) -> Pool:
+        if self._fleet.decode.members:
+            return self._fleet.decode
         raise Unavailable("No decode worker is ready. Try again shortly.")
 
+    async def _hash_and_place(self, flights: list[Flight]) -> None:
+        """Other streams go on between the slices."""
+        for flight in flights:
+            marks: list[tuple[int, int]] = []
+            for more in mark_slices(flight.request.prompt, flight.request.salt):
+                marks += more
+                await asyncio.sleep(0)
+                if flight not in self._flights:
+                    break
+            else:
+                flight.marks = marks
+                self._place(flight)
+
     def _place(self, flight: Flight) -> None:
-        candidates, suspect = self._candidates(), flight.strikes >= SUSPECT
-        if suspect:
-            candidates = courts(candidates, self._pools["decode"], self._trials)
-        left = self._left_behind.get(flight)
-        chosen = self._route(flight, candidates, left and left.decode)
+        suspect, left = flight.strikes >= SUSPECT, self._left_behind.get(flight)
+        chosen = self._route(flight, left.decode if left else None)
         if chosen is None and left:
             # Wherever it was to go has gone too, as in a shutdown.
             chosen = Route(left.decode.id, ())
@@ -153,6 +166,7 @@ class Dispatcher:
             self._park(flight)
             return
         self._unpark(flight)
+        self._fleet.note(chosen, flight.need)
         sources = [self._links[worker_id] for worker_id in chosen.sources[: max_sources(flight.strikes)]]
         if left:
             sources.insert(0, left.decode)
@@ -162,34 +176,37 @@ class Dispatcher:
         if suspect:
             self._trials[chosen.decode] = attempt
         for link in (attempt.decode, *sources[:1]):
-            link.assigned += 1
+            link.assign(1)
         request = flight.attempt(attempt_id, moved=left is not None)
         attempt.decode.start(request, [source.address for source in sources])
 
-    def _route(self, flight: Flight, candidates: list[Candidate], leaving: Link | None) -> Route | None:
+    def _route(self, flight: Flight, leaving: Link | None) -> Route | None:
+        need = flight.need
+        if flight.strikes >= SUSPECT:
+            need = replace(
+                need, among=courts(self._fleet.decode.members, self._pools["decode"], self._trials)
+            )
         if leaving and leaving.status:
-            candidates = [
-                each for each in candidates if each.status.fingerprint == leaving.status.fingerprint
-            ]
-        return route(candidates, len(flight.request.prompt) + 1, flight.failed_on)
+            need = replace(need, fingerprint=leaving.status.fingerprint)
+        return self._fleet.route(need)
 
     def _move_off(self, link: Link) -> None:
         """Ask a leaving worker to stop each sequence that has somewhere to go. It finishes the others."""
         for attempt in self._attempts.values():
             movable = attempt.decode is link and attempt.answered and not attempt.moving
-            if movable and self._route(attempt.flight, self._candidates(), link):
+            if movable and self._route(attempt.flight, link):
                 attempt.moving = True
                 link.move(attempt.id)
 
     def _on_moved(self, attempt: Attempt) -> None:
         self._end(attempt, cancel=False)
-        attempt.decode.assigned += 1  # The link must stay open, since its end would free the pages.
+        attempt.decode.assign(1)  # The link must stay open, since its end would free the pages.
         self._left_behind[attempt.flight] = attempt
         self._place(attempt.flight)
 
     def _let_go(self, flight: Flight) -> None:
         if left := self._left_behind.pop(flight, None):
-            left.decode.assigned -= 1
+            left.decode.assign(-1)
             left.decode.cancel(left.id)
 
     def _on_first_output(self, attempt: Attempt) -> None:
@@ -223,7 +240,7 @@ class Dispatcher:
         now = time.monotonic()
         if now < self._warm_at:
             # A new router is not ready until its pools are, or the first prompts would skip the handoff.
-            found = Counter(each.status.role for each in self._candidates())
+            found = Counter({role: len(pool.members) for role, pool in self._fleet.pools.items()})
             if found >= self._pools:
                 self._warm_at = now
             elif found["decode"]:
@@ -251,10 +268,8 @@ class Dispatcher:
             )
             return
         RETRIES.inc()
-        if (
-            any(status.id not in flight.failed_on for status in self._decoders())
-            or flight in self._left_behind
-        ):
+        untried = any(worker not in flight.failed_on for worker in self._fleet.decode.members)
+        if untried or flight in self._left_behind:
             self._place(flight)
         else:
             self._park(flight)  # Until a probe shows that one of them is still fit.
@@ -264,7 +279,7 @@ class Dispatcher:
         self._flights[attempt.flight] = None
         self._release_source(attempt)
         self._end_trial(attempt)
-        attempt.decode.assigned -= 1
+        attempt.decode.assign(-1)
         if cancel:
             attempt.decode.cancel(attempt.id)
 
@@ -276,7 +291,7 @@ class Dispatcher:
 
     def _release_source(self, attempt: Attempt) -> None:
         if attempt.source is not None:
-            attempt.source.assigned -= 1
+            attempt.source.assign(-1)
             attempt.source = None
 
     def _park(self, flight: Flight) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
+from orchestrator.routing.marks import Marks
+from orchestrator.routing.policy import Need
 from workers.request import Finish, Output, Request
 
 MAX_UNREAD = 1024
@@ -28,6 +30,7 @@ class Flight:
         self.strikes = 0
         """The attempts that have failed since the last token."""
         self.paused = False
+        self.marks: Marks = ()
         self._tokens = list(request.generated)
         self._unread: deque[Output] = deque()
         self._reader: asyncio.Future[None] | None = None
@@ -38,6 +41,12 @@ class Flight:
     @property
     def backlog(self) -> int:
         return len(self._unread)
+
+    @property
+    def need(self) -> Need:
+        request = self.request
+        session = hash((request.salt, request.session)) if request.session else None
+        return Need(len(request.prompt) + 1, self.marks, session, avoid=self.failed_on)
 
     def attempt(self, attempt_id: str, *, moved: bool) -> Request:
         """What to ask of a worker, for the rest of the answer."""

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from orchestrator.routing.policy import Candidate, takes_requests
+from orchestrator.routing.policy import Candidate, Fleet, takes_requests
 from workers.client import Session, WorkerClient, WorkerUnreachable
 from workers.request import Output, Request
 from workers.status import WorkerStatus
@@ -36,6 +36,7 @@ class Link:
         client: WorkerClient,
         address: str,
         patience: Patience,
+        fleet: Fleet,
         *,
         on_outputs: Callable[[list[Output]], None],
         on_up: Callable[["Link"], None],
@@ -49,6 +50,7 @@ class Link:
         """False once the worker has left the directory. It may still be finishing requests."""
         self.assigned = 0
         """This router's requests that are there now."""
+        self._fleet = fleet
         self._foreign = 0
         self._missed = 0
         self._client = client
@@ -62,6 +64,15 @@ class Link:
         if self.status is None or not self.listed or not takes_requests(self.status):
             return None
         return Candidate(self.status, self.assigned + self._foreign, late=self._missed > 0)
+
+    def assign(self, change: int) -> None:
+        self.assigned += change
+        self._tell_fleet()
+
+    def set_listed(self, listed: bool) -> None:
+        if listed != self.listed:
+            self.listed = listed
+            self._tell_fleet()
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         if self._session is None:
@@ -85,6 +96,7 @@ class Link:
 
     async def close(self) -> None:
         self._watcher.cancel()
+        self._fleet.forget(self.id)
         self._end_session()
         await self._client.close()
 
@@ -93,7 +105,9 @@ class Link:
             status = await self._client.status(metrics=metrics)
         if status.id != self.id:
             raise WorkerUnreachable(f"another worker now listens at {self.address}")
-        return status
+        if self.listed:
+            self._fleet.hear(status)
+        return replace(status, cache=None) if status.cache else status
 
     async def _watch(self) -> None:
         while True:
@@ -106,6 +120,7 @@ class Link:
             status = await self._ask(metrics=False)
         except TimeoutError:
             self._missed += 1
+            self._tell_fleet()
             if self._missed >= self._patience.missed_probes:
                 self._drop("it stopped answering")
         except WorkerUnreachable as error:
@@ -117,14 +132,19 @@ class Link:
                 return
             self.status = status
             self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
+            self._tell_fleet()
             self._on_up(self)
 
     def _drop(self, reason: str) -> None:
         if self.assigned and self.status is not None:
             log.warning("Lost worker %s at %s, which had requests: %s", self.id, self.address, reason)
         self.status = None
+        self._tell_fleet()
         self._end_session()
         self._on_down(self, reason)
+
+    def _tell_fleet(self) -> None:
+        self._fleet.update(self.id, self.candidate)
 
     def _end_session(self) -> None:
         session, self._session = self._session, None

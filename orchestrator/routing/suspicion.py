@@ -4,9 +4,9 @@ A worker's death does not tell which request caused it, if any did. So at first 
 One that fails again before its next token is a *suspect*: it goes on *trial*, and is given up if that fails.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from orchestrator.routing.policy import MAX_SOURCES, Candidate
+from orchestrator.routing.policy import MAX_SOURCES
 
 SUSPECT = 2
 """The failures in a row, with no token between them, that make a suspect."""
@@ -17,9 +17,8 @@ def max_sources(strikes: int) -> int:
     return 0 if strikes >= SUSPECT else 1 if strikes else MAX_SOURCES
 
 
-def courts(candidates: Sequence[Candidate], pool_size: int, in_session: Collection[str]) -> list[Candidate]:
+def courts(decoders: Collection[str], pool_size: int, in_session: Collection[str]) -> set[str]:
     """The decode workers that may try a suspect: one each, and never the last that is left of a pool."""
-    decoders = [each for each in candidates if each.status.role == "decode"]
     if len(decoders) == 1 < pool_size:
-        return []
-    return [each for each in decoders if each.status.id not in in_session]
+        return set()
+    return {worker for worker in decoders if worker not in in_session}

@@ -81,6 +81,7 @@ def read_options(
         ignore_eos=body.flag("ignore_eos"),
         salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
         priority=body.integer("priority", -(2**31), 2**31 - 1) or 0,
+        session=body.text("prompt_cache_key"),
     )
 
 

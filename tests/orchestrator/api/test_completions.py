@@ -117,3 +117,10 @@ def test_logprobs_are_the_same_streamed_and_whole(http, backend):
 def test_markers_in_a_raw_prompt_are_meant(http, backend):
     complete(http, prompt="<｜begin▁of▁sentence｜>Hi")
     assert backend.requests[0].prompt[0] == 0
+
+
+def test_a_session_is_named_by_a_header_or_else_by_the_cache_key(http, backend):
+    body = {"prompt": "a", "prompt_cache_key": "key"}
+    for headers in ({}, {"X-Session-Affinity": "header"}):
+        http.post("/v1/completions", json=body, headers=headers).raise_for_status()
+    assert [request.session for request in backend.requests] == ["key", "header"]

@@ -276,6 +276,38 @@ async def test_a_leaving_worker_finishes_what_it_has_and_gets_nothing_new(make):
     assert world["d1"].closed
 
 
+async def test_a_move_is_no_failure_and_its_pages_are_kept_until_the_next_token(make):
+    world = await make("d1", "d2", "p1", retries=0)
+    generation, old, new = world.ask(), world["d1"], world["d2"]
+    old.step(2)
+    old.state = replace(old.state, draining=True)
+    await until(lambda: old.moves)
+    old.emit([Output(old.moves[0], None, Finish.MOVED)])
+    ((request, sources),) = new.started
+    assert (request.generated, request.moved, sources) == ((0, 1), True, ["d1", "p1"])
+    assert old.running
+    new.step(3)
+    assert not old.running
+    assert await tokens(generation) == [0, 1, 2, 3, 4]
+
+
+async def test_nothing_moves_to_another_model_or_to_an_unfit_worker(make):
+    world = await make("d1", "d2", "d3", "d4")
+    world.ask()
+    world["d1"].step()
+    for name, change in {
+        "d2": {"fingerprint": "new"},
+        "d3": {"draining": True},
+        "d4": {"healthy": False},
+    }.items():
+        world[name].state = replace(world[name].state, **change)
+    await until(lambda: len(world.router._fleet.decode.members) == 2)
+    await until(lambda: world.router._links["d2"].status.fingerprint == "new")
+    world["d1"].state = replace(world["d1"].state, draining=True)
+    await until(lambda: world.router._links["d1"].status.draining)
+    assert not world["d1"].moves
+
+
 async def test_a_new_router_waits_for_its_pools_but_not_for_ever(make):
     pools = {"prefill": 1, "decode": 1}
     world = await make("d1", pools=pools)

@@ -1,11 +1,14 @@
+from collections import Counter as Tally
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from orchestrator.routing.marks import marks_of
 from orchestrator.routing.metrics import merge_expositions, reporter
-from orchestrator.routing.policy import Candidate, Route, route
+from orchestrator.routing.policy import CROWD, Candidate, Fleet, Need, Route
 from transfer.pool import PageCounts
+from workers.cache_events import CacheEvents
 from workers.status import WorkerStatus
 
 
@@ -13,6 +16,25 @@ def worker(name, load=0, late=False, **changes):
     role = {"p": "prefill", "d": "decode"}[name[0]]
     status = WorkerStatus(name, role, 1, "same", 100, 0, 0, PageCounts(), healthy=True, draining=False)
     return Candidate(replace(status, **changes), load, late)
+
+
+def fleet_of(*workers):
+    fleet = Fleet()
+    for each in workers:
+        fleet.update(each.status.id, each)
+    return fleet
+
+
+def route(workers, length, **need):
+    return fleet_of(*workers).route(Need(length, **need))
+
+
+def cache(fleet, name, tokens, salt=b""):
+    fleet.hear(worker(name, cache=CacheEvents(1, [mark for _, mark in marks_of(tokens, salt)])).status)
+
+
+def need(tokens, salt=b"", **fields):
+    return Need(10, marks_of(tokens, salt), **fields)
 
 
 def test_the_least_loaded_come_first():
@@ -27,12 +49,7 @@ def test_only_workers_with_one_fingerprint_pair():
 
 
 def test_unfit_workers_are_never_chosen():
-    unfit = [
-        worker("d1", draining=True),
-        worker("d2", healthy=False),
-        worker("d3", max_length=9),
-        worker("p1"),
-    ]
+    unfit = [worker("d3", max_length=9), worker("p1")]
     assert route(unfit, 10) is None
     assert route([*unfit, worker("d4", 99)], 10).decode == "d4"
 
@@ -45,6 +62,56 @@ def test_a_worker_that_failed_or_is_late_is_the_last_resort():
 def test_ties_do_not_depend_on_the_order():
     pool = [worker("d1"), worker("d2"), worker("p1"), worker("p2")]
     assert route(pool, 10) == route(pool[::-1], 10)
+
+
+def test_the_longest_hit_wins_in_both_pools_under_its_own_salt_only():
+    fleet = fleet_of(*(worker(f"{role}{i}", load=i // 8) for role in "dp" for i in range(10)))
+    prompt = range(1000)
+    for name, length in {"d3": 400, "d9": 900, "p8": 900, "p9": 600}.items():
+        cache(fleet, name, prompt[:length], b"salt")
+    assert fleet.route(need(prompt, b"salt")) == Route("d9", ("p8", "p9", "p0"))
+    assert fleet.route(need(prompt, b"other")) == Route("d0", ("p0", "p1", "p2"))
+    fleet.update("d9", None)
+    assert fleet.route(need(prompt, b"salt")).decode == "d3"
+
+
+def test_a_short_hit_does_not_outweigh_load():
+    fleet = fleet_of(worker("d1", 3), worker("d2"))
+    cache(fleet, "d1", range(1000))
+    assert [fleet.route(need(range(n))).decode for n in (64, 128)] == ["d2", "d1"]
+
+
+def test_a_popular_prefix_spreads():
+    fleet, loads = fleet_of(*(worker(f"d{i}") for i in range(4))), Tally()
+    for number in range(40):
+        wanted = need([*range(20_000), *[number] * 100], session=1)
+        fleet.note(chosen := fleet.route(wanted), wanted)
+        loads[chosen.decode] += 1
+        fleet.update(chosen.decode, worker(chosen.decode, loads[chosen.decode]))
+        assert number != 4 * CROWD - 1 or set(loads.values()) == {CROWD}
+    assert max(loads.values()) - min(loads.values()) <= 5, "but for the pull of the session"
+
+
+def test_a_session_returns_to_its_workers_but_yields_to_a_real_hit():
+    fleet = fleet_of(worker("d1"), worker("d2", 2), worker("p1"), worker("p2"))
+    fleet.note(Route("d2", ("p2",)), Need(10, session=5))
+    assert fleet.route(Need(10, session=5)) == Route("d2", ("p2", "p1"))
+    assert fleet.route(Need(10, session=6)) == Route("d1", ("p1", "p2"))
+    cache(fleet, "d1", range(500))
+    assert fleet.route(need(range(500), session=5)).decode == "d1"
+
+
+def test_a_decision_looks_at_no_more_workers_among_many(monkeypatch):
+    def looks(size):
+        fleet, seen = fleet_of(*(worker(f"{role}{i}", i % 7) for role in "dp" for i in range(size))), []
+        for role in "dp":
+            for i in range(size):
+                cache(fleet, f"{role}{i}", range(200))
+        monkeypatch.setattr(Need, "fits", lambda _, status: not seen.append(status))
+        assert fleet.route(need(range(300)))
+        return len(seen)
+
+    assert looks(500) == looks(50)
 
 
 def test_routers_agree_on_who_reports_a_worker_and_share_the_work():
