@@ -109,10 +109,10 @@ class Config(BaseModel):
     )
 
     handoff: Literal["always", "auto"] = Field(
-        default="always",
+        default="auto",
         description="Hand off every prompt, or only those with --min-handoff-tokens uncached.",
     )
-    min_handoff_tokens: int = Field(default=256, ge=1, description="The threshold of --handoff auto.")
+    min_handoff_tokens: int = Field(default=128, ge=1, description="The threshold of --handoff auto.")
     transport: TransportChoice = Field(default="auto", description="What carries the pages.")
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")

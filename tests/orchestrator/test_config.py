@@ -102,7 +102,14 @@ def test_application_args_are_read_like_a_file():
 
 
 def test_workers_and_the_api_get_their_settings():
-    config = Config(model="m", dtype="float32", transport="grpc", min_handoff_tokens=99, max_body_bytes=5)
+    config = Config(
+        model="m",
+        dtype="float32",
+        transport="grpc",
+        handoff="always",
+        min_handoff_tokens=99,
+        max_body_bytes=5,
+    )
     worker = config.worker("decode", host="10.0.0.1", threads=3)
     assert (worker.engine.model, worker.engine.dtype, worker.engine.threads) == ("m", "float32", 3)
     assert (worker.handoff.host, worker.handoff.transport, worker.min_handoff_tokens) == (
@@ -110,7 +117,7 @@ def test_workers_and_the_api_get_their_settings():
         "grpc",
         1,
     )
-    auto = config.model_copy(update={"handoff": "auto"})
+    auto = Config(model="m", min_handoff_tokens=99)
     assert auto.worker("decode", host="h", threads=1).min_handoff_tokens == 99
     assert (config.api().model, config.api().max_body_bytes) == ("m", 5)
 

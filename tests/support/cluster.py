@@ -130,12 +130,19 @@ class Endpoint:
 
 
 class Baton(Endpoint):
-    """One `baton serve`. Keywords are its flags."""
+    """One `baton serve`. Keywords are its flags. Short prompts are handed off too, unless they say otherwise."""
 
     def __init__(self, model, *, embedded=False, cwd=None, env=None, wrapper=(), **flags):
         require_isolation()
         where = {"dashboard": False} if embedded else {"address": shared_ray()}
-        flags = {"model": model, "port": free_port(), "served_model_name": "test", **where, **flags}
+        flags = {
+            "model": model,
+            "port": free_port(),
+            "served_model_name": "test",
+            "handoff": "always",
+            **where,
+            **flags,
+        }
         super().__init__(flags["port"], flags["served_model_name"] or str(model))
         descriptor, self._log = tempfile.mkstemp(dir=_scratch(), suffix=".log")
         self.process = subprocess.Popen(
