@@ -85,9 +85,8 @@ def lines(found: Json, limits: Limits, asked_tokens: int) -> list[str]:
     if found["input_tokens"]:
         cached = found["cached_tokens"]
         share = "" if cached is None else f" ({cached / found['input_tokens']:.0%} cached)"
-        text.append(
-            f"A request had {found['input_tokens'] / whole:.0f} tokens in{share}, {found['output_tokens'] / whole:.0f} out"
-        )
+        tokens_in, tokens_out = found["input_tokens"] / whole, found["output_tokens"] / whole
+        text.append(f"A request had {tokens_in:.0f} tokens in{share}, {tokens_out:.0f} out")
     elif whole:
         text.append("Note: the server reports no usage, so each chunk counts as one token.")
     if found["output_tokens"] < whole * asked_tokens * 0.9:
@@ -110,7 +109,8 @@ def lines(found: Json, limits: Limits, asked_tokens: int) -> list[str]:
 
 
 def _rates(rates: Json) -> str:
-    return f"{rates['output_tokens_per_second']:.1f} output tokens/s, {rates['requests_per_second']:.2f} requests/s"
+    tokens, requests = rates["output_tokens_per_second"], rates["requests_per_second"]
+    return f"{tokens:.1f} output tokens/s, {requests:.2f} requests/s"
 
 
 def _first_token(answer: Answer) -> float:

@@ -50,7 +50,7 @@ def bench(
         Path | None, typer.Option("--plot", metavar="FILE", dir_okay=False, help="Write a plot as SVG.")
     ] = None,
 ) -> None:
-    """Measure a server's throughput, latency and goodput. Exits 1 if a request fails, 2 if it cannot measure."""
+    """Measure throughput, latency and goodput. Exits 1 if a request fails, 2 if it cannot measure."""
     from orchestrator.bench.figures import Limits, figures, latencies, lines
     from orchestrator.bench.plot import Series, plot
     from orchestrator.bench.workload import Workload, drive

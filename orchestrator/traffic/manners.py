@@ -11,10 +11,9 @@ from orchestrator.traffic.client import CHAT, Client
 WORDS = """
 time year people way day man thing woman life child world school state family student group country problem
 hand part place case week company system program question work night point home water room mother area money
-story fact month right study book eye job word business issue side kind head house service friend father power
+story fact month right study book eye job word business issue side kind head house service friend power
 hour game line end member law car city name team minute idea body back face level office door health person art
 """.split()  # noqa: SIM905
-_SAMPLE_WORDS = 80
 
 
 def prose(chance: random.Random, words: int) -> str:
@@ -60,10 +59,10 @@ class Manners:
 
     async def measure_words(self) -> None:
         """Learn what a word and the prompt around it cost in tokens, if the server reports usage."""
-        texts = [" ".join(WORDS[:count]) for count in (1, _SAMPLE_WORDS)]
+        texts = [" ".join(WORDS[:count]) for count in (1, len(WORDS))]
         short, long = [(await self._try(said(self.route, text))).prompt_tokens for text in texts]
         if short and long and long > short:
-            self.tokens_per_word = (long - short) / (len(texts[1].split()) - 1)
+            self.tokens_per_word = (long - short) / (len(WORDS) - 1)
             self.overhead = short - self.tokens_per_word
 
     async def _try(self, fields: Json) -> Answer:

@@ -119,7 +119,7 @@ class _Check:
             )
 
     async def _weigh(self, originals: list[Session], loaded: list[Session]) -> None:
-        """Judge the wrong answers that the model itself may have given: its mistakes do not grow with load."""
+        """Judge the wrong answers that may be the model's own: its mistakes do not grow with load."""
         report, count = self._report, len(loaded)
         if report.faults or not (failed := _failures(originals, loaded)):
             return

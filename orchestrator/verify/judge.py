@@ -70,7 +70,7 @@ def new_problems(turn: Turn, alone: Answer, loaded: Answer) -> list[Problem]:
 
 
 def compare(turn: Turn, alone: Answer, loaded: Answer, tolerance: float) -> Comparison:
-    """Up to and at the first token that differs, both runs saw the same text, so their logprobs must agree."""
+    """Up to the first token that differs, both runs saw the same text, so their logprobs must agree."""
     faults = tuple(new_problems(turn, alone, loaded))
     drift, fork = 0.0, None
     for position, (quiet, busy) in enumerate(zip(alone.scored, loaded.scored, strict=False), 1):
@@ -97,7 +97,7 @@ def compare(turn: Turn, alone: Answer, loaded: Answer, tolerance: float) -> Comp
 
 
 def chance_of(failures: int, quiet_failures: int, trials: int) -> float:
-    """If load made no difference, the chance that so many of the failures fall to it (Fisher's exact test)."""
+    """The chance that so many of the failures fall to the load, if it does no harm (Fisher's test)."""
     total = failures + quiet_failures
     ways = sum(math.comb(trials, k) * math.comb(trials, total - k) for k in range(failures, total + 1))
     return ways / math.comb(2 * trials, total)
