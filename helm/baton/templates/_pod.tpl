@@ -10,11 +10,6 @@ rayStartParams:
   num-gpus: {{ $gpus | quote }}
   # Near Ray's minimum: nothing of Baton's passes through the object store.
   object-store-memory: "104857600"
-  # A raylet gives up on agents that are slow to pick ports, as they are in a pod with few cores.
-  dashboard-agent-listen-port: "52365"
-  dashboard-agent-grpc-port: "52366"
-  runtime-env-agent-port: "52367"
-  metrics-export-port: "8080"
   {{- with $group.slots }}
   resources: {{ toJson . | squote | quote }}
   {{- end }}

@@ -1,0 +1,65 @@
+# Prometheus rules. The chart replaces job="baton" with the release's own job.
+groups:
+  - name: baton
+    rules:
+      - alert: BatonNoDecodeWorkers
+        expr: absent(baton_sequences_running{job="baton", role="decode"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No router reports a decode worker.
+          description: Requests get 503, or no router is up. See the Serve page of Ray's dashboard.
+
+      - alert: BatonServerErrors
+        expr: >-
+          sum by (job) (rate(baton_requests_total{job="baton", status=~"5.."}[5m]))
+          / sum by (job) (rate(baton_requests_total{job="baton"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests end in a server error."
+          description: The routers' logs give each cause, by request id.
+
+      - alert: BatonDamagedPages
+        expr: sum by (job, worker) (increase(baton_guard_trips_total{job="baton", guard="digest"}[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Pages reached {{ $labels.worker }} with a wrong digest.
+          description: Nothing was decoded from them. Suspect the memory, GPUs or network of it and its sources.
+
+      - alert: BatonTcpFallback
+        expr: sum by (job, worker) (increase(baton_tcp_fallbacks_total{job="baton"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} reads pages over TCP, since NIXL has no direct path."
+          description: >-
+            Its log gives the reason. Give both pools an RDMA device, or one pod.
+            If TCP is what you want, set the transport to grpc.
+
+      - alert: BatonHandoffsFailing
+        expr: >-
+          sum by (job) (rate(baton_handoffs_total{job="baton", outcome!~"committed|cancelled"}[5m]))
+          / sum by (job) (rate(baton_handoffs_total{job="baton"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of handoffs end without a commit."
+          description: Decode workers then compute prompts themselves. If the outcome is busy, add prefill workers.
+
+      - alert: BatonPagesQuarantined
+        expr: baton_pages{job="baton", state="quarantined"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} holds pages for a read that does not end."
+          description: One of its sources has stopped without closing its connection.
+
+      - alert: BatonRequestsWaiting
+        expr: >-
+          sum by (job, role) (baton_sequences_waiting{job="baton"})
+          > sum by (job, role) (baton_sequences_running{job="baton"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More sequences wait than run in the {{ $labels.role }} pool.
+          description: Add workers to it.
