@@ -9,10 +9,10 @@ from orchestrator.traffic.client import CHAT, Client
 
 # With a space before it, each is one token in the usual vocabularies.
 WORDS = """
-time year people way day man thing woman life child world school state family student group country problem
-hand part place case week company system program question work night point home water room mother area money
-story fact month right study book eye job word business issue side kind head house service friend power
-hour game line end member law car city name team minute idea body back face level office door health person art
+time year people way day man thing woman life child world school state family student group country
+hand part place case week company system program question work night point home water room mother area
+story fact month right study book eye job word business issue side kind head house service friend
+hour game line end member law car city name team minute idea body back face level office health person art
 """.split()  # noqa: SIM905
 
 
