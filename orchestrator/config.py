@@ -257,6 +257,7 @@ class Config(BaseModel):
         """The settings of one worker, on the node at `host`."""
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
+        engine["gpu_share"] = self.gpus_per_worker or 1.0
         engine["vllm_options"] = vllm_settings.pool_options(self, role)
         return WorkerConfig(
             role=role,

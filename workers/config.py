@@ -21,6 +21,8 @@ class EngineConfig:
     deterministic: bool | None = None
     """None turns it on where it is cheap."""
     threads: int = 1
+    gpu_share: float = 1.0
+    """The part of its GPU's memory that the torch engine may take."""
     max_length: int | None = None
     """Prompt and answer together; at most the model's own context, which is the default."""
     cache_tokens: int | None = None

@@ -24,7 +24,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def bind(config: Config) -> serve.Application:
     gpus, threads = shares(config, ray.cluster_resources())
-    config = vllm_settings.with_gpu_share(config, gpus)
+    config = with_gpus(config, gpus)
     pools = [
         deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
         for role, count in config.pools.items()
@@ -46,6 +46,13 @@ def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
         return ranks, threads
     # Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must fit it.
     return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
+
+
+def with_gpus(config: Config, gpus: float) -> Config:
+    """Tell the engines of a shared GPU, whose memory Ray does not divide."""
+    if 0 < gpus < 1:
+        config = config.model_copy(update={"gpus_per_worker": gpus})
+    return vllm_settings.with_gpu_share(config, gpus)
 
 
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:

@@ -37,9 +37,13 @@ def _native_dtype(device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
     return torch.bfloat16 if stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def memory(device: torch.device) -> int:
+def memory(device: torch.device, gpu_share: float) -> int:
     """The bytes that this worker could still use."""
-    return host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+    if device.type == "cpu":
+        return host_memory()
+    # Workers that share a GPU start together, so what is free now may be the others' to take.
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * gpu_share) - torch.cuda.memory_reserved(device))
 
 
 def return_freed_memory() -> None:
@@ -71,7 +75,7 @@ def cache_tokens(layout: Layout, config: EngineConfig, device: torch.device, con
             layout[name].page_bytes * pages for name, pages in pool_sizes(layout, tokens, config).items()
         )
 
-    available = memory(device)
+    available = memory(device, config.gpu_share)
     if config.cache_tokens is not None:
         tokens = config.cache_tokens
     else:

@@ -48,7 +48,8 @@ class Runner:
                 f"max_length {context} is past the model's {checkpoint.max_length}; lower it"
             )
         weights = Weights(checkpoint)
-        check_fits(checkpoint, weights.elements * options.dtype.itemsize, hardware.memory(options.device))
+        memory = hardware.memory(options.device, config.gpu_share)
+        check_fits(checkpoint, weights.elements * options.dtype.itemsize, memory)
         architecture = model_class(checkpoint.model_type)
         try:
             self.layout = architecture.layout(checkpoint.config, options)
