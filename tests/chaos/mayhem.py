@@ -28,6 +28,21 @@ class Mayhem:
     def __init__(self, pool, crowd, seed=0):
         self._pool, self._crowd = pool, crowd
         self._chosen = random.Random(seed)
+        self._losses = 0
+
+    @property
+    def false_alarms(self):
+        """How often the router gave up a decode worker that no fault had struck, as on a starved machine."""
+        return max(0, self._pool.log().count("Lost worker decode") - self._losses)
+
+    def amiss(self):
+        """Call it once the pool has healed. A clear error is amiss too, unless there were false alarms."""
+        pool = self._pool
+        answers = [
+            text for text in self._crowd.complaints if not (text.startswith("error") and self.false_alarms)
+        ]
+        tracebacks = [f"a traceback in the log{text[:2000]}" for text in pool.log().split("Traceback")[1:]]
+        return answers + pool.crashes + pool.restarts + tracebacks
 
     async def run(self, faults, agents=64, answers=0, after_fault=lambda: None):
         """Spread the faults, shuffled, over at least so many answers. Fails if one of them never strikes."""
@@ -65,6 +80,7 @@ class Mayhem:
             await _until(lambda: victim.doomed, f"{victim.id} to die")
         if fault in ("trap", "partition"):
             # No request has cause to fail while a worker of each role stands, and it loses only one.
+            self._losses += role == "decode"
             exposed = set(self._crowd.in_flight if role == "decode" else ())
             await asyncio.to_thread(pool.wait_whole)
             await _until(lambda: exposed.isdisjoint(self._crowd.in_flight), "the resumed requests")

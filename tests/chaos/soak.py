@@ -34,19 +34,20 @@ def soak(model, scripts, transport, requests, count, seed):
                 sizes.append(node.resident_bytes())
             print(f"{transport}: {made.struck.total()} faults, {dict(crowd.outcomes)}", file=sys.stderr)
 
-        asyncio.run(Mayhem(made, crowd, seed).run(faults, answers=requests, after_fault=take_stock))
+        mayhem = Mayhem(made, crowd, seed)
+        asyncio.run(mayhem.run(faults, answers=requests, after_fault=take_stock))
         made.heal()
-        amiss = crowd.complaints + made.crashes + made.restarts
-        amiss += [
-            "a process logged a traceback:\n" + part[:2000] for part in made.log().split("Traceback")[1:]
-        ]
+        amiss = mayhem.amiss()
         for node, sizes in veterans.items():
             quarter = len(sizes) // 4
             early, late = max(sizes[quarter : 2 * quarter]), max(sizes[3 * quarter :])
             print(f"{transport}: {node.role} memory, {early / 2**20:.0f} MiB then {late / 2**20:.0f} MiB")
             if late > early * (1 + GROWTH):
                 amiss.append(f"the memory of {node.id} grew")
-        print(f"{transport}: {made.metric('baton_request_retries_total'):.0f} streams resumed; no page lost")
+        resumed = made.metric("baton_request_retries_total")
+        print(
+            f"{transport}: {resumed:.0f} requests resumed, {mayhem.false_alarms} false alarms, no page lost"
+        )
     return crowd.outcomes, made.struck, amiss
 
 
@@ -62,7 +63,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder))
         with pool(model, 0, 1, hasty=False) as quiet:
-            scripts = asyncio.run(record(quiet, model, 32, 4))
+            scripts = asyncio.run(record(quiet, model, 16, 4, asides=12))
         for transport in args.transports:
             found = soak(model, scripts, transport, args.requests, args.faults, args.seed)
             outcomes, struck, amiss = outcomes + found[0], struck + found[1], amiss + found[2]

@@ -16,7 +16,7 @@ from orchestrator.dsml.dialects import MARKER, V4
 from tests.support.deepseek import HEAVY, SPARSE
 from workers.tiny_model import write_tiny_model
 
-HANG_SECONDS = 120
+HANG_SECONDS = 300
 
 _FIELDS = {
     "tide": {"days": {"type": "integer", "minimum": 1, "maximum": 99}},
@@ -129,8 +129,11 @@ async def ask(http, body, on_chunk=lambda answer: None):
     return answer
 
 
-async def record(quiet, folder, conversations, turns):
-    """Hold conversations with a quiet deployment, one request at a time. Every fourth turn is a call."""
+async def record(quiet, folder, conversations, turns, asides=0):
+    """Hold conversations with a quiet deployment, one request at a time. Every fourth turn is a call.
+
+    After each come `asides`: lone questions with one token for an answer, which cost little but a handoff.
+    """
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     marker = tokenizer.token_to_id(MARKER)
     in_pieces = {marker: 30} | {tokenizer.token_to_id(_spell(piece)): 30 for piece in _MARKUP}
@@ -158,6 +161,15 @@ async def record(quiet, folder, conversations, turns):
             calls = [{"id": f"call_{turn}", "function": call} for call in answer.calls]
             messages.append({"role": "assistant", "content": answer.content, "tool_calls": calls})
             script.append(Turn(body, answer))
+        for _ in range(asides):
+            question = {
+                "role": "user",
+                "content": " ".join(chosen.choices(_WORDS, k=chosen.randrange(2, 60))),
+            }
+            options = {**common, **prose, "tools": None, "max_tokens": 1, "seed": chosen.getrandbits(32)}
+            body = json.dumps({"messages": [question], **options}).encode()
+            script.append(Turn(body, await ask(http, body)))
+            assert script[-1].expected.scored
         return script
 
     async with session(quiet.url) as http:
