@@ -1,6 +1,6 @@
 """How a worker tells routers what it has cached. A *mark* names a prefix, salt included, in 64 bits.
 
-Marks only steer requests. A wrong one costs time and nothing else, since workers look pages up by full hashes.
+Marks only steer requests. A wrong one costs only time, since workers look pages up by full hashes.
 """
 
 from collections import deque

@@ -38,6 +38,8 @@ class Engine(ABC):
     """The longest sequence, prompt and answer together, that both the model and the pools allow."""
     pins: Mapping[str, Pins]
     """For each plane."""
+    least_computed = 1
+    """How many of its last tokens a job computes, even if all are cached."""
 
     @abstractmethod
     async def run(self, emit: Callable[[list[Output]], None]) -> None:

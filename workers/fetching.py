@@ -34,7 +34,8 @@ class Fetcher:
             priority=priority,
             tenant=origin.tenant,
         )
-        if not (lacking := self._engine.uncached(request)):
+        useful = self._engine.layout.resume_point(len(holding.tokens))
+        if (lacking := self._engine.uncached(request)) <= len(holding.tokens) - useful:
             return 0
         try:
             reserve = partial(self._engine.reserve, request)
@@ -45,4 +46,4 @@ class Fetcher:
             )
             return 0
         self._engine.keep(request, committed)
-        return len(holding.tokens) - committed.cached_tokens
+        return max(0, useful - committed.cached_tokens)

@@ -122,5 +122,8 @@ class Requests:
         return None
 
     def _holding(self, request: Request, lacking: int) -> Holding | None:
-        tokens = [*request.prompt, *request.generated][: -1 - lacking]
-        return Holding(self._address, tokens, request.salt) if tokens else None
+        if not (hit := len(request.prompt) + len(request.generated) - 1 - lacking):
+            return None
+        # The fetch's job must find this very hit: a window may be cached at no earlier point.
+        tokens = [*request.prompt, *request.generated][: hit + self._engine.least_computed]
+        return Holding(self._address, tokens, request.salt)

@@ -7,41 +7,23 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from prometheus_client import Counter as MetricCounter
-
 from orchestrator.backend import Generation, Overloaded, Unavailable
-from orchestrator.routing.flight import Flight
+from orchestrator.routing.flight import Attempt, Flight
 from orchestrator.routing.link import Link, Patience
 from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of
-from orchestrator.routing.metrics import merge_expositions, reporter
+from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions, reporter
 from orchestrator.routing.policy import Fleet, Pool, Route
 from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
 from transfer.tasks import Tasks
 from workers.client import WorkerClient
 from workers.request import Finish, Output, Request
 
-RETRIES = MetricCounter(
-    "baton_request_retries", "Requests that the router resumed after a decode worker failed."
-)
-MIGRATIONS = MetricCounter("baton_migrations", "Running sequences that went on from a leaving worker.")
-
-
-@dataclass(slots=True)
-class Attempt:
-    id: str
-    flight: Flight
-    decode: Link
-    source: Link | None
-    """The prefill worker whose load it counts toward, until its first output."""
-    answered: bool = False
-    moving: bool = False
-
 
 class Dispatcher:
-    """Implements `Backend`, on one event loop. A flight is being hashed, on a worker, parked, paused or ended."""
+    """Implements `Backend`, on one event loop. A flight is hashing, on a worker, parked, paused or ended."""
 
     def __init__(
         self,
@@ -187,7 +169,9 @@ class Dispatcher:
                 need, among=courts(self._fleet.decode.members, self._pools["decode"], self._trials)
             )
         if leaving and leaving.status:
-            need = replace(need, fingerprint=leaving.status.fingerprint)
+            request = flight.request
+            length = min(len(request.prompt) + request.max_tokens, leaving.status.max_length)
+            need = replace(need, length=length, fingerprint=leaving.status.fingerprint)
         return self._fleet.route(need)
 
     def _move_off(self, link: Link) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
+from orchestrator.routing.link import Link
 from orchestrator.routing.marks import Marks
 from orchestrator.routing.policy import Need
+from orchestrator.routing.suspicion import SUSPECT
 from workers.request import Finish, Output, Request
 
 MAX_UNREAD = 1024
@@ -50,7 +52,11 @@ class Flight:
 
     def attempt(self, attempt_id: str, *, moved: bool) -> Request:
         """What to ask of a worker, for the rest of the answer."""
-        return replace(self.request, id=attempt_id, generated=tuple(self._tokens), moved=moved)
+        # Other suspects wait for a trial to end, so it does not queue.
+        priority = self.request.priority - (self.strikes >= SUSPECT)
+        return replace(
+            self.request, id=attempt_id, generated=tuple(self._tokens), moved=moved, priority=priority
+        )
 
     def deliver(self, output: Output) -> bool:
         """Pass an output to the reader. Returns whether the worker should go on."""
@@ -94,3 +100,14 @@ class Flight:
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: str
+    flight: Flight
+    decode: Link
+    source: Link | None
+    """The source whose load it counts toward, until its first output."""
+    answered: bool = False
+    moving: bool = False

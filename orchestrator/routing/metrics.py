@@ -1,8 +1,12 @@
-"""Gathers the workers' metrics into one page."""
+"""The dispatcher's counters, and the gathering of the workers' metrics into one page."""
 
 from collections.abc import Collection, Iterable
 
 import xxhash
+from prometheus_client import Counter
+
+RETRIES = Counter("baton_request_retries", "Requests that the router resumed after a decode worker failed.")
+MIGRATIONS = Counter("baton_migrations", "Running sequences that went on from a leaving worker.")
 
 
 def reporter(worker_id: str, endpoints: Collection[str]) -> str:

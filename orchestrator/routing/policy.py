@@ -21,7 +21,7 @@ LOAD_TOKENS = {"decode": 32, "prefill": 256}
 SESSION_TOKENS = 128
 """What a session's last worker is taken to have cached beyond its last mark."""
 CROWD = 4
-"""A worker with this many more sequences than twice the lightest load is crowded, and no hit makes up for it."""
+"""A worker with this many sequences above twice the lightest load is crowded: no hit makes up for that."""
 _HOLDERS = 4
 
 

@@ -82,7 +82,7 @@ def test_a_missing_guard_is_found(machines, kinds, invariant):
 
 
 def test_a_router_that_repeats_tokens_is_found(monkeypatch):
-    monkeypatch.setattr(Flight, "attempt", lambda self, id: replace(self.request, id=id))
+    monkeypatch.setattr(Flight, "attempt", lambda self, id, moved: replace(self.request, id=id))
     assert first_violation() is Invariant.TOKENS
 
 

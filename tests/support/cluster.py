@@ -130,7 +130,7 @@ class Endpoint:
 
 
 class Baton(Endpoint):
-    """One `baton serve`. Keywords are its flags. Short prompts are handed off too, unless they say otherwise."""
+    """One `baton serve`. Keywords are its flags. Unlike its default, `handoff` is `always`."""
 
     def __init__(self, model, *, embedded=False, cwd=None, env=None, wrapper=(), **flags):
         require_isolation()

@@ -42,6 +42,8 @@ class _Job(Sequence):
 
 
 class TorchEngine(Engine):
+    least_computed = 0
+
     def __init__(self, config: EngineConfig) -> None:
         """Load the model and warm it up. Blocks; raises `CheckpointError`."""
         # The runner checks the size, since it knows the device and the dtype.

@@ -1,8 +1,8 @@
 """Decides what each step computes and who gets pages. No tensors, clocks or I/O.
 
-Requests, jobs and claims wait in one line, by priority and then by turn, and each is admitted whole. A running
-sequence that lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is admitted
-until it has its page.
+Requests, jobs and claims wait in one line, by priority and then by turn, and each is admitted whole. A
+running sequence that lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is
+admitted until it has its page.
 """
 
 from bisect import insort

@@ -50,7 +50,8 @@ async def test_prefill_pulls_what_decode_generated_and_decode_only_what_it_lacks
     assert answer.bits == await quiet_bits(model, prompt)
 
 
-async def test_an_engine_with_no_way_to_keep_pages_caches_them_by_running_them(llama, monkeypatch):
+async def test_a_fetch_works_with_the_defaults_of_the_engine_interface(llama, monkeypatch):
+    monkeypatch.setattr(TorchEngine, "least_computed", Engine.least_computed)
     monkeypatch.setattr(TorchEngine, "keep", Engine.keep)
     async with pools(llama, prefill=1, decode=1) as cluster:
         prompt = await next_prompt(cluster)

@@ -214,6 +214,7 @@ async def test_suspects_are_tried_one_at_a_time_and_not_on_the_last_worker(make)
     assert not world["d3"].started
     await world.list("d3", "d4", "p1", "p2")
     assert [sources for name in ("d3", "d4") for _, sources in world[name].started] == [[], []]
+    assert world["d3"].started[0][0].priority == -1
     world["d3"].die()
     assert [output.finish for output in await read(poison)] == [Finish.ERROR]
     await world.list("d4", "d5")
@@ -292,7 +293,7 @@ async def test_a_move_is_no_failure_and_its_pages_are_kept_until_the_next_token(
 
 
 async def test_nothing_moves_to_another_model_or_to_an_unfit_worker(make):
-    world = await make("d1", "d2", "d3", "d4")
+    world = await make("d1", "d2", "d3", "d4", "d5")
     world.ask()
     world["d1"].step()
     for name, change in {
@@ -301,8 +302,10 @@ async def test_nothing_moves_to_another_model_or_to_an_unfit_worker(make):
         "d4": {"healthy": False},
     }.items():
         world[name].state = replace(world[name].state, **change)
-    await until(lambda: len(world.router._fleet.decode.members) == 2)
-    await until(lambda: world.router._links["d2"].status.fingerprint == "new")
+    world["d5"].state = replace(world["d5"].state, max_length=7)
+    pool = world.router._fleet.decode
+    await until(lambda: pool.members.keys() == {"d1", "d2", "d5"} and 7 in pool.max_lengths)
+    await until(lambda: pool.members["d2"].status.fingerprint == "new")
     world["d1"].state = replace(world["d1"].state, draining=True)
     await until(lambda: world.router._links["d1"].status.draining)
     assert not world["d1"].moves

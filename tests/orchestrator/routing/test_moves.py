@@ -1,7 +1,7 @@
 """A leaving worker's sequences, through real workers."""
 
 import asyncio
-import time
+import threading
 
 import pytest
 from prometheus_client import REGISTRY
@@ -30,26 +30,33 @@ def count(name):
     return REGISTRY.get_sample_value(f"baton_{name}_total")
 
 
-async def answering(cluster, worker, monkeypatch, until_released):
-    """Start the requests, and slow the worker down so that none ends before `until_released()`."""
-    runner = worker._engine.runner
+async def answering(cluster, worker, monkeypatch):
+    """Start the requests, and hold the worker in mid-answer until all are to move, or the event is set."""
+    runner, move, moves, go_on = worker._engine.runner, worker._requests.move, [], threading.Event()
 
     def step(work):
-        if all(generation.backlog >= 3 for generation in generations) and not until_released():
-            time.sleep(1)
+        if all(generation.backlog >= 3 for generation in generations):
+            go_on.wait(60)
         return Runner.step(runner, work)
+
+    def counted_move(id):
+        move(id)
+        moves.append(id)
+        if len(moves) == len(generations):
+            go_on.set()
 
     generations = [cluster.start(each) for each in requests()]
     monkeypatch.setattr(runner, "step", step)
+    monkeypatch.setattr(worker._requests, "move", counted_move)
     await until(lambda: all(generation.backlog >= 3 for generation in generations))
-    return generations
+    return generations, go_on
 
 
 async def test_sequences_go_on_elsewhere_and_nothing_is_computed_twice(model, monkeypatch):
     async with pools(model, decode=1, min_handoff_tokens=256) as cluster:
         old = cluster.workers[0]
         before = count("migrations"), count("request_retries")
-        generations = await answering(cluster, old, monkeypatch, lambda: False)
+        generations, _ = await answering(cluster, old, monkeypatch)
         new = await cluster.add("decode")
         await cluster.remove(old)
         answers = await asyncio.gather(*map(read, generations))
@@ -67,7 +74,7 @@ async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monk
     monkeypatch.setattr(TorchEngine, "set_aside", Engine.set_aside)
     async with pools(llama, decode=1) as cluster:
         old, before = cluster.workers[0], count("migrations")
-        generations = await answering(cluster, old, monkeypatch, lambda: False)
+        generations, _ = await answering(cluster, old, monkeypatch)
         await cluster.add("decode")
         await cluster.remove(old)
         answers = await asyncio.gather(*map(read, generations))
@@ -78,19 +85,21 @@ async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monk
 @pytest.mark.parametrize("target", ["none", "leaves too", "dies unseen"])
 async def test_with_nowhere_to_go_a_leaving_worker_finishes_them(llama, monkeypatch, target):
     async with pools(llama, decode=1) as cluster:
-        old, before, released = cluster.workers[0], count("migrations"), []
-        generations = await answering(cluster, old, monkeypatch, lambda: released)
+        old, before, lost = cluster.workers[0], count("migrations"), []
+        generations, go_on = await answering(cluster, old, monkeypatch)
         if target != "none":
             other = await cluster.add("decode")
         if target == "dies unseen":
-            monkeypatch.setattr(other._requests, "start", lambda *_: released.append(other))
+            monkeypatch.setattr(other._requests, "start", lambda *_: lost.append(other))
             leaving = asyncio.create_task(cluster.remove(old))
-            await until(lambda: released)
+            await until(lambda: lost)
             await other.stop()
             await leaving
         else:
-            released.append(True)
-            await cluster.remove(*cluster.workers)
+            leaving = asyncio.create_task(cluster.remove(*cluster.workers))
+            await until(lambda: old.status().draining)
+            go_on.set()
+            await leaving
         answers = await asyncio.gather(*map(read, generations))
         assert count("migrations") == before
     assert [answer.bits for answer in answers] == await quiet_answers(llama)

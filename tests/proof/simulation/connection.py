@@ -56,9 +56,6 @@ class Session:
     def cancel(self, id):
         self._order(self._worker.requests.cancel, id)
 
-    def move(self, id):
-        self._order(self._worker.requests.move, id)
-
     def close(self):
         self._on_end = None
         self._shut()

@@ -54,6 +54,7 @@ class _Sequence(Sequence):
 
 class Engine:
     max_length = MAX_LENGTH
+    least_computed = 0
 
     def __init__(self, worker, model, room, chunk_tokens):
         self.layout, self._model, self._worker = model.layout, model, worker

@@ -127,7 +127,7 @@ async def test_a_job_reports_each_chunk_and_can_be_cancelled_from_its_callback(m
             if progress.length == 32:
                 driver.engine.cancel("job")
 
-        driver.engine.prefill(PrefillJob("job", Prefix(random_tokens(70)), 0, on_progress, pytest.fail))
+        driver.engine.prefill(PrefillJob("job", Prefix(random_tokens(70)), -1, on_progress, pytest.fail))
         await driver.generate(request([5]))
         assert lengths == [16, 32]
         driver.assert_idle()
