@@ -1,0 +1,91 @@
+"""The cost of a routing decision among 100 and among 1,000 simulated workers.
+
+Every worker has one popular system prompt cached, and sessions of its own. A decision is the choice of
+workers with all of its bookkeeping. Hashing the prompt, which does not depend on the workers, is timed apart.
+"""
+
+import random
+import statistics
+import time
+from collections import Counter, deque
+
+import typer
+
+from orchestrator.routing.marks import SLICE_TOKENS, marks_of
+from orchestrator.routing.policy import Candidate, Fleet, Need
+from transfer.pool import PageCounts
+from workers.cache_events import CacheEvents
+from workers.status import WorkerStatus
+
+SIZES = 100, 1000
+TARGET = 3
+SYSTEM_TOKENS, PROMPT_TOKENS = 2048, 4096
+SESSIONS_EACH = 8
+COLD_SHARE = 0.2
+
+
+class Simulation:
+    def __init__(self, workers: int) -> None:
+        self._random, self._fleet = random.Random(0), Fleet()
+        self._system = [(length, length) for length in range(64, SYSTEM_TOKENS + 1, 64)]
+        self._statuses: dict[str, WorkerStatus] = {}
+        self._loads: Counter[str] = Counter()
+        self._running: deque[str] = deque()
+        self._sessions: list[Need] = []
+        for number in range(workers // 2):
+            self._sessions += (sessions := [self._new_session() for _ in range(SESSIONS_EACH)])
+            events = CacheEvents(1, [mark for need in sessions for _, mark in need.marks])
+            for role in ("prefill", "decode"):
+                name = f"{role}-{number}"
+                status = WorkerStatus(name, role, 0, "", 8192, 0, 0, PageCounts(), True, False, cache=events)
+                self._statuses[name] = status
+                self._fleet.hear(status)
+                self._load(name, 0)
+
+    def seconds_each(self, count: int) -> float:
+        pick = self._random
+        needs = [
+            self._new_session() if pick.random() < COLD_SHARE else pick.choice(self._sessions)
+            for _ in range(count)
+        ]
+        began = time.process_time()
+        for need in needs:
+            route = self._fleet.route(need)
+            assert route
+            self._fleet.note(route, need)
+            for worker in (route.decode, route.sources[0]):
+                self._load(worker, 1)
+                self._running.append(worker)
+                if len(self._running) > 2 * len(self._statuses):
+                    self._load(self._running.popleft(), -1)
+        return (time.process_time() - began) / count
+
+    def _new_session(self) -> Need:
+        own = [
+            (length, self._random.getrandbits(64))
+            for length in range(SYSTEM_TOKENS + 64, PROMPT_TOKENS + 1, 64)
+        ]
+        return Need(PROMPT_TOKENS, [*self._system, *own], session=self._random.getrandbits(64))
+
+    def _load(self, worker: str, change: int) -> None:
+        self._loads[worker] += change
+        self._fleet.update(worker, Candidate(self._statuses[worker], self._loads[worker]))
+
+
+def main(decisions: int = 1000, rounds: int = 7) -> None:
+    simulations = [Simulation(size) for size in SIZES]
+    timings = [[simulation.seconds_each(decisions) for simulation in simulations] for _ in range(rounds)]
+    few, many = map(statistics.median, zip(*timings, strict=True))
+    for size, seconds in zip(SIZES, (few, many), strict=True):
+        print(f"a decision among {size:>5,} workers  {seconds * 1e6:7.1f} us")
+    print(f"ratio {many / few:.2f} (target: at most {TARGET})")
+    tokens = list(range(1 << 20))
+    began = time.process_time()
+    marks_of(tokens, b"")
+    seconds = time.process_time() - began
+    each = seconds * SLICE_TOKENS / len(tokens)
+    print(f"hashing {len(tokens):,} tokens  {seconds * 1e3:.0f} ms, in slices of {each * 1e3:.2f} ms")
+
+
+if __name__ == "__main__":
+    typer.run(main)
