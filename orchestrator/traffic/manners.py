@@ -14,6 +14,7 @@ hand part place case week company system program question work night point home 
 story fact month right study book eye job word business issue side kind head house service friend
 hour game line end member law car city name team minute idea body back face level office health person art
 """.split()  # noqa: SIM905
+_FEW = 8
 
 
 def prose(chance: random.Random, words: int) -> str:
@@ -59,11 +60,11 @@ class Manners:
 
     async def measure_words(self) -> None:
         """Learn what a word and the prompt around it cost in tokens, if the server reports usage."""
-        texts = [" ".join(WORDS[:count]) for count in (1, len(WORDS))]
+        texts = [" ".join(WORDS[:count]) for count in (_FEW, len(WORDS))]
         short, long = [(await self._try(said(self.route, text))).prompt_tokens for text in texts]
         if short and long and long > short:
-            self.tokens_per_word = (long - short) / (len(WORDS) - 1)
-            self.overhead = short - self.tokens_per_word
+            self.tokens_per_word = (long - short) / (len(WORDS) - _FEW)
+            self.overhead = short - _FEW * self.tokens_per_word
 
     async def _try(self, fields: Json) -> Answer:
         # A weak model's answer may itself cause an error, so only a refusal is believed at once.

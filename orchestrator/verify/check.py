@@ -61,7 +61,7 @@ class _Check:
         await self._meet()
         plan, report = self._plan, self._report
         probes = make_probes(self._chance, plan.probes, self._words, tools=self._tool_fields is not None)
-        quiet = await self._hold("Alone", [Session(probe, self._name()) for probe in probes], needed=True)
+        quiet = await self._hold("Alone", [Session(probe, self._name()) for probe in probes])
         self._grade(quiet)
         count = max(plan.probes, plan.concurrency) * plan.rounds
         originals = list(itertools.islice(itertools.cycle(quiet), count))
@@ -149,14 +149,14 @@ class _Check:
 
         await at_once(self._plan.concurrency, fill, range(count))
 
-    async def _hold(
-        self, title: str, sessions: Sequence[Session], concurrency: int = 1, *, needed: bool = False
-    ) -> list[Session]:
-        """Each session, held anew. If the run is `needed`, a server that stops serving ends the check."""
+    async def _hold(self, title: str, sessions: Sequence[Session], concurrency: int = 1) -> list[Session]:
+        """Each session, held anew. A server that does not even serve one at a time ends the check."""
         step = self._stage(title, sum(len(session.probe.turns) for session in sessions))
-        return await at_once(concurrency, lambda session: self._converse(session, step, needed), sessions)
+        return await at_once(
+            concurrency, lambda session: self._converse(session, step, concurrency == 1), sessions
+        )
 
-    async def _converse(self, session: Session, step: Callable[[], None], needed: bool) -> Session:
+    async def _converse(self, session: Session, step: Callable[[], None], alone: bool) -> Session:
         probe, held = session.probe, replace(session, answers=[])
         body = self._manners.body(self._plan.max_tokens)
         body |= (probe.uses_tools and self._tool_fields) or self._text_fields
@@ -169,7 +169,7 @@ class _Check:
                     {key: each[key] for key in each if key != "reasoning_content"} for each in messages
                 ]
             answer = await self._client.ask(CHAT, body | {"messages": messages})
-            if needed and (answer.busy or answer.status in (None, 401, 403)):
+            if alone and (answer.busy or answer.status in (None, 401, 403)):
                 raise self._client.refusal(answer.status, answer.error)
             held.answers.append(answer)
             step()

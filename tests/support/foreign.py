@@ -80,7 +80,7 @@ class Foreign:
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         began, crowded = len(self.bodies), self.running > 1
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(0.005)
         crowded |= len(self.bodies) > began
         self.running -= 1
         return self._reply(body, crowded)

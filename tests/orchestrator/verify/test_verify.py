@@ -182,3 +182,15 @@ def test_server_text_stays_text(tmp_path):
     assert result.exit_code == 1 and "\x1b" not in result.stdout
     assert r"\x1b[2J[red]\ud800\nPASS" in result.stdout
     assert json.loads(saved.read_text())["faults"][0]["loaded"] == text
+
+
+def test_a_server_that_stops_serving_late_in_the_check_does_not_pass():
+    def until_revoked(body):
+        salts = {each.get("cache_salt") for each in server.bodies}
+        # The greeting, the quiet run and the first loaded run are over.
+        server.key = "revoked" if len(salts) > 2 + 3 + 24 else None
+        return solve(body)
+
+    with foreign(answer=until_revoked) as server:
+        result = invoke(verify, server.url, *SMALL)
+    assert result.exit_code == 2 and "Those, alone" in result.stderr and "HTTP 401" in result.stderr
