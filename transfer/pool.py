@@ -19,6 +19,10 @@ class PageCounts:
         return PageCounts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
+def _ignore(*_: object) -> None:
+    """Not a lambda, since the model checker pickles pools."""
+
+
 class PagePool:
     """Reference counts, generations and a least-recently-used prefix cache for one plane.
 
@@ -28,8 +32,8 @@ class PagePool:
     def __init__(
         self,
         size: int,
-        on_unpin: Callable[[], None] = lambda: None,
-        on_evict: Callable[[bytes], None] = lambda key: None,
+        on_unpin: Callable[[], None] = _ignore,
+        on_evict: Callable[[bytes], None] = _ignore,
     ) -> None:
         self.size = size
         self._on_unpin = on_unpin
