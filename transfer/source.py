@@ -159,6 +159,9 @@ class Source:
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
         self.leases[id] = _Lease(Prefix(request.tokens, request.salt), request.priority, wanted, weight)
+        if not any(wanted.values()):
+            # The sink found every page in its own cache, so this lease is never admitted to compute.
+            self.leases[id].cached_tokens = len(request.tokens)
         return self._admit(id.sink)
 
     def _meant_for_me(self, request: Open) -> bool:
@@ -176,6 +179,8 @@ class Source:
         commands: list[Command] = []
         waiting = [(id, lease) for id, lease in self.leases.items() if id.sink == sink and not lease.admitted]
         for id, lease in sorted(waiting, key=lambda item: item[1].priority):
+            if not any(lease.unpinned.values()):
+                continue
             if not self._shares.take(sink, id, lease.weight):
                 break
             lease.admitted = lease.computing = True
