@@ -9,11 +9,17 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from workers.checkpoint import Checkpoint, CheckpointError
 
+# A mapped file stays resident beside the packed weights, so the mappings are dropped this often.
+# Not after every tensor: opening a file parses its whole header, and experts come by the thousand.
+_MAPPED_BYTES = 2**26
+
 
 class Weights(Mapping[str, torch.Tensor]):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
+        self._readers: dict[Path, safe_open] = {}
+        self._mapped = 0
         self.elements = 0
         for file in checkpoint.weight_files:
             try:
@@ -25,9 +31,12 @@ class Weights(Mapping[str, torch.Tensor]):
                 raise CheckpointError(f"cannot read {file} ({error}); download or save it again") from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # A copy from a short-lived mapping, so that the file is not resident beside the packed weights.
-        with safe_open(self._files[name], "pt") as reader:
-            tensor: torch.Tensor = reader.get_tensor(name).clone()
+        if (file := self._files[name]) not in self._readers:
+            self._readers[file] = safe_open(file, "pt")
+        tensor: torch.Tensor = self._readers[file].get_tensor(name).clone()
+        self._mapped += tensor.nbytes
+        if self._mapped >= _MAPPED_BYTES:
+            self._readers, self._mapped = {}, 0
         if tensor.is_floating_point() and tensor.itemsize == 1:
             raise CheckpointError(
                 f"the torch engine does not run quantised weights ({name}); use --engine vllm"
