@@ -21,6 +21,8 @@ from workers.torch_engine.ops import ordered_matmul, weighted_rows
 
 _KEY_BLOCK = 128
 _QUERY_TILE = 64
+# A group copies its contexts out of the pool. Where they share a prefix, they may outweigh the pool itself.
+_GROUP_TOKENS = 2**16
 # Softmax sums rows shorter than a vector register in another order.
 _WIDTH_STEP = 16
 
@@ -81,7 +83,8 @@ def _alike(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     yield from ([chunk] for chunk in chunks if chunk.length > 1)
     group: list[Chunk] = []
     for chunk in sorted((chunk for chunk in chunks if chunk.length == 1), key=lambda chunk: -chunk.start):
-        if group and chunk.start + 64 < group[0].start * 0.75:
+        longest = group[0].start if group else 0
+        if chunk.start + 64 < longest * 0.75 or (len(group) + 1) * longest > _GROUP_TOKENS:
             yield sorted(group)
             group = []
         group.append(chunk)

@@ -1,10 +1,12 @@
 """The engine's answers equal those of transformers."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support import oracle
 from tests.support.engines import hand_off, random_tokens, request, running
 from tests.support.tiny_llama import write_tiny_llama
+from workers.torch_engine import attention
 
 LLAMA3 = {
     "factor": 8.0,
@@ -112,3 +114,26 @@ async def test_smollm2():
     oracle.load.cache_clear()
     assert answer.tokens == tokens
     assert answer.logprobs == pytest.approx(logprobs, abs=1e-3)
+
+
+async def test_a_tied_matrix_may_be_saved_under_the_heads_name(tmp_path):
+    usual, other = (write_tiny_llama(tmp_path / name, tie_word_embeddings=True) for name in "ab")
+    tensors = load_file(usual / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, other / "model.safetensors")
+    requests = [request(random_tokens(20))]
+    async with running(other) as driver:
+        check(usual, requests, await driver.generate_all(requests))
+
+
+async def test_a_step_copies_out_a_bounded_number_of_tokens_at_a_time(model, monkeypatch):
+    sizes, gather = [], attention._Group.gather
+    monkeypatch.setattr(attention, "_GROUP_TOKENS", 256)
+    monkeypatch.setattr(
+        attention._Group, "gather", lambda group, pool: sizes.append(group.count) or gather(group, pool)
+    )
+    requests = [request(random_tokens(100)) for _ in range(7)]
+    async with running(model, dtype="bfloat16", deterministic=True) as driver:
+        alone = await driver.generate(request(random_tokens(100)))
+        assert [answer.bits for answer in await driver.generate_all(requests)] == [alone.bits] * 7
+    assert max(sizes) == 2

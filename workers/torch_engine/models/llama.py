@@ -93,12 +93,15 @@ class Llama(Model):
         # Rotating the queries also scales them.
         scales = [self._shape.dim**-0.5] * self._shape.heads + [1.0] * self._shape.kv_heads
         self._scales = torch.tensor(scales, device=options.device)[:, None]
-        embeddings = weights["model.embed_tokens.weight"]
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        stored = [name for name in names if name in weights]
+        # A tied matrix is saved once, under either name.
+        tied = config.get("tie_word_embeddings") and len(stored) == 1
+        embeddings = weights[stored[0] if tied else names[0]]
         # Rows are widened as they are looked up, which saves memory and loses nothing.
         narrowest = min(options.dtype, embeddings.dtype, key=lambda dtype: dtype.itemsize)
         self._embeddings = embeddings.to(options.device, narrowest)
-        tied = config.get("tie_word_embeddings") and "lm_head.weight" not in weights
-        self._head = Linear(self._embeddings if tied else weights["lm_head.weight"], None, options)
+        self._head = Linear(self._embeddings if tied else weights[names[1]], None, options)
         self._norm = weights["model.norm.weight"].to(options.device, options.dtype)
         self._layers = [
             _Layer(i, self._shape, self._eps, weights, options) for i in range(self._shape.layers)
