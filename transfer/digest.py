@@ -5,21 +5,22 @@ modulo 2**64. Damage that knows nothing of the weights goes unseen about once in
 of the sum does not matter. Words of 64 bits would not do: flips of their top bits cancel in pairs.
 """
 
+import logging
 from collections.abc import Sequence
 from functools import cache
 from hashlib import shake_128
-from importlib.util import find_spec
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from xxhash import xxh3_64_intdigest
 
+log = logging.getLogger(__name__)
+
 HOST_DIGEST = "xxh3-64"
 DEVICE_DIGEST = "weighted-words-64"
 
 _BATCH_BYTES = 2**24
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def on_host(segments: Sequence[torch.Tensor], pages: Sequence[int]) -> npt.NDArray[np.uint64]:
@@ -32,7 +33,18 @@ def on_host(segments: Sequence[torch.Tensor], pages: Sequence[int]) -> npt.NDArr
 
 def on_device(segments: Sequence[torch.Tensor], pages: Sequence[int]) -> npt.NDArray[np.uint64]:
     """Only the digests come to the host."""
-    return (with_triton if _HAS_TRITON else with_torch)(segments, pages)
+    return (with_triton if _kernel_runs(segments[0].device) else with_torch)(segments, pages)
+
+
+@cache
+def _kernel_runs(device: torch.device) -> bool:
+    """Triton comes with torch, but also needs a C compiler, Python's headers and a recent GPU."""
+    try:
+        with_triton([torch.zeros(1, 16, dtype=torch.uint8, device=device)], [0])
+    except Exception as error:  # each of those fails in its own way
+        log.warning("Triton does not run here (%r), so torch digests the pages, which is slower", error)
+        return False
+    return True
 
 
 def with_triton(segments: Sequence[torch.Tensor], pages: Sequence[int]) -> npt.NDArray[np.uint64]:

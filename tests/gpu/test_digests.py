@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -105,3 +106,15 @@ def test_pages_keep_their_digests_when_copied(device, shape):
     sink.scatter("kv", [1, 3], source.gather("kv", [4, 0]))
     assert sink.digests("kv", [1, 3]).tolist() == source.digests("kv", [4, 0]).tolist()
     assert not any(sink.gather("kv", [0, 2, 4]))
+
+
+def test_torch_takes_over_where_triton_cannot_build_its_launcher(device, monkeypatch, caplog):
+    def fail(segments, pages):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(digest, "with_triton", fail)
+    monkeypatch.setattr(digest, "_kernel_runs", cache(digest._kernel_runs.__wrapped__))
+    views = segments("strided", device)
+    for _ in range(2):
+        assert digest.on_device(views, PAGES).tolist() == digest.with_torch(views, PAGES).tolist()
+    assert caplog.text.count("Failed to find C compiler") == 1
