@@ -154,7 +154,7 @@ class Handoffs:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return 0
-        return reply.computed_tokens
+        return int(reply.computed_tokens)
 
     async def _pull(
         self,

@@ -1,7 +1,7 @@
 """Translates between a router's and a worker's types and protobuf."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 
 from protos import worker_pb2 as pb
 from transfer.handshake import VERSIONS, Versions, common_version
@@ -89,7 +89,9 @@ def decode_step(step: pb.Step) -> list[Output]:
 
 
 def encode_status(status: WorkerStatus) -> pb.StatusReply:
-    values = vars(status) | {"pages": asdict(status.pages), "cache": status.cache and vars(status.cache)}
+    # `asdict` would copy the events mark by mark.
+    values = asdict(replace(status, cache=None))
+    values["cache"] = status.cache and vars(status.cache)
     return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **values)
 
 
