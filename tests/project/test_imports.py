@@ -39,7 +39,9 @@ def test_imports_run_one_way(package):
     ("modules", "absent"),
     [
         pytest.param(
-            "orchestrator.cli, orchestrator.api.app, orchestrator.cluster.app", "torch nixl", id="router"
+            "orchestrator.cli, orchestrator.api.app, orchestrator.cluster.application, orchestrator.operations.routes",
+            "torch nixl",
+            id="router",
         ),
         pytest.param(
             "workers.torch_engine.engine, workers.torch_engine.models.deepseek_v4, transfer.source_driver",
