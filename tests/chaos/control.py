@@ -37,13 +37,13 @@ def main():
         for index_dtype in ("fp8", "bfloat16"):
             with pool(model, 0, 1, index_dtype=index_dtype, hasty=False) as quiet:
                 scripts = asyncio.run(record(quiet, model, 64, 2))
-            for concurrency in (1, 16, 64):
+            for concurrency, count in ((64, 64), (16, 64), (1, 16)):
                 control, baton = (
-                    outcomes(model, scripts, concurrency, racy=racy, index_dtype=index_dtype)
+                    outcomes(model, scripts[:count], concurrency, racy=racy, index_dtype=index_dtype)
                     for racy in (True, False)
                 )
                 counts = control["wrong tokens"], *(each.total() - each["right"] for each in (control, baton))
-                cells = [f"{count} of {baton.total()}" for count in counts]
+                cells = [f"{wrong} of {baton.total()}" for wrong in counts]
                 print("", index_dtype, concurrency, *cells, "", sep=" | ", flush=True)
 
 

@@ -9,10 +9,17 @@ from tests.support.deepseek import write_variant
 from tests.support.oracle import assert_greedy
 
 
-@pytest.mark.parametrize("transport", ["nixl", "grpc"])
-@pytest.mark.parametrize(("variant", "planes"), [("v4", PLANES), ("v32", ["kv", "index_k"])])
-def test_damage_is_caught_in_flight_and_shows_behind_the_digests_back(variant, planes, transport, tmp_path):
-    model = write_variant(variant, tmp_path)
+@pytest.mark.parametrize(
+    ("variant", "transport"),
+    [
+        ("v4", "nixl"),
+        ("v32", "grpc"),
+        pytest.param("v4", "grpc", marks=pytest.mark.full),
+        pytest.param("v32", "nixl", marks=pytest.mark.full),
+    ],
+)
+def test_damage_is_caught_in_flight_and_shows_behind_the_digests_back(variant, transport, tmp_path):
+    model, planes = write_variant(variant, tmp_path), {"v4": PLANES, "v32": ["kv", "index_k"]}[variant]
     # The tails are part full, and the answer completes a group of each ratio.
     prompt = prompt_of(251, 0)
     with pool(model, 1, 1, transport=transport, hasty=False) as made:

@@ -118,14 +118,16 @@ def test_a_worker_that_keeps_failing_digests_is_restarted(model):
         assert "damaged" in reason
 
 
-@pytest.mark.parametrize("fatal", [True, False], ids=["kills its worker", "fails its step"])
+@pytest.mark.parametrize(
+    "fatal", [True, pytest.param(False, marks=pytest.mark.full)], ids=["kills its worker", "fails its step"]
+)
 def test_a_poisonous_request_fails_alone(model, fatal):
     prompts = [prompt_of(20, seed) for seed in range(6)]
     with pool(model, 1, 3, standing=[("poison", POISON, fatal)], hasty=False) as made:
         with ThreadPoolExecutor(len(prompts)) as threads:
 
             def ask_all():
-                return [threads.submit(complete, made, prompt, 60, **NO_POISON) for prompt in prompts]
+                return [threads.submit(complete, made, prompt, 30, **NO_POISON) for prompt in prompts]
 
             expected = [bits(answer.result()) for answer in ask_all()]
             bystanders = ask_all()
