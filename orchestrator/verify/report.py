@@ -68,7 +68,8 @@ class Report:
 
 
 def finding(probe: str, turn: int, problem: Problem, alone: Answer, loaded: Answer | None = None) -> Finding:
-    return Finding(probe, turn + 1, problem.kind, problem.detail, _spell(alone), loaded and _spell(loaded))
+    under_load = _spell(loaded) if loaded else None
+    return Finding(probe, turn + 1, problem.kind, problem.detail, _spell(alone), under_load)
 
 
 def _spell(answer: Answer) -> str:

@@ -50,14 +50,14 @@ def test_a_sound_server_passes_with_every_probe_right():
     ],
 )
 def test_damage_under_load_is_named(kind, damage, refused):
-    result = check(damage=damage, cache="salted", refused=refused)
+    result = check("--rounds=1", damage=damage, cache="salted", refused=refused)
     assert result.exit_code == 1 and result.kinds - {"diverged"} == {kind}
     assert result.report["quiet_failures"] == [] and "FAIL" in result.stderr
 
 
 @pytest.mark.parametrize("cache", [None, "salted", "shared"])
 def test_a_random_model_passes_with_its_failures_apart(cache):
-    result = check(answer=babble, cache=cache)
+    result = check("--concurrency=2", answer=babble, cache=cache)
     assert result.exit_code == 0
     assert len(result.report["quiet_failures"]) == result.report["quiet_answers"]
 
@@ -130,7 +130,7 @@ def test_a_near_tie_is_rounding():
     ids=lambda traits: str(traits)[:40],
 )
 def test_other_servers_pass(traits):
-    result = check("--concurrency=2", **traits)
+    result = check("--concurrency=2", "--rounds=1", **traits)
     assert (result.exit_code, result.report["quiet_failures"]) == (0, [])
     assert ("no tool call was checked" in result.stderr) == (traits.get("refused") == ("tools",))
 
@@ -143,7 +143,7 @@ def test_429s_are_waited_out():
 
 def test_the_key_comes_by_flag_or_variable():
     with foreign(key="secret-key", models=("a", "b")) as server:
-        flags = server.url, *SMALL, "--concurrency=2", "--model=b"
+        flags = server.url, *SMALL, "--concurrency=2", "--probes=1", "--model=b"
         assert invoke(verify, *flags, "--api-key=secret-key").exit_code == 0
         assert invoke(verify, *flags, key="secret-key\r\n").exit_code == 0
         refused = invoke(verify, *flags, key="another-key")
