@@ -16,7 +16,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from transfer.settings import HandoffSettings
 from workers.checkpoint import Checkpoint, locate
 from workers.config import EngineConfig
-from workers.vllm_engine.options import UnsupportedError, check_options, version_warning
+from workers.vllm_engine.options import UnsupportedError, check_options, tensor_parallel_size, version_warning
 
 if TYPE_CHECKING:
     from workers.vllm_engine.engine import VllmEngine
@@ -85,6 +85,9 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if config.dtype == "auto" and not torch.cpu._is_avx512_bf16_supported():
             options["dtype"] = "float32"
+    if tensor_parallel_size(config.vllm_options) > 1:
+        # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
+        options["distributed_executor_backend"] = "mp"
     options |= config.vllm_options
     options |= {
         "model": str(checkpoint.path),
