@@ -95,6 +95,7 @@ class Pod:
             cwd=self.home,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
         with self._process.stdin, self._process.stdout:
             self._process.stdout.readline()

@@ -115,7 +115,7 @@ def assert_answers(baton, model, seed):
 
 def assert_stream_outlives(cluster, baton, model, end, seed):
     """Calls `end` on the pod that decodes a stream, in the middle of it, and returns that pod."""
-    prompt = prompt_of(100, seed)
+    prompt = prompt_of(200, seed)
     with streaming(baton, prompt, STREAM_TOKENS) as stream:
         tokens = list(itertools.islice(stream, 5))
         (busy,) = [row for row in decoders(cluster, baton) if row["running"]]
