@@ -53,6 +53,7 @@ class Link:
         self._fleet = fleet
         self._foreign = 0
         self._missed = 0
+        self._heard = False
         self._client = client
         self._session: Session | None = None
         self._patience = patience
@@ -76,7 +77,7 @@ class Link:
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         if self._session is None:
-            self._session = self._client.session(self._on_outputs, self._drop)
+            self._session = self._client.session(self._hear, self._drop)
         self._session.start(request, sources)
 
     def cancel(self, attempt_id: str) -> None:
@@ -115,11 +116,12 @@ class Link:
             await asyncio.sleep(self._patience.probe_period)
 
     async def _probe(self) -> None:
-        assigned = self.assigned
+        assigned, self._heard = self.assigned, False
         try:
             status = await self._ask(metrics=False)
         except TimeoutError:
-            self._missed += 1
+            # A worker that still sends tokens is only busy, as after taking over another's requests.
+            self._missed = 1 if self._heard else self._missed + 1
             self._tell_fleet()
             if self._missed >= self._patience.missed_probes:
                 self._drop("it stopped answering")
@@ -134,6 +136,10 @@ class Link:
             self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
             self._tell_fleet()
             self._on_up(self)
+
+    def _hear(self, outputs: list[Output]) -> None:
+        self._heard = True
+        self._on_outputs(outputs)
 
     def _drop(self, reason: str) -> None:
         if self.assigned and self.status is not None:

@@ -166,6 +166,21 @@ async def test_an_answer_goes_on_from_another_worker(make, fault):
     assert outputs[0].cached_tokens == 7
 
 
+async def test_a_worker_that_misses_probes_but_sends_tokens_keeps_its_requests(make):
+    world = await make("d1", "d2")
+    world.ask(max_tokens=999)
+    busy, probes = world["d1"], []
+
+    async def status(*_, **__):
+        probes.append(busy.step())
+        await asyncio.Event().wait()
+
+    busy.status = status
+    await until(lambda: len(probes) > 2 * QUICK.missed_probes)
+    assert busy.running
+    assert not world["d2"].started
+
+
 async def test_a_request_waits_for_a_replacement(make):
     world = await make("d1")
     generation = world.ask()
@@ -203,7 +218,7 @@ async def test_a_poisonous_request_spends_its_budget_and_no_more(make):
 
 
 async def test_suspects_are_tried_one_at_a_time_and_not_on_the_last_worker(make):
-    world = await make("d1", "p1", "p2", pools={"decode": 3})
+    world = await make("d1", "p1", "p2")
     innocent, poison, other = world.ask(), world.ask(), world.ask()
     await world.list("d1", "d2", "d3", "p1", "p2")
     world["d3"].state = replace(world["d3"].state, running=9)
@@ -221,6 +236,17 @@ async def test_suspects_are_tried_one_at_a_time_and_not_on_the_last_worker(make)
     world["d4"].step(5)
     world["d5"].step(5)
     assert await tokens(innocent) == await tokens(other) == [0, 1, 2, 3, 4]
+
+
+async def test_a_pool_that_was_scaled_down_to_one_still_tries_a_suspect(make):
+    world = await make("d1", pools={"decode": 3})
+    generation = world.ask()
+    for lost, restarted in (("d1", "d2"), ("d2", "d3")):
+        world[lost].die()
+        await world.list(restarted)
+    assert world["d3"].running
+    world["d3"].step(5)
+    assert await tokens(generation) == [0, 1, 2, 3, 4]
 
 
 async def test_an_invalid_request_is_not_retried(make):
