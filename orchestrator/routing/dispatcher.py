@@ -163,11 +163,10 @@ class Dispatcher:
         attempt.decode.start(request, [source.address for source in sources])
 
     def _route(self, flight: Flight, leaving: Link | None) -> Route | None:
-        need = flight.need
+        need, decoders = flight.need, self._fleet.decode.members
+        flight.pool_size = max(flight.pool_size, len(decoders))
         if flight.strikes >= SUSPECT:
-            need = replace(
-                need, among=courts(self._fleet.decode.members, self._pools["decode"], self._trials)
-            )
+            need = replace(need, among=courts(decoders, flight.pool_size, self._trials))
         if leaving and leaving.status:
             request = flight.request
             length = min(len(request.prompt) + request.max_tokens, leaving.status.max_length)

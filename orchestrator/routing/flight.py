@@ -31,6 +31,8 @@ class Flight:
         """The id of the decode worker of each failed attempt."""
         self.strikes = 0
         """The attempts that have failed since the last token."""
+        self.pool_size = 0
+        """The most decode workers that it has had to choose from. Pools are scaled, so no setting tells."""
         self.paused = False
         self.marks: Marks = ()
         self._tokens = list(request.generated)
