@@ -32,6 +32,9 @@ class Overview:
     def waiting(self, role: str) -> int:
         return sum(worker.waiting for worker in self.workers if worker.role == role)
 
+    def running(self, role: str) -> int:
+        return sum(worker.running for worker in self.workers if worker.role == role)
+
     def as_json(self) -> dict[str, Any]:
         rows = [asdict(worker) for worker in self.workers]
         return {

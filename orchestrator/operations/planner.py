@@ -25,6 +25,7 @@ class Pool:
     size: int
     ready: int
     waiting: int
+    running: int
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,20 @@ def _pressures(seen: Observation, targets: Targets) -> dict[str, float | None]:
     first = (seen.first_token_seconds or 0) / targets.first_token_seconds
     gap = (seen.token_gap_seconds or 0) / targets.token_gap_seconds
     prefill, decode = seen.pools.get("prefill"), seen.pools["decode"]
-    # A first token also waits for room on a decode worker, where more prefill workers would not help.
-    blame_decode = prefill is None or (decode.waiting > 0 and prefill.waiting == 0 and gap > ROOMY)
+    blame_decode = prefill is None or _wait_for_decode(prefill, decode, gap)
     pressures: dict[str, float | None] = {"decode": max(gap, first) if blame_decode else gap}
     if prefill is not None:
         stalled = seen.first_token_seconds is None and prefill.waiting > 0
         pressures["prefill"] = None if stalled else min(first, 1) if blame_decode else first
     return pressures
+
+
+def _wait_for_decode(prefill: Pool, decode: Pool, gap: float) -> bool:
+    """Whether first tokens wait for room on a decode worker, where more prefill workers would not help."""
+    if prefill.waiting or not decode.waiting:
+        return False
+    # A decode worker whose cache is full steps quickly. Then requests wait while a prefill worker is idle.
+    return gap > ROOMY or prefill.running < min(prefill.size, decode.waiting)
 
 
 def _extend(streak: int, pool: Pool, pressure: float | None) -> int:

@@ -72,7 +72,7 @@ class Scaler:
         if await self._notes.get("held"):
             self._streaks = {}
             return
-        pools = {role: Pool(size.target, size.ready, now.waiting(role)) for role, size in sizes.items()}
+        pools = {role: Pool(*size, now.waiting(role), now.running(role)) for role, size in sizes.items()}
         first_token = _mean(previous.first_token, now.first_token)
         seen = Observation(pools, first_token, _mean(previous.token_gap, now.token_gap))
         wanted, self._streaks = plan(seen, self._streaks, self._targets)
