@@ -33,7 +33,7 @@ def preflight(config: Config) -> Config:
     if config.engine == "torch":
         check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
     elif not config.address and find_spec("vllm") is None:
-        raise ConfigError("--engine vllm needs vLLM; install it with pip install 'baton-serve[vllm]'")
+        raise ConfigError("--engine vllm needs vLLM; run pip install '.[vllm]' in a clone of Baton")
     name = load_model(api).name
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
