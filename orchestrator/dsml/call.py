@@ -42,7 +42,10 @@ class Call:
 
     @property
     def has_required(self) -> bool:
-        return self._body_head is not None or self._parameters.required <= self._names
+        """An object that the model has closed, as the body or in an envelope, is whole."""
+        if self._body_head is not None or self._parameters.required <= self._names:
+            return True
+        return self._kept is not None and self._unwrap(json.loads("".join(self._kept) + "}")) is not None
 
     def write(self, text: str) -> None:
         if self._kept is not None:

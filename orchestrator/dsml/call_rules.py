@@ -6,8 +6,9 @@ from typing import Any
 
 from orchestrator.dsml.call import ENVELOPES
 from orchestrator.dsml.dialects import MARKER, Dialect
-from orchestrator.dsml.json_rules import OBJECT_KEYWORDS, JsonRules, Schema, is_plain_object
-from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, literal, regex
+from orchestrator.dsml.json_rules import JsonRules
+from orchestrator.dsml.lark import MAX_UNORDERED, Lark, Unenforceable, check, either, lacking, literal, regex
+from orchestrator.dsml.schema_shapes import OBJECT_KEYWORDS, Schema, is_plain_object
 from orchestrator.dsml.schemas import Parameters
 from orchestrator.dsml.string_rules import constraints
 
@@ -27,9 +28,9 @@ class CallRules:
         self._any_json = self._json_rules({}, strict=False)
 
     def loose(self, schema: Any) -> str:
-        """Any arguments, but no declared parameter twice."""
+        """Any arguments in any order, but none of the first declared parameters twice."""
         declared = [name for name in Parameters(schema).declared if re.fullmatch(NAME, name)]
-        shape = {"properties": dict.fromkeys(declared, True), "additionalProperties": True}
+        shape = {"properties": dict.fromkeys(declared[:MAX_UNORDERED], True), "additionalProperties": True}
         return self._both_forms(self._any_json, shape, reserved=())
 
     def held(self, schema: Any, *, strict: bool) -> str:

@@ -11,10 +11,12 @@ from orchestrator.conversation import Conversation, InvalidRequest, ToolChoice
 from orchestrator.dsml.call_rules import NAME, CallRules
 from orchestrator.dsml.dialects import THINK_CLOSE, THINK_OPEN, Dialect
 from orchestrator.dsml.json_rules import JsonRules
-from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, literal, regex
-from orchestrator.dsml.markup import ANY_MARKER, DSML_START
+from orchestrator.dsml.lark import Lark, OverBudget, Unenforceable, check, either, lacking, literal, regex
+from orchestrator.dsml.markup import ANY_MARKER, DSML_START, THINK_TAG
 
-_MARKUP = f"{DSML_START}|{THINK_CLOSE}"
+_MARKUP = f"{DSML_START}|{THINK_TAG}"
+_BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
+_BLANK = r"[ \t\r\n]*"
 
 
 def answer_grammar(
@@ -30,7 +32,8 @@ def answer_grammar(
     ]
     if choice.mode == "required" and not tools:
         raise InvalidRequest("tool_choice demands a call, but no such tool is in tools", param="tool_choice")
-    if not conversation.tools and response is None:
+    # Agents ask for titles and summaries without tools, and past calls tempt the model to make another.
+    if not (conversation.tools or response or any(message.calls for message in conversation.messages)):
         return None
     if response and conversation.continue_last and conversation.messages[-1].content:
         raise InvalidRequest(
@@ -50,7 +53,7 @@ def _grammar(
     schemas: str, choice: ToolChoice, dialect: Dialect, in_reasoning: bool, think_ids: tuple[int | None, ...]
 ) -> str:
     tools, response = json.loads(schemas)
-    lark = Lark()
+    lark = Lark(_BASE_BUDGET + _BUDGET_PER_CHARACTER * len(schemas))
     think_open, think_close = (None if token is None else f"<[{token}]>" for token in think_ids)
     think_tokens = [token for token in (think_open, think_close) if token]
     text = lark.terminal(lacking(_MARKUP))
@@ -60,6 +63,9 @@ def _grammar(
     if may_speak and response:
         with _refusing("the schema of response_format", "response_format"):
             answers.append(JsonRules(lark, response, strict=True, banned=_MARKUP).value(response))
+    elif may_speak and tools and in_reasoning:
+        # An agent that gets reasoning and nothing else stops without a word.
+        answers.append(lark.terminal(f"{text} & ~{regex(_BLANK)}"))
     elif may_speak:
         answers.append(text)
     if tools:
@@ -99,7 +105,7 @@ def _call(rules: CallRules, dialect: Dialect, name: str, schema: Any, strict: bo
 def _refusing(subject: str, param: str) -> Iterator[None]:
     try:
         yield
-    except (Unenforceable, RecursionError) as error:
+    except (Unenforceable, OverBudget, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         advice = "Simplify it, or turn off strict" if param == "tools" else "Simplify it"
         raise InvalidRequest(f"Cannot enforce {subject}: {cause}. {advice}.", param=param) from None

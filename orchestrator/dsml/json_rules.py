@@ -10,40 +10,8 @@ from functools import cache, cached_property
 from typing import Any
 
 from orchestrator.dsml.lark import Lark, Unenforceable, check, either, lacking, literal, regex
-from orchestrator.dsml.schemas import referent
+from orchestrator.dsml.schema_shapes import Schema, branches, is_plain_object, self_contained
 from orchestrator.dsml.string_rules import bounds, repeat
-
-Schema = dict[str, Any]
-
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_KEYWORDS_BY_TYPE = {
-    "object": OBJECT_KEYWORDS - {"type"}
-    | {"patternProperties", "minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}
-    | {"dependentRequired", "dependentSchemas", "dependencies"},
-    "array": {"items", "minItems", "maxItems", "prefixItems", "additionalItems", "unevaluatedItems"}
-    | {"uniqueItems", "contains", "minContains", "maxContains"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _NUMBER_KEYWORDS,
-    "integer": _NUMBER_KEYWORDS,
-    "boolean": set(),
-    "null": set(),
-}
-_GENERAL = {
-    "type",
-    "enum",
-    "const",
-    "$ref",
-    "$dynamicRef",
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "not",
-    "if",
-    "then",
-    "else",
-}
-_KEYWORDS = _GENERAL.union(*_KEYWORDS_BY_TYPE.values())
 
 # Runs of digits and whitespace are bounded, so that no model can stay in one for good.
 _INTEGER = r"-?(0|[1-9]\d{0,39})"
@@ -80,26 +48,7 @@ class JsonRules:
         self._rules: dict[int, tuple[Any, str]] = {}
 
     def branches(self, schema: Any) -> list[Schema]:
-        """Simpler schemas whose union is `schema`, with only the keywords that constrain."""
-        branches, waiting, seen = [], [schema], set()
-        while waiting:
-            part = waiting.pop()
-            if part is False or id(part) in seen:
-                continue
-            seen.add(id(part))
-            if not isinstance(part, Mapping):
-                if part is not True and self.strict:
-                    raise Unenforceable(f"{json.dumps(part)[:40]} is not a schema")
-                part = {}
-            part = {key: value for key, value in part.items() if key in _KEYWORDS and _binds(key, value)}
-            match list(part.items()):
-                case [("$ref", reference)] if (target := referent(reference, self._root)) is not None:
-                    waiting.append(target)
-                case [("anyOf", list(options))] | [("allOf" | "oneOf", [_] as options)]:
-                    waiting += reversed(options)
-                case _:
-                    branches += _by_type(part)
-        return branches
+        return branches(schema, self._root, strict=self.strict)
 
     def value(self, schema: Any) -> str:
         if id(schema) not in self._rules:
@@ -151,7 +100,8 @@ class JsonRules:
     def compiled(self, schema: Schema, *, lenient: bool = False) -> str:
         """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
         options = _OPTIONS | _unicode_escapes() | {"lenient": lenient}
-        body = "%json " + json.dumps(_self_contained(schema, self._root) | {"x-guidance": options})
+        body = "%json " + json.dumps(self_contained(schema, self._root) | {"x-guidance": options})
+        self._lark.spend(body)
         check(f"start: {body}")
         return self._lark.rule(body)
 
@@ -208,61 +158,8 @@ class JsonRules:
         return self._lark.rule(" ".join([regex(r"\[" + _SPACE), inner, regex(_SPACE + r"\]")]))
 
 
-def is_plain_object(schema: Schema) -> bool:
-    required = schema.get("required", [])
-    return (
-        schema.get("type") == "object"
-        and schema.keys() <= OBJECT_KEYWORDS
-        and isinstance(schema.get("properties", {}), Mapping)
-        and isinstance(required, list)
-        and all(isinstance(name, str) for name in required)
-    )
-
-
 def _key(name: str) -> str:
     return literal(json.dumps(name, ensure_ascii=False))
-
-
-def _binds(keyword: str, value: Any) -> bool:
-    """Clients write null, or the default, for keywords that they do not use."""
-    if value is None:
-        return keyword == "const"
-    return (keyword, value) not in (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-
-
-def _by_type(schema: Schema) -> list[Schema]:
-    kinds = schema.get("type", "object" if "properties" in schema else None)
-    if kinds is None:
-        return [schema]
-    branches = []
-    for kind in kinds if isinstance(kinds, list) else [kinds]:
-        relevant = _GENERAL | _KEYWORDS_BY_TYPE.get(str(kind), _KEYWORDS)
-        branches.append({key: value for key, value in schema.items() if key in relevant} | {"type": kind})
-    # An enum may leave one of the types without a value, so such a schema stays in one piece.
-    return [schema] if len(branches) > 1 and len(schema.keys() & _GENERAL) > 1 else branches
-
-
-def _self_contained(schema: Schema, root: Any) -> Schema:
-    """`schema`, with copies of the parts of `root` that it refers to."""
-    names: dict[str, str] = {}
-    definitions: Schema = {}
-
-    def copy(part: Any) -> Any:
-        if isinstance(part, list):
-            return [copy(item) for item in part]
-        if not isinstance(part, Mapping):
-            return part
-        result = {key: copy(item) for key, item in part.items() if key not in ("$defs", "$id", "$schema")}
-        if isinstance(reference := part.get("$ref"), str):
-            if reference not in names:
-                if (target := referent(reference, root)) is None:
-                    raise Unenforceable(f"the $ref {reference!r} points at nothing in the schema")
-                names[reference] = f"d{len(names)}"
-                definitions[names[reference]] = copy(target)
-            result["$ref"] = f"#/$defs/{names[reference]}"
-        return result
-
-    return {**copy(schema), "$defs": definitions}
 
 
 @cache

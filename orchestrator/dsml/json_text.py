@@ -58,6 +58,11 @@ def load(text: str) -> Any:
     text = text.strip(WHITESPACE)
     if text.startswith(("[", "{")) and Scanner().advance(text, 0) < len(text):
         raise Unreadable(Fault.INVALID_JSON)
+    return load_scanned(text)
+
+
+def load_scanned(text: str) -> Any:
+    """`load`, for a text that a `Scanner` has already held to the limit of depth."""
     try:
         return _DECODER.decode(text)
     except ValueError:

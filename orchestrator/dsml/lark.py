@@ -6,12 +6,16 @@ from collections.abc import Iterable, Sequence
 from llguidance import LLMatcher, regex_to_lark
 
 ANYTHING = "/(?s:.*)/"
-_MAX_UNORDERED = 64
+MAX_UNORDERED = 64
 """A rule's parameter has this many bits, and each member takes one."""
 
 
 class Unenforceable(Exception):
     """No grammar holds a model to this schema. The message says why."""
+
+
+class OverBudget(Exception):
+    """Writing the grammar has taken far more than its schemas' size explains."""
 
 
 def literal(text: str) -> str:
@@ -45,7 +49,9 @@ def check(grammar: str) -> None:
 
 
 class Lark:
-    def __init__(self) -> None:
+    def __init__(self, budget: int) -> None:
+        """`budget` counts the characters of rules, repeated ones too: a `$ref` is written out at each use."""
+        self._budget = budget
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
@@ -68,7 +74,13 @@ class Lark:
         """One lexeme. The lexer never backs up, so free text and the tag that ends it must share one."""
         return self._named("T", body)
 
+    def spend(self, body: str) -> None:
+        self._budget -= len(body)
+        if self._budget < 0:
+            raise OverBudget("it refers to large definitions too many times")
+
     def _named(self, prefix: str, body: str) -> str:
+        self.spend(body)
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.reserve(prefix)
             self.define(self._names[prefix, body], body)
@@ -83,7 +95,7 @@ class Lark:
         extras = self.rule(f"({comma} {extra})*") if extra else ""
         if not members:
             return self.rule(f"({extra} {extras})?" if extra else '""')
-        if len(members) > _MAX_UNORDERED:
+        if len(members) > MAX_UNORDERED:
             return self._ordered(required, optional, extras, comma)
         rest = self.reserve()
         complete = f"is_ones([0:{len(required)}])" if required else "true"
@@ -104,7 +116,12 @@ class Lark:
         if required:
             tail = " ".join(f"({comma} {member})?" for member in optional)
             return self.rule(f"{f' {comma} '.join(required)} {tail} {extras}")
-        some = optional[0]
-        for member in optional[1:]:
-            some = self.rule(f"{some} ({comma} {member})? | {member}")
-        return self.rule(f"({some} {extras})?")
+        return self.rule(f"({self._some(optional, comma)} {extras})?")
+
+    def _some(self, members: Sequence[str], comma: str) -> str:
+        """One or more, in order. A tree, since a long chain of rules overflows llguidance's stack."""
+        if len(members) == 1:
+            return members[0]
+        half = len(members) // 2
+        left, right = self._some(members[:half], comma), self._some(members[half:], comma)
+        return self.rule(f"{left} ({comma} {right})? | {right}")

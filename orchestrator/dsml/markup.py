@@ -3,7 +3,6 @@
 import re
 from typing import Literal, NamedTuple
 
-from orchestrator.dsml.dialects import THINK_CLOSE
 from orchestrator.dsml.faults import Fault, Unreadable
 
 MAX_TAG = 1024
@@ -15,6 +14,7 @@ _SEPARATOR = r"(?:\n\n?|\r\n(?:\r\n)?)[ \t]{0,8}"
 ANY_MARKER = f"{_BARS}DSML{_BARS}"
 DSML_START = f"</?{_BARS}DSML|</?DSML{_BAR}|{_BARS}DSML{_BAR}"
 """A marker, or one that has lost a bar and stands in a tag. Prose never holds this."""
+THINK_TAG = "</?think>"
 
 
 def _starts(word: str) -> str:
@@ -22,9 +22,9 @@ def _starts(word: str) -> str:
     return "".join(f"(?:{letter}" for letter in word) + ")?" * len(word)
 
 
-_OPEN_END = f"</{_starts('think')}|</?{_starts('DSML')}|(?:</?)?{_BARS}{_starts('DSML')}"
+_OPEN_END = f"</?{_starts('think')}|</?{_starts('DSML')}|(?:</?)?{_BARS}{_starts('DSML')}"
 
-PROSE_END = re.compile(rf"(?=[<|｜\r\n])(?:{THINK_CLOSE}|(?:{_SEPARATOR})?(?P<dsml>{DSML_START}))")
+PROSE_END = re.compile(rf"(?=[<|｜\r\n])(?:{THINK_TAG}|(?:{_SEPARATOR})?(?P<dsml>{DSML_START}))")
 VALUE_MARKER = re.compile(f"(?=[<|｜])(?P<bracket></?)?(?P<marker>{ANY_MARKER})")
 
 # Ends of a text that the next chunk could turn into a match of the above. None is longer than MAX_OPEN_END.

@@ -11,7 +11,7 @@ from orchestrator.dsml import markup
 from orchestrator.dsml.call import Call
 from orchestrator.dsml.dialects import THINK_CLOSE, THINK_OPEN
 from orchestrator.dsml.faults import Fault, Unreadable
-from orchestrator.dsml.json_text import Scanner, load, skip
+from orchestrator.dsml.json_text import Scanner, load_scanned, skip
 from orchestrator.dsml.shortcuts import SHORTCUTS, Table, Text
 from orchestrator.dsml.turn import Turn
 from orchestrator.events import CallArguments, Content, Event, Reasoning
@@ -125,10 +125,12 @@ class Parser:
     # Prose
 
     def _start(self, text: str, at: int) -> int:
-        if text.startswith(THINK_OPEN):
+        """Until the answer has begun, the model may open a think block."""
+        ahead = text[at : at + len(THINK_OPEN)]
+        if ahead == THINK_OPEN:
             self._turn.in_reasoning = True
-            at = len(THINK_OPEN)
-        elif THINK_OPEN.startswith(text):
+            at += len(THINK_OPEN)
+        elif THINK_OPEN.startswith(ahead):
             return self._hold(text, at)
         self._state = self._prose
         return at
@@ -145,9 +147,9 @@ class Parser:
         if found["dsml"]:
             self._state = self._tag
             return found.start("dsml")
-        if self._turn.in_reasoning:
+        if self._turn.in_reasoning and found[0] == THINK_CLOSE:
             self._turn.close_reasoning()
-            self._tail = ""
+            self._tail, self._state = "", self._start
         else:
             self._say(self._seam())
         return found.end()
@@ -173,7 +175,7 @@ class Parser:
                 self._gap = self._tail = ""
             turn.close_reasoning()
             return start + len(THINK_CLOSE)
-        if markup.PROSE_END.match(ahead):
+        if (found := markup.PROSE_END.match(ahead)) and found["dsml"]:
             self._state = self._tag
         elif not ahead or markup.OPEN_END.match(ahead):
             return self._hold(text, start)
@@ -270,7 +272,7 @@ class Parser:
         self._parts.append(piece)
         if self._scanner.ended:
             write(piece.removesuffix(keep))
-            load(self._take_parts())
+            load_scanned(self._take_parts())
             self._state = then
             return end
         write(piece)

@@ -18,9 +18,12 @@ def referent(reference: Any, root: Any) -> Any:
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
+        if isinstance(root, Mapping):
+            root = root.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(root, list) and step.isdecimal() and len(step) < 10 and int(step) < len(root):
+            root = root[int(step)]
+        else:
+            return None
     return root
 
 

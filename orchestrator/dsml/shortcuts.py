@@ -8,6 +8,8 @@ from orchestrator.events import CallArguments, Content, Reasoning
 
 MAX_CHUNK = 20
 MAX_STEPS = 50_000
+MAX_PLACES = 5_000
+"""Ordinary text reaches few, but indentation and near-markup can spell millions."""
 
 Place = tuple[str, str, str]
 """The kind of text, what is held back, and the end of what was sent."""
@@ -26,8 +28,11 @@ class Shortcuts:
         self._steps = 0
 
     def table(self, place: Place) -> Table:
-        """There are few places, since both of their texts are starts of markup."""
-        return self._tables.setdefault(place, {})
+        if place not in self._tables:
+            if len(self._tables) >= MAX_PLACES:
+                self.forget()
+            self._tables[place] = {}
+        return self._tables[place]
 
     def learn(self, table: Table, chunk: str, step: Step) -> None:
         if len(chunk) <= MAX_CHUNK:
@@ -37,9 +42,9 @@ class Shortcuts:
                 self.forget()
 
     def forget(self) -> None:
-        self._steps = 0
-        for table in list(self._tables.values()):
-            table.clear()
+        tables, self._tables, self._steps = self._tables, {}, 0
+        for table in list(tables.values()):
+            table.clear()  # A parser that still holds it would keep all the others alive.
 
 
 SHORTCUTS = Shortcuts()

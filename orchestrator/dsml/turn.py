@@ -17,7 +17,7 @@ class Turn:
         self.in_reasoning = in_reasoning
         self.call: Call | None = None
         self.drafts: list[Event] = []
-        """Calls written inside the think block. They count only if the turn ends without taking them back."""
+        """Calls written inside the think block. They count only if nothing follows them."""
         self._tools = tools
         self._choice = choice
         self._called = False
@@ -58,7 +58,7 @@ class Turn:
     def resume_prose(self) -> None:
         if self.call or self._wrapper_open:
             raise Unreadable(Fault.GARBLED)
-        if self.in_reasoning:
+        if self.drafts:
             raise Unreadable(Fault.DRAFT_CALL)
         self._after_call = False
 

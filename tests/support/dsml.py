@@ -15,7 +15,7 @@ from tests.support.paths import DATA
 
 CASES_FILE = DATA / "dsml_cases.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_bytes().split(b"\n") if line]
-LEAK = re.compile(r"[|｜]DSML[|｜]|</?[|｜]+DSML|</think>")
+LEAK = re.compile(r"[|｜]DSML[|｜]|</?[|｜]+DSML|</?think>")
 
 
 @cache

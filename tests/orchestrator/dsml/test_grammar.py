@@ -8,11 +8,20 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.conversation import Conversation, InvalidRequest, Message, ResponseFormat, Tool, ToolChoice
+from orchestrator.conversation import (
+    Conversation,
+    InvalidRequest,
+    Message,
+    ResponseFormat,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
 from orchestrator.dsml.dialects import DIALECTS, MARKER, THINK_CLOSE, THINK_OPEN, V4
 from orchestrator.dsml.grammar import answer_grammar
 from orchestrator.dsml.parser import Parser
 from orchestrator.dsml.replay import reading
+from orchestrator.dsml.schema_shapes import MAX_PROPERTIES
 from tests.support.dsml import CASES, block, checked, deepseek_tokenizer
 
 EOS = "<｜end▁of▁sentence｜>"
@@ -92,6 +101,28 @@ SCHEMAS = {
     "map": (
         shape(a=string(), optional={"b": {"const": 1}}) | {"additionalProperties": {"type": "boolean"}},
         {"a": "", "y": True, "b": 1, "z": False},
+    ),
+    "generated": (
+        shape(
+            long={"type": "integer", "format": "int64", "minimum": -(2**63), "maximum": 2**63 - 1},
+            double={"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+            zod={"anyOf": [{"not": {}}, {"type": "boolean"}]},
+            titled={
+                "anyOf": [{"const": "a", "title": "A"}, {"const": 1}, string(const="b"), string(const="c")]
+            },
+        ),
+        {"long": -(2**60), "double": 0.5, "zod": True, "titled": "c"},
+    ),
+    "keywords_as_data": (
+        shape(
+            a={
+                "allOf": [
+                    shape(**{"$id": {"const": {"$ref": "x"}}}),
+                    {"additionalProperties": {"const": {"$ref": "x"}}},
+                ]
+            }
+        ),
+        {"a": {"$id": {"$ref": "x"}}},
     ),
     "either": ({"anyOf": [shape(a={"type": "null"}), shape(b={"type": "boolean"})]}, {"b": True}),
     "wide": (shape(optional={f"p{i}": {"type": "null"} for i in range(70)}), {"p3": None, "p69": None}),
@@ -264,7 +295,14 @@ JSON = ResponseFormat()
         (request(TWO, ToolChoice("required", "a")), block([A]), block([B])),
         (request(TWO, ToolChoice("none")), "Hi", block([A])),
         (request(TWO, ToolChoice(parallel=False)), block([A]), block([A, B])),
-        (request(TWO, thinking=True), "Hm</think>", "Hm"),
+        (request(TWO, thinking=True), "Hm</think>\nSo", "Hm"),
+        (request(TWO, thinking=True), "Hm</think>.", "Hm</think>"),
+        (request(TWO, thinking=True), "</think>" + block([A]), "Hm</think>\n\n"),
+        (
+            Conversation([Message("assistant", calls=[ToolCall("1", "a", "{}")])], thinking=False),
+            "Hi",
+            block([A]),
+        ),
         (request(TWO, thinking=True), "Hm</think>" + block([A]), "Hm" + block([A]) + "</think>"),
         (request(TWO, REQUIRED, thinking=True), "Hm</think>" + block([A]), "Hm</think>"),
         (request(TWO, response_format=JSON), block([A]), "Hi"),
@@ -316,6 +354,34 @@ def test_an_unenforceable_schema_is_refused_only_if_strict(part, cause):
 def test_requests_that_are_refused(conversation, cause):
     with pytest.raises(InvalidRequest, match=cause):
         small().matcher(conversation)
+
+
+def wide(count):
+    return shape(optional={f"p{i}": {"type": "integer"} for i in range(count)})
+
+
+@pytest.mark.parametrize(("count", "choice"), [(100, ToolChoice()), (4000, ToolChoice()), (4000, REQUIRED)])
+def test_a_tool_may_have_any_number_of_parameters_unless_it_is_strict(count, choice):
+    assert small().admits(request({"a": wide(count)}, choice), block([("a", {"p99": 1, "p7": 2})]))
+
+
+def test_the_widest_strict_object_works_and_a_wider_one_is_refused():
+    conversation = request({"a": wide(MAX_PROPERTIES)}, strict=True)
+    assert small().admits(conversation, block([("a", {"p7": 1, "p499": 2})]))
+    too_wide = wide(MAX_PROPERTIES + 1)
+    for schema in (too_wide, shape(p={"allOf": [too_wide, {"type": "object"}]})):
+        with pytest.raises(InvalidRequest, match="more than 500 properties"):
+            small().matcher(request({"a": schema}, strict=True))
+
+
+def test_references_cannot_make_the_work_quadratic():
+    def schema(uses):
+        definitions = {"$defs": {"e": {"enum": [f"{i:0100}" for i in range(100)]}}}
+        return shape(**{f"p{i}": {"$ref": "#/$defs/e"} for i in range(uses)}) | definitions
+
+    small().matcher(request({"a": schema(20)}, REQUIRED))
+    with pytest.raises(InvalidRequest, match="too many times"):
+        small().matcher(request({"a": schema(500)}, REQUIRED))
 
 
 def test_a_grammar_is_built_once_for_a_tool_set_and_never_for_plain_chat():

@@ -76,8 +76,11 @@ def test_arguments_with_one_safe_reading(body, arguments):
         ("a" + block(X) + "\n\nb", False, "", "a\n\nb", 1),
         ("a\r\n\r\n  [g][/]", False, "", "a", 1),
         ("[f](s true)x(/)[g](s)1(/)[/]", False, "", "", 2),
-        ("a" + block(X) + "\n</think>b", True, "a", "b", 1),
-        ("<think>a</think>b <think>", True, "a", "b <think>", 0),
+        ("a" + block(X) + "\n</think>\n", True, "a", "", 1),
+        ("<think>a<think>b</think>c <think>d <thin", True, "ab", "c d <thin", 0),
+        ("a</think><think>b</think>c", True, "ab", "c", 0),
+        ("<thi<think>nk>[g][/]<think>a", False, "", "<thi nk>a", 1),
+        ('[f](arguments false){"s": "x"}(/)[g][/]', False, "", "", 2),
         ("<think>a</think>b", False, "a", "b", 0),
         ("｜DS</think>ML｜ </th</think>ink>", False, "", "｜DS ML｜ </th ink>", 0),
         ("|DS[g][/]ML|", False, "", "|DS ML|", 1),
@@ -110,6 +113,8 @@ def test_turns_with_one_safe_reading(output, thinking, reasoning, content, calls
         ("a\n\n<｜", {"engine_finish": "length"}, "truncated"),
         ('<｜DSMLinvoke name="g">', {}, "garbled"),
         ("[g][/]", {"thinking": True, "engine_finish": "length"}, "truncated"),
+        ("I could" + block(X) + "</think>It is at six.", {"thinking": True}, "draft_call"),
+        ("[f](input true)text(/)[g][/]", {}, "unclosed_tag"),
         ("[g][/]</think>[g][/]", {"thinking": True}, "draft_call"),
         ("[g][/]", {"tool_choice": {"function": {"name": "f"}}}, "forbidden_call"),
         ("No.", {"tool_choice": "required"}, "missing_call"),
@@ -229,11 +234,52 @@ def test_mutated_output_never_leaks_and_never_depends_on_chunking(rounds):
         assert checked(record.events(pieces(rng, text))) == checked(record.events([text])), seed
 
 
+def slipshod_turn(rng):
+    """Calls written with any mix of the slips that have one safe reading."""
+    dialect, thinking = rng.choice(list(DIALECTS.values())), rng.random() < 0.5
+    calls = [{"s": rng.choice(["Port Ellen", "a <b>\n", "港"]), "n": -5} for _ in range(rng.randint(1, 3))]
+    lines = rng.choice([[], [dialect.calls_open], [dialect.calls_open] * 2, [f"<{MARKER}toolcall>"]])
+    closed = rng.random() < 0.7
+    for arguments in calls:
+        text, envelope = json.dumps(arguments), rng.choice(call.ENVELOPES)
+        flags = rng.choice(["", " true", " false"]), rng.choice(["", " false"])
+        parameters = f"(s{flags[0]}){arguments['s']}(/)(n{flags[1]})-5(/)"
+        body = rng.choice([parameters, parameters, text, f"({envelope}{flags[0]}){text}(/)"])
+        lines += [dialect.invoke_open("f"), spelled(body).replace("parameter", dialect.parameter)]
+        lines += [dialect.invoke_close] * (rng.random() < 0.7 or (arguments is calls[-1] and not closed))
+    markup = rng.choice(["", "\n", "\r\n  "]).join(lines + [dialect.calls_close] * closed)
+    markup = markup.replace(MARKER, rng.choice([MARKER, "|DSML|", "｜｜DSML｜｜", "||DSML||"]))
+    ending = rng.choice(["", "</think>", "</think></think>", "</think>b"])
+    output = "a" + ending + rng.choice(["", "\n\n"]) + markup + rng.choice(["", "\n", "\n</think>"])
+    said = ending[len("</think>") :].removeprefix("</think>")
+    return recording(output, TOOLS, thinking=thinking), {
+        "content": said if thinking else "a" + said,
+        "reasoning": "a" if thinking else "",
+        "calls": [{"name": "f", "arguments": arguments} for arguments in calls],
+        "outcome": "ok",
+    }
+
+
+@SIZES
+def test_slips_are_recovered_in_any_combination(rounds):
+    for seed in range(rounds):
+        rng = random.Random(seed)
+        record, expect = slipshod_turn(rng)
+        assert reading(checked(record.events(pieces(rng, record.output)))) == expect, record.output
+
+
 def test_shortcuts_are_bounded_and_forgetting_them_changes_nothing(monkeypatch):
     monkeypatch.setattr(shortcuts, "MAX_STEPS", 10)
     chunks = [f"{n} " for n in range(100)] * 2
     assert reading(recording("", {}).events(chunks))["content"] == "".join(chunks)
     assert len(shortcuts.SHORTCUTS.table(("content", "", ""))) <= 10
+
+
+def test_the_places_of_shortcuts_are_bounded(monkeypatch):
+    monkeypatch.setattr(shortcuts, "MAX_PLACES", 10)
+    chunks = [part for n in range(256) for part in ("\n", f"{n:08b}".translate({48: " ", 49: "\t"}), "a")]
+    assert reading(recording("", {}).events(chunks))["content"] == "".join(chunks)
+    assert len(shortcuts.SHORTCUTS._tables) <= 10
 
 
 def test_64_interleaved_streams_never_mix():
