@@ -60,6 +60,7 @@ def _replay(plan: Plan, conversation: Conversation, choice: Choice) -> dict[str,
         "tool_choice": {"type": "function", "function": {"name": named}}
         if named
         else conversation.tool_choice.mode,
+        "parallel_tool_calls": conversation.tool_choice.parallel,
         "output": plan.model.vocabulary.decode(tokens),
         "engine_finish": "length" if choice.ending == "length" else "stop",
     }

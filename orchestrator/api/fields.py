@@ -68,8 +68,8 @@ class Fields:
         return float(value)
 
     def one_of(self, key: str, allowed: Collection[str], default: str | None = None) -> str:
-        """Without a default, the field is required."""
-        value = self.require(key, str) if default is None or self.has(key) else default
+        """Without a default, the field is required. Clients in Go write "" for one that they do not set."""
+        value = self.require(key, str) if default is None else self.text(key) or default
         if value not in allowed:
             self.fail(
                 key,

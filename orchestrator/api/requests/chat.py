@@ -1,7 +1,5 @@
 """OpenAI's Chat Completions, with DeepSeek's and vLLM's extensions."""
 
-import json
-
 from orchestrator.api.fields import Fields
 from orchestrator.api.job import Job
 from orchestrator.api.requests.common import (
@@ -13,6 +11,7 @@ from orchestrator.api.requests.common import (
     content_parts,
     openai_tool_choice,
     part_text,
+    read_arguments,
     read_effort,
     read_options,
     read_response_format,
@@ -22,6 +21,8 @@ from orchestrator.api.requests.common import (
 from orchestrator.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+_REASONING_LISTS = {"reasoning_details": "text", "thinking_blocks": "thinking"}
+"""Where OpenRouter's and LiteLLM's clients keep reasoning, and the field that holds each piece of it."""
 _UNSUPPORTED = {
     "functions": [],
     "function_call": "none",
@@ -112,16 +113,19 @@ def _assistant_turn(entry: Fields) -> Message:
     thoughts, texts = [], []
     for part in content_parts(entry):
         if part.text("type") in ("thinking", "reasoning"):
-            thoughts.append(part.text("thinking") or part.text("text"))
-        else:
+            thoughts.append(read_text(part, "thinking") or part.text("text"))
+        elif part.text("type") != "redacted_thinking":
             texts.append(part_text(part))
-    # Gateways may repeat the reasoning under several names, some of them empty.
+    # Gateways may repeat the reasoning under several names, some of them blank.
     spellings = [entry.text(key) for key in ("reasoning_content", "reasoning") if entry.has(key)]
     spellings += [PART_SEPARATOR.join(thoughts)] if thoughts else []
+    for key, field in _REASONING_LISTS.items():
+        if pieces := [piece.text(field) for piece in entry.children(key) if piece.has(field)]:
+            spellings.append("".join(pieces))
     return Message(
         "assistant",
         PART_SEPARATOR.join(texts) or entry.text("refusal"),
-        max(spellings, key=bool, default=None),
+        max(spellings, key=lambda text: bool(text.strip()), default=None),
         [_call(call) for call in entry.children("tool_calls")],
     )
 
@@ -129,10 +133,7 @@ def _assistant_turn(entry: Fields) -> Message:
 def _call(call: Fields) -> ToolCall:
     call.one_of("type", ("function",), "function")
     function = call.child("function")
-    arguments = function.raw.get("arguments")
-    if not isinstance(arguments, str):  # Some clients send the object itself.
-        arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(call.text("id"), function.require("name", str), arguments)
+    return ToolCall(call.text("id"), function.require("name", str), read_arguments(function))
 
 
 def _tool(entry: Fields) -> Tool:

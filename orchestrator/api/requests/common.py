@@ -1,6 +1,7 @@
 """What the APIs spell alike."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -109,10 +110,14 @@ def _logit_bias(body: Fields, vocab_size: int) -> dict[int, float]:
 
 
 def content_parts(holder: Fields, key: str = "content") -> list[Fields]:
-    """An array of parts, or a string as one text part."""
-    if isinstance(holder.raw.get(key), list):
-        return holder.children(key)
-    return [Fields({"text": holder.text(key)})]
+    """An array of parts. A string, in it or in its place, is a text part."""
+    parts, path = holder.raw.get(key), holder.path(key)
+    if not isinstance(parts, list):
+        return [Fields({"text": holder.text(key)})]
+    return [
+        Fields({"text": part} if isinstance(part, str) else part, f"{path}[{index}]")
+        for index, part in enumerate(parts)
+    ]
 
 
 def read_text(holder: Fields, key: str) -> str:
@@ -127,8 +132,16 @@ def part_text(part: Fields) -> str:
     return part.require("refusal" if kind == "refusal" else "text", str)
 
 
+def read_arguments(call: Fields) -> str:
+    """A past call's arguments, as text. Some clients send the object itself."""
+    arguments = call.raw.get("arguments")
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+
+
 def read_effort(holder: Fields, key: str) -> str | None:
-    return holder.one_of(key, EFFORTS) if holder.has(key) else None
+    return holder.one_of(key, EFFORTS) if holder.text(key) else None
 
 
 def read_tool(function: Fields, keys: Mapping[str, str] | None = None) -> Tool:

@@ -10,6 +10,7 @@ from orchestrator.api.requests.common import (
     PART_SEPARATOR,
     check_tools,
     openai_tool_choice,
+    read_arguments,
     read_effort,
     read_options,
     read_response_format,
@@ -19,6 +20,8 @@ from orchestrator.api.requests.common import (
 from orchestrator.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+_MAX_NAMESPACE = 256
+"""A namespace's name is repeated in each of its functions' names."""
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _UNSUPPORTED: dict[str, object] = {
     "conversation": None,
@@ -84,6 +87,8 @@ def _functions(body: Fields) -> Iterator[tuple[Fields | None, Fields]]:
     for entry in body.children("tools"):
         if entry.one_of("type", ("function", "namespace")) == "function":
             yield None, entry
+        elif len(entry.text("name")) > _MAX_NAMESPACE:
+            entry.fail("name", f"may have at most {_MAX_NAMESPACE} characters")
         else:
             for function in entry.children("tools"):
                 function.one_of("type", ("function",))
@@ -138,7 +143,7 @@ def _history(items: list[Fields]) -> Iterator[Message]:
             turn.thoughts += [part.text("text") for part in parts]
         elif kind == "function_call":
             name = _flat_name(item.text("namespace"), item)
-            turn.calls.append(ToolCall(item.text("call_id"), name, item.text("arguments")))
+            turn.calls.append(ToolCall(item.text("call_id"), name, read_arguments(item)))
         elif role == "assistant":
             if turn.texts and not turn.calls:
                 yield from turn.end()

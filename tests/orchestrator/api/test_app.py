@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, processors
 from orchestrator.api.model import load_model
 from orchestrator.api.settings import ApiSettings
 from orchestrator.dsml.replay import Recording
-from tests.support.api import BROKEN_CALL, CHAT_TOOLS, HI, metric
+from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, metric
 from tests.support.scripted import MODEL, eventually, scripted_router
 from workers.checkpoint import CheckpointError
 from workers.tiny_model import write_tiny_model
@@ -72,15 +72,19 @@ def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     eventually(lambda: f"{reply['id']} completions 200" in caplog.text)
 
 
-def test_a_malformed_turn_is_counted_and_its_log_line_replays(http, backend, caplog):
-    backend.say(BROKEN_CALL)
-    before = metric("baton_malformed_turns_total", kind="early_stop")
-    http.post(CHAT, json={"messages": HI, "tools": CHAT_TOOLS})
-    assert metric("baton_malformed_turns_total", kind="early_stop") == before + 1
+@pytest.mark.parametrize(
+    ("output", "kind"),
+    [(BROKEN_CALL, "early_stop"), (CALL + '<｜DSML｜invoke name="read">', "forbidden_call")],
+)
+def test_a_malformed_turn_is_counted_and_its_log_line_replays(http, backend, caplog, output, kind):
+    backend.say(output)
+    before = metric("baton_malformed_turns_total", kind=kind)
+    http.post(CHAT, json={"messages": HI, "tools": CHAT_TOOLS, "parallel_tool_calls": False})
+    assert metric("baton_malformed_turns_total", kind=kind) == before + 1
     [line] = [message.removeprefix("raw output: ") for message in caplog.messages if "raw output" in message]
     recording = Recording.model_validate(json.loads(line))
-    assert recording.output == BROKEN_CALL
-    assert list(recording.events([recording.output]))[-1].kind == "early_stop"
+    assert recording.output == output
+    assert list(recording.events([recording.output]))[-1].kind == kind
 
 
 def test_stripped_reasoning_warns_once_and_text_stays_out_of_the_log(tmp_path, caplog):

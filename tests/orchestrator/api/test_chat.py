@@ -162,10 +162,30 @@ def test_the_spellings_of_history():
     assert not read(messages=messages[:2]).continue_last
 
 
-def test_reasoning_may_be_a_content_part():
-    parts = [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "so"}]
-    [turn] = read(messages=[{"role": "assistant", "content": parts, "reasoning": ""}]).messages
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "content": [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "so"}],
+            "reasoning": "",
+        },
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "why"}]}, "so"]},
+        {
+            "content": [{"type": "redacted_thinking", "data": "x"}, "so"],
+            "reasoning_content": " ",
+            "reasoning": "why",
+        },
+        {"reasoning_details": [{"type": "reasoning.text", "text": text} for text in ("w", "hy")]},
+        {"thinking_blocks": [{"type": "redacted_thinking"}, {"type": "thinking", "thinking": "why"}]},
+    ],
+)
+def test_reasoning_arrives_however_a_gateway_spells_it(fields):
+    [turn] = read(messages=[{"role": "assistant", "content": "so", **fields}]).messages
     assert (turn.reasoning, turn.content) == ("why", "so")
+
+
+def test_an_empty_string_leaves_a_choice_unmade():
+    assert read(tool_choice="", reasoning_effort="", response_format={"type": ""}) == read()
 
 
 def test_constraints_are_translated():

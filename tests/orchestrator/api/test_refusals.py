@@ -82,6 +82,7 @@ def user(*parts):
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": user({"type": "input_image"})}, "input_image"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "n" * 257}]}, "tools[0].name"),
         (RESPONSES, {"background": True}, "background"),
     ],
     ids=lambda value: str(value)[:30],

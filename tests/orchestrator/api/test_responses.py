@@ -85,6 +85,11 @@ def test_the_limit_leaves_the_response_incomplete(ask):
     assert reply.output_text == "one two"
 
 
+def test_past_arguments_may_be_an_object():
+    call = {"type": "function_call", "call_id": "1", "name": "read", "arguments": {"path": "é"}}
+    assert conversation_for(PATH, {"input": [call]}).messages[0].calls[0].arguments == '{"path": "é"}'
+
+
 def test_items_are_gathered_into_turns():
     def reasoning(text):
         return {"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
