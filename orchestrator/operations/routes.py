@@ -1,5 +1,6 @@
 """The status page and the routes behind it. `api.access` guards everything under /admin."""
 
+import socket
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
@@ -37,7 +38,8 @@ def add_routes(app: FastAPI, model: str, fleet: Fleet, scaler: Scaler) -> None:
             scaling = await scaler.state()
         except DashboardError as error:
             scaling = {"scaling_error": str(error)}
-        return json_response({"model": model, **scaling, **(await fleet.overview()).as_json()})
+        seen = (await fleet.overview()).as_json()
+        return json_response({"model": model, "host": socket.gethostname(), **scaling, **seen})
 
     @app.post("/admin/scale")
     async def scale(request: Request) -> Response:
