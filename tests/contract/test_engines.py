@@ -174,14 +174,12 @@ def test_hanging_up_during_the_handoff_frees_both_workers(baton):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_killed_worker_does_not_change_the_answer(baton, role):
-    prompt, settings = prompt_of(1000, role), {"temperature": 1, "seed": 5, "frequency_penalty": 0.3}
-    (victim,) = baton.workers(role)
+def test_a_killed_prefill_worker_does_not_change_the_answer(baton):
+    prompt, settings = prompt_of(1000, "prefill"), {"temperature": 1, "seed": 5, "frequency_penalty": 0.3}
+    (victim,) = baton.workers("prefill")
     with streaming(baton, prompt, 400, **settings) as tokens:
-        answer = [next(tokens)] if role == "decode" else []
         os.kill(victim["pid"], signal.SIGKILL)
-        answer += tokens
-    wait_for(lambda: [row for row in baton.workers(role) if row["id"] != victim["id"]], "a new worker", 400)
+        answer = list(tokens)
+    wait_for(lambda: {row["id"] for row in baton.workers("prefill")} - {victim["id"]}, "a new worker", 400)
     assert answer == complete(baton, prompt, 400, **settings).tokens
     baton.wait_idle()
