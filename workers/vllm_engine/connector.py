@@ -25,16 +25,16 @@ class Admissions(Protocol):
 
 
 @dataclass
-class StepNumber(KVConnectorMetadata):
+class StepNumber(KVConnectorMetadata):  # type: ignore[misc]
     number: int
 
 
 @dataclass
-class RankGreeting(KVConnectorHandshakeMetadata):
+class RankGreeting(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     info: RankInfo
 
 
-class BatonConnector(KVConnectorBase_V1, SupportsHMA):
+class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler.
 
     admissions: Admissions

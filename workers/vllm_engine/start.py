@@ -130,7 +130,7 @@ def _start_core(vllm_config: Any, threads: int) -> Any:
 def _digest_weights(checkpoint: Checkpoint) -> str:
     def digest(path: Path) -> bytes:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxh3_128).digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxh3_128).digest()
 
     with ThreadPoolExecutor(8) as readers:
         return xxh3_128_hexdigest(b"".join(readers.map(digest, checkpoint.weight_files)))

@@ -12,7 +12,7 @@ from workers.torch_engine.sampler import Sampler, sample
 from workers.vllm_engine.sampling import EXTRA_ARGUMENT
 
 
-class V1Sampler(AdapterLogitsProcessor):
+class V1Sampler(AdapterLogitsProcessor):  # type: ignore[misc]
     def is_argmax_invariant(self) -> bool:
         return False
 
