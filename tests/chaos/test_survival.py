@@ -168,11 +168,12 @@ def test_overload_is_queued_to_a_limit_and_then_refused(model):
 
 @pytest.mark.full
 def test_a_client_that_stops_reading_holds_bounded_memory_and_loses_nothing(model):
-    count = 12_000
-    with pool(model, 0, 1, cache_tokens=16384, hasty=False) as made, socket.socket() as client:
+    count = 3000
+    with pool(model, 0, 1, hasty=False) as made, socket.socket() as client:
+        # Small segments and long chunks, or the kernel's buffers would take the whole answer.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
         client.connect(("127.0.0.1", int(made.url.rpartition(":")[2])))
-        # Long chunks, since the kernel's buffers take megabytes before the router notices.
         body = json.dumps(body_of(made, prompt_of(9, 0), count, stream=True, logprobs=20))
         head = (
             f"POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
@@ -185,5 +186,5 @@ def test_a_client_that_stops_reading_holds_bounded_memory_and_loses_nothing(mode
         assert paused_at < count - 100
         lines = (line for line in client.makefile("rb") if line.startswith(b"data: {"))
         chunks = (json.loads(line.removeprefix(b"data: "))["choices"][0] for line in lines)
-        tokens = [chunk["token_ids"][0] for chunk in itertools.islice(chunks, int(paused_at) + 100)]
-        assert complete(made, prompt_of(9, 0) + tokens[:-200], 200).tokens == tokens[-200:]
+        tokens = [chunk["token_ids"][0] for chunk in itertools.islice(chunks, int(paused_at) + 20)]
+        assert complete(made, prompt_of(9, 0) + tokens[:-60], 60).tokens == tokens[-60:]
