@@ -3,6 +3,9 @@
 #   docker build --target vllm --tag YOUR_REPOSITORY:0.1.0-vllm .
 # CUDA's libraries come with torch's wheels, and the driver from the node.
 ARG BASE=python:3.11-slim-bookworm
+ARG CUDA=nvidia/cuda:13.0.1-devel-ubuntu22.04
+
+FROM ${CUDA} AS cuda
 
 FROM ${BASE} AS base
 # Triton compiles a launcher for each kernel as it first runs. UCX loads the verbs providers for RDMA.
@@ -36,6 +39,8 @@ EXPOSE 8000
 CMD ["baton", "serve", "--host", "0.0.0.0"]
 
 FROM runtime AS vllm
+# V4's kernels, from FlashInfer and DeepGEMM, are compiled with nvcc as they first run.
+COPY --from=cuda /usr/local/cuda/ /usr/local/cuda/
 COPY --from=install-vllm /opt/baton /opt/baton
 
 FROM runtime AS torch
