@@ -32,6 +32,6 @@ class ChatFormat(Protocol):
         """Raises `InvalidRequest`. May be called from several threads."""
 
     def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
-        """The llguidance grammar for the answer, if it needs one. Raises `InvalidRequest`. Threads likewise."""
+        """The llguidance grammar for the answer, if it needs one. Raises, and is called, like `prompt`."""
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser: ...

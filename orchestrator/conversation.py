@@ -17,7 +17,7 @@ class InvalidRequest(Exception):
 @dataclass(frozen=True)
 class Tool:
     function: Mapping[str, Any]
-    """OpenAI's `function` object (`name`, `description`, `parameters`, `strict`), in the caller's key order."""
+    """OpenAI's `function` object, in the caller's key order."""
 
     @property
     def name(self) -> str:

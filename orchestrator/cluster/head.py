@@ -30,7 +30,7 @@ def make_scaler(config: Config, gpus: float) -> Scaler:
 async def _locate_dashboard() -> tuple[str | None, Mapping[str, str]]:
     key, namespace = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
     address = await asyncio.to_thread(internal_kv._internal_kv_get, key, namespace=namespace)
-    return address and address.decode(), get_auth_headers_if_auth_enabled({})
+    return address.decode() if address else None, get_auth_headers_if_auth_enabled({})
 
 
 class _HeadNotes:

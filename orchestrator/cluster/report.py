@@ -4,7 +4,8 @@ import json
 import re
 import shlex
 
-from ray.serve.schema import ApplicationStatusOverview, ReplicaState
+from ray.serve._private.common import ReplicaState
+from ray.serve.schema import ApplicationStatusOverview
 
 from orchestrator.config import Config
 

@@ -39,7 +39,8 @@ def test_imports_run_one_way(package):
     ("modules", "absent"),
     [
         pytest.param(
-            "orchestrator.cli, orchestrator.api.app, orchestrator.cluster.application, orchestrator.operations.routes",
+            "orchestrator.cli, orchestrator.api.app, orchestrator.cluster.application, "
+            "orchestrator.operations.routes",
             "torch nixl",
             id="router",
         ),

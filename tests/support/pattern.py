@@ -1,4 +1,4 @@
-"""Real pools, stores, machines and transports around an engine whose "state" is a hash of each page's prefix."""
+"""Real pools, stores, machines and transports around an engine that fills each page from its prefix."""
 
 import asyncio
 import random
