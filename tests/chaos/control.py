@@ -44,7 +44,7 @@ def main():
                 )
                 counts = control["wrong tokens"], *(each.total() - each["right"] for each in (control, baton))
                 cells = [f"{wrong} of {baton.total()}" for wrong in counts]
-                print("", index_dtype, concurrency, *cells, "", sep=" | ", flush=True)
+                print(f"| {index_dtype} | {concurrency} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
