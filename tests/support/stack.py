@@ -18,7 +18,8 @@ from workers.server import start_worker
 @asynccontextmanager
 async def stack(model, credentials=THIS_PROCESS, **settings):
     """Keywords are config keys. Gives `.http`, `.prefill` and `.decode`."""
-    config = Config(model=str(model), **{"transport": "grpc", "cache_tokens": 2048, **settings})
+    defaults = {"transport": "grpc", "cache_tokens": 2048, "handoff": "always"}
+    config = Config(model=str(model), **defaults | settings)
     async with AsyncExitStack() as started:
         workers = {}
         for role in config.pools:
