@@ -33,7 +33,7 @@ SCHEMAS = {
 
 @contextlib.contextmanager
 def pools(folder, transport):
-    sizes = {"page_tokens": PAGE, "chunk_tokens": CHUNK, "cache_tokens": 16384}
+    sizes = {"page_tokens": PAGE, "chunk_tokens": CHUNK, "cache_tokens": 65536}
     with serve(folder, prefill=2, decode=2, dtype="float32", transport=transport, **sizes) as baton:
         yield baton
 
