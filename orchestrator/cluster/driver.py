@@ -23,7 +23,7 @@ from orchestrator.cluster.report import banner, progress, start_failure
 from orchestrator.cluster.supervisor import kill_session
 from orchestrator.config import Config
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.75
 CHECK_SECONDS = 5.0
 STOP_MARGIN_SECONDS = 15
 """What a stop may take beyond the drain, before everything is killed."""
