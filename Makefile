@@ -29,7 +29,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 
 test: install
-	$(BIN)/pytest -m "not full" $(addprefix --ignore ,$(SLOW)) $(ARGS)
+	$(BIN)/pytest -m "not full" -n 2 --dist loadfile $(addprefix --ignore ,$(SLOW)) $(ARGS)
 
 # A short pass through the suites that need agents, Kubernetes, a browser or many processes.
 test-slow: install install-tools
