@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (stands in for CUDA events, as in vLLM's CPU worker)
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     cleanup_dist_env_and_memory,

@@ -142,8 +142,7 @@ async def test_a_lapsed_lease_frees_an_idle_sources_blocks(pair):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, until_unpinned()).result()
 
-    # On waking, the sink either reads the source's abort or finds the stream closed.
-    await survives(pair, [freeze], "lapsed", "unreachable")
+    await survives(pair, [freeze], "lapsed")
     await assert_nothing_lost(pair)
 
 
