@@ -115,14 +115,14 @@ class Open(_message.Message):
     lease: LeaseId
     terms: Terms
     oldest_open: int
-    tokens: _containers.RepeatedScalarFieldContainer[int]
+    tokens: bytes
     salt: bytes
     wanted: _containers.MessageMap[str, Numbers]
     priority: int
     request_id: str
     traceparent: str
     tenant: str
-    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("version", "source", "fingerprint")

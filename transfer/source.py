@@ -12,7 +12,7 @@ from transfer.pages import Pins, Progress
 from transfer.prefix import Prefix
 from transfer.shares import Shares
 
-OFFER_BYTES = 4 << 20
+OFFER_BYTES = 8 << 20
 """An offer is the unit of reading and of checking, so this sets how finely the two overlap."""
 
 

@@ -1,5 +1,6 @@
 """Translates the handoff's messages to and from protobuf."""
 
+from array import array
 from collections.abc import Iterable
 
 from protos import handoff_pb2 as pb
@@ -63,7 +64,7 @@ def encode_to_source(message: ToSource) -> pb.SinkMessage:
                 lease=encode_lease(message.lease),
                 terms=pb.Terms(**message.terms._asdict()),
                 oldest_open=message.oldest_open,
-                tokens=message.tokens,
+                tokens=array("I", message.tokens).tobytes(),
                 salt=message.salt,
                 wanted={plane: pb.Numbers(values=indexes) for plane, indexes in message.wanted.items()},
                 priority=message.priority,
@@ -81,7 +82,13 @@ def decode_open(wire: pb.Open) -> Open:
     terms = Terms(wire.terms.version, wire.terms.source, wire.terms.fingerprint)
     wanted = {plane: indexes.values[:] for plane, indexes in wire.wanted.items()}
     return Open(
-        decode_lease(wire.lease), terms, wire.oldest_open, wire.tokens[:], wire.salt, wanted, wire.priority
+        decode_lease(wire.lease),
+        terms,
+        wire.oldest_open,
+        array("I", wire.tokens),
+        wire.salt,
+        wanted,
+        wire.priority,
     )
 
 
