@@ -127,7 +127,7 @@ def test_a_near_tie_is_rounding():
         {"root": ""},
         {"root": "/openai/v1", "path": "/openai"},
     ],
-    ids=lambda traits: str(traits)[:40],
+    ids=lambda traits: "-".join(traits),
 )
 def test_other_servers_pass(traits):
     result = check("--concurrency=2", "--rounds=1", **traits)
