@@ -14,8 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve install install-tools install-vllm lint test test-slow test-vllm test-full test-gpu soak bench protos
 
+# Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
-	$(BIN)/baton serve $(ARGS)
+	$(BIN)/baton serve --handoff always $(ARGS)
 
 install: .venv/.test .venv/.model
 
