@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from safetensors import safe_open
 
-from benchmarks.streaming import free_port
+from benchmarks.ports import free_port
 from orchestrator.config import Config
 from workers.checkpoint import Checkpoint, locate
 

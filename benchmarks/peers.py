@@ -23,7 +23,8 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.vllm_connector import NIXL, OPTIONS, free_port, servers
+from benchmarks.ports import free_port
+from benchmarks.vllm_connector import NIXL, OPTIONS, servers
 from orchestrator.bench.figures import Limits, figures, latencies
 from orchestrator.bench.plot import Series, plot
 from orchestrator.bench.workload import Workload, drive

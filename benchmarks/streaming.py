@@ -9,13 +9,13 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import psutil
 
+from benchmarks.ports import free_port
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import make_scratch
 from orchestrator.config import Config
@@ -126,11 +126,6 @@ def measure(url: str, titles: list[str], streams: int, tokens: int) -> tuple[flo
     parts = ", ".join(f"{title.split(':')[-1]} {cost:.0f}" for title, cost in zip(titles, costs, strict=True))
     total = sum(costs)
     return total, f"{total:.0f} µs a token ({parts}); {streams * tokens / events:.2f} tokens an event"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def compare(streams: int, tokens: int, step_seconds: float) -> str:

@@ -10,7 +10,6 @@ import json
 import os
 import random
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from typing import Any
 import httpx
 import typer
 
+from benchmarks.ports import free_port
 from workers.checkpoint import locate
 
 OPTIONS = {"block_size": 128, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 30}
@@ -56,11 +56,6 @@ class Result:
     """The same, with all requests sent at once."""
     tokens_per_second: float
     answers: list[list[int]]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @contextmanager

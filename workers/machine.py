@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from transfer.host import has_rdma
 from transfer.layout import Layout, Plane, Role
 from transfer.settings import HandoffSettings
 from transfer.shard import LocalShard
@@ -33,7 +34,7 @@ def examine_machine(nixl_problem: str) -> Machine:
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         gpu_devices=Path("/dev/nvidiactl").exists(),
         nixl_problem=nixl_problem,
-        rdma=any(Path("/dev/infiniband").glob("uverbs*")),
+        rdma=has_rdma(),
         can_lock_memory=unlimited or bool(int(status["CapEff"], 16) & _CAP_IPC_LOCK),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").total,
     )

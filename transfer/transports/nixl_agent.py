@@ -12,12 +12,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from nixl import _bindings as nixl
 
 from transfer.handshake import NixlEndpoint, Segment
+from transfer.host import has_rdma, place
 from transfer.store import PageStore
 from transfer.transports.base import ReadFailed
 
@@ -79,7 +79,7 @@ class NixlAgent:
             for plane, views in store.segments.items()
             for view in views
         ]
-        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), _place(), _has_rdma(), device, segments)
+        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), place(), has_rdma(), device, segments)
         self._ours = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
         self._peers: dict[str, _Side] = {}
         self._reads: list[_Read] = []
@@ -199,13 +199,3 @@ class NixlAgent:
 
 def _memory(device: int | None) -> object:
     return nixl.DRAM_SEG if device is None else nixl.VRAM_SEG
-
-
-def _place() -> str:
-    """UCX copies directly only between processes that share a kernel and these namespaces."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return " ".join([boot, *(os.readlink(f"/proc/self/ns/{name}") for name in ("pid", "ipc", "net"))])
-
-
-def _has_rdma() -> bool:
-    return any(Path("/dev/infiniband").glob("uverbs*"))
