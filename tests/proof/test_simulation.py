@@ -34,12 +34,13 @@ def test_thousands_of_schedules_keep_every_invariant():
     )
     expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer"}
+    expected |= {"fetch committed", "move committed"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
 def test_without_faults_every_request_is_answered():
     seen = simulate(range(200), kinds=())
-    assert set(+seen) <= {"answered", "handoff committed", "handoff after a prefix hit"}
+    assert set(+seen) <= {"answered", "handoff committed", "handoff after a prefix hit", "fetch committed"}
 
 
 def test_a_seed_replays_in_another_process():

@@ -17,6 +17,7 @@ RATES = {
     "crash": 0.3,
     "stall": 0.3,
     "broken session": 0.4,
+    "drain": 0.6,
 }
 """The chance of each fault at each occasion for it, in a schedule that has that kind of fault."""
 

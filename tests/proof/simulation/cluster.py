@@ -13,9 +13,9 @@ from orchestrator.routing.link import Patience
 from tests.proof.guards import Machines
 from tests.proof.simulation.chance import RATES, Chance
 from tests.proof.simulation.connection import Client
-from tests.proof.simulation.engine import MODELS, next_token
+from tests.proof.simulation.engine import MAX_LENGTH, MODELS, next_token
 from tests.proof.simulation.loop import Loop
-from tests.proof.simulation.workers import Decode, Prefill
+from tests.proof.simulation.workers import Worker
 from tests.proof.violation import Invariant, Violation
 from workers.request import Finish, Request
 
@@ -24,7 +24,7 @@ DEADLINE = 20_000.0
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
 _STEMS = b"the same old", b"the same new", b"another text"
-_DECODE_FAULTS = "crash", "stall", "broken session", "step error"
+_DECODE_FAULTS = "crash", "stall", "broken session", "step error", "drain"
 
 
 class Cluster:
@@ -36,10 +36,12 @@ class Cluster:
         self.outcomes = Counter()
         self.broken_leases = set()
         prefills, decodes, self._requests = self.chance.pick(SIZES)
+        # Only a long answer is still running when the order to move it arrives.
+        self._answer_lengths = (1, 2, 3) if decodes == 1 else (2, 7, 7)
         self._span = 4.0 * self._requests
-        self.workers = {f"P{n}": Prefill(self, f"P{n}") for n in range(prefills)}
-        self.workers |= {f"D{n}": Decode(self, f"D{n}") for n in range(decodes)}
-        self._directory = {}
+        self.workers = {f"P{n}": Worker(self, "prefill", f"P{n}") for n in range(prefills)}
+        self.workers |= {f"D{n}": Worker(self, "decode", f"D{n}") for n in range(decodes)}
+        self._directory, self._tasks = {}, []
         self._router = Dispatcher(
             max_requests=self._requests,
             pools={"decode": decodes},
@@ -58,10 +60,11 @@ class Cluster:
         for worker in self.workers.values():
             await self._list(worker)
         self.loop.call_later(self._span + 30, self.chance.heal)
-        tasks = [self.loop.create_task(self._client(n)) for n in range(self._requests)]
-        tasks += [self.loop.create_task(self._crash(w)) for w in self.workers.values() if self._hit(w)]
-        for task in tasks:
+        self._tasks += [self.loop.create_task(self._client(n)) for n in range(self._requests)]
+        self._tasks += [self.loop.create_task(self._crash(w)) for w in self.workers.values() if self._hit(w)]
+        for task in self._tasks:
             await task
+        self.chance.heal()
         # The router stays up meanwhile, since its end would cancel whatever it had forgotten to.
         pause = 8
         while missing := self._missing_pages():
@@ -83,12 +86,30 @@ class Cluster:
 
     async def _crash(self, worker):
         await asyncio.sleep((self._span + 8) * self.chance.random())
+        await self._replace(worker)
+
+    def drain(self, worker):
+        worker.draining = True
+        self._tasks.append(self.loop.create_task(self._drain(worker)))
+
+    async def _drain(self, worker):
+        """Probes are rare here, so one falls due at once. The worker's time to drain may run out."""
+        if link := self._router._links.get(worker.id):
+            await link._probe()
+        deadline = self.loop.now + self.chance.pick((4, 100, 100))
+        while (worker.requests or worker.source.leases) and self.loop.now < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(2)
+        await self._replace(worker)
+
+    async def _replace(self, worker):
+        if not worker.alive:
+            return
         if self.log:
             self.log(worker.id, "dies")
         worker.die()
         await asyncio.sleep(self.chance.pick((0.1, 3, 30)))
         del self._directory[worker.id]
-        successor = self.workers[worker.address] = type(worker)(self, f"{worker.id}'")
+        successor = self.workers[worker.address] = Worker(self, worker.role, f"{worker.id}'")
         await self._list(successor)
 
     async def _list(self, worker):
@@ -96,10 +117,18 @@ class Cluster:
         await self._router.follow(self._directory)
 
     async def _client(self, number):
+        """One turn, and sometimes a next one, which holds the first's answer."""
         chance = self.chance
-        prompt = chance.pick(_STEMS)[: 2 + int(11 * chance.random())]
-        request = Request(f"r{number}", prompt, chance.pick((1, 2, 3)), salt=chance.pick((b"", b"", b"s")))
+        prompt, salt = chance.pick(_STEMS)[: 2 + int(11 * chance.random())], chance.pick((b"", b"", b"s"))
         await asyncio.sleep(self._span * chance.random())
+        prompt += await self._turn(f"r{number}", prompt, salt) + b"?!"
+        if len(prompt) < MAX_LENGTH - 1 and chance.random() < 0.25:
+            await self._turn(f"r{number}+", prompt, salt)
+
+    async def _turn(self, id, prompt, salt):
+        chance = self.chance
+        length = min(chance.pick(self._answer_lengths), MAX_LENGTH - 1 - len(prompt))
+        request = Request(id, prompt, length, salt=salt)
         while True:
             try:
                 [generation] = self._router.generate([request])
@@ -112,7 +141,7 @@ class Cluster:
         with closing(generation):
             if chance.strikes("slow reader"):
                 await asyncio.sleep(20)
-            self._check_answer(request, [output async for output in generation], cancelled)
+            return self._check_answer(request, [output async for output in generation], cancelled)
 
     def _check_answer(self, request, outputs, cancelled):
         right = list(request.prompt)
@@ -131,6 +160,7 @@ class Cluster:
         ):
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1
+        return bytes(tokens)
 
     def _missing_pages(self):
         for worker in self.workers.values():

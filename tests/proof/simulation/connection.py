@@ -19,7 +19,7 @@ class Client:
             await asyncio.sleep(worker.stalled_until - worker.loop.now)
         if not worker.alive:
             raise WorkerUnreachable("connection refused")
-        return WorkerStatus(worker.id, worker.role, 0, "", MAX_LENGTH, 0, 0, _NO_PAGES, True, False)
+        return WorkerStatus(worker.id, worker.role, 0, "", MAX_LENGTH, 0, 0, _NO_PAGES, True, worker.draining)
 
     def session(self, on_outputs, on_end):
         return Session(self._worker, on_outputs, on_end)
@@ -56,6 +56,9 @@ class Session:
     def cancel(self, id):
         self._order(self._worker.requests.cancel, id)
 
+    def move(self, id):
+        self._order(self._worker.requests.move, id)
+
     def close(self):
         self._on_end = None
         self._shut()
@@ -85,3 +88,6 @@ class Session:
     def _hear(self, output):
         if self._open:
             self._on_outputs([output])
+            # Only now has the worker a sequence to move.
+            if not (output.finish or self._worker.draining) and self._chance.strikes("drain"):
+                self._worker.cluster.drain(self._worker)
