@@ -1,7 +1,9 @@
 """The CPU that a streamed token costs in Baton, beside Ray Serve's default streaming path.
 
-Both run in one Ray, with no model: tokens come at the same fixed pace. Counted for Baton are the real router
-and a synthetic worker; for Serve, its proxy, an ingress and a generator behind a handle. The client is not.
+Both run in one Ray, with no model: the same answer, reasoning and then a tool call, comes at the same pace in
+DeepSeek's real tokens. Baton decodes and parses it; Serve only passes its text on. Counted for Baton are the
+real router and a synthetic worker; for Serve, its proxy, an ingress and a generator behind a handle. The
+client is not, and checks every answer.
 """
 
 import argparse
@@ -9,16 +11,21 @@ import asyncio
 import json
 import os
 import shutil
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import psutil
+from tokenizers import Tokenizer
 
 from benchmarks.ports import free_port
+from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import make_scratch
 from orchestrator.config import Config
+from orchestrator.deepseek.wording import EOS
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.credentials import Credentials
@@ -27,20 +34,28 @@ from transfer.rpc import open_server
 from workers import wire
 from workers.request import Finish, Output
 from workers.status import WorkerStatus
+from workers.tiny_model import write_tiny_model
 
-TARGET = 0.1
-WORD = 260
-"""The token " the", for SmolLM2."""
+REASONING, ARGUMENT = PROSE[:200], CODE[:240]
+ANSWER = answer(REASONING, ARGUMENT) + EOS
+BODY = {
+    "model": "m",
+    "messages": [{"role": "user", "content": "Write the file."}],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "reasoning_effort": "high",
+    "stream": True,
+}
+Deltas = list[dict[str, Any]]
 
 
 class SyntheticWorker:
     """Speaks a decode worker's wire, and gives every sequence one token a step."""
 
-    async def __init__(self, model: str, step_seconds: float) -> None:  # type: ignore[misc]
+    async def __init__(self, model: str, tokens: list[int], step_seconds: float) -> None:  # type: ignore[misc]
         from orchestrator.cluster.directory import Directory
         from orchestrator.cluster.token import shared_token
 
-        self._step_seconds = step_seconds
+        self._tokens, self._step_seconds = tokens, step_seconds
         self._server, address = open_server("127.0.0.1", Credentials(shared_token()))
         add_WorkerServicer_to_server(self, self._server)
         await self._server.start()
@@ -52,31 +67,32 @@ class SyntheticWorker:
         )
 
     async def Session(self, orders: AsyncIterator[pb.Orders], context: Any) -> None:
-        left: dict[str, int] = {}
+        tokens, last = self._tokens, len(self._tokens) - 1
+        places: dict[str, int] = {}
 
         async def listen() -> None:
             async for order in orders:
-                left.update({start.id: start.max_tokens for start in order.starts})
+                places.update({start.id: 0 for start in order.starts})
 
         listener = asyncio.create_task(listen())
         while not listener.done():
             await asyncio.sleep(self._step_seconds)
             outputs = [
-                Output(name, WORD, Finish.LENGTH if count == 1 else None) for name, count in left.items()
+                Output(name, tokens[at], Finish.STOP if at == last else None) for name, at in places.items()
             ]
-            left = {name: count - 1 for name, count in left.items() if count > 1}
+            places = {name: at + 1 for name, at in places.items() if at < last}
             if outputs:
                 await context.write(wire.encode_step(outputs))
 
 
 class Generator:
-    def __init__(self, step_seconds: float) -> None:
-        self._step_seconds = step_seconds
+    def __init__(self, pieces: list[str], step_seconds: float) -> None:
+        self._pieces, self._step_seconds = pieces, step_seconds
 
-    async def __call__(self, count: int) -> AsyncIterator[str]:
-        for _ in range(count):
+    async def __call__(self) -> AsyncIterator[str]:
+        for piece in self._pieces:
             await asyncio.sleep(self._step_seconds)
-            yield " the"
+            yield piece
 
 
 class Ingress:
@@ -86,60 +102,85 @@ class Ingress:
     async def __call__(self, request: Any) -> Any:
         from starlette.responses import StreamingResponse
 
-        async def events(count: int) -> AsyncIterator[str]:
-            async for text in self._generator.remote(count):
+        async def events() -> AsyncIterator[str]:
+            async for text in self._generator.remote():
                 yield f"data: {json.dumps({'choices': [{'index': 0, 'delta': {'content': text}}]})}\n\n"
 
-        return StreamingResponse(events((await request.json())["max_tokens"]), media_type="text/event-stream")
+        await request.json()
+        return StreamingResponse(events(), media_type="text/event-stream")
 
 
-async def stream(url: str, streams: int, tokens: int) -> int:
-    """Returns how many events had text."""
-    body = {
-        "model": "m",
-        "messages": [{"role": "user", "content": "Hi"}],
-        "stream": True,
-        "max_tokens": tokens,
-    }
+def is_parsed(deltas: Deltas) -> bool:
+    reasoning = "".join(delta.get("reasoning_content", "") for delta in deltas)
+    calls = [call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", ())]
+    return reasoning == REASONING and json.loads("".join(calls)) == {"body": ARGUMENT}
 
-    async def one(client: aiohttp.ClientSession) -> int:
-        async with client.post(url, json=body, raise_for_status=True) as reply:
+
+def is_raw(deltas: Deltas) -> bool:
+    return "".join(delta["content"] for delta in deltas) == ANSWER
+
+
+async def stream(url: str, streams: int, is_right: Callable[[Deltas], bool]) -> int:
+    """Returns the most streams that had begun and not ended at one time."""
+    begun = ended = most = 0
+
+    async def one(client: aiohttp.ClientSession) -> str:
+        nonlocal begun, ended, most
+        async with client.post(url, json=BODY, raise_for_status=True) as reply:
+            begun += 1
+            most = max(most, begun - ended)
             text = await reply.text()
-        assert text.count(" the") == tokens, text[-500:]
-        return sum(" the" in event for event in text.split("\n\n"))
+        ended += 1
+        return text
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
-        return sum(await asyncio.gather(*(one(client) for _ in range(streams))))
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
+        for text in await asyncio.gather(*(one(client) for _ in range(streams))):
+            events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+            assert is_right([event["choices"][0]["delta"] for event in events]), text[-500:]
+    return most
 
 
-def measure(url: str, titles: list[str], streams: int, tokens: int) -> tuple[float, str]:
-    """The CPU microseconds a token of the processes with these titles, and the same in words."""
+def measure(
+    url: str, titles: list[str], counts: list[int], tokens: int, is_right: Callable[[Deltas], bool]
+) -> list[tuple[float, str]]:
+    """For each count of streams: the CPU microseconds a token of these processes, and the same in words."""
     children = psutil.Process().children(recursive=True)
     processes = [next(p for p in children if title in " ".join(p.cmdline())) for title in titles]
-    asyncio.run(stream(url, streams, 3))
-    before = [sum(process.cpu_times()[:2]) for process in processes]
-    events = asyncio.run(stream(url, streams, tokens))
-    costs = [
-        (sum(p.cpu_times()[:2]) - t) * 1e6 / (streams * tokens)
-        for p, t in zip(processes, before, strict=True)
-    ]
-    parts = ", ".join(f"{title.split(':')[-1]} {cost:.0f}" for title, cost in zip(titles, costs, strict=True))
-    total = sum(costs)
-    return total, f"{total:.0f} µs a token ({parts}); {streams * tokens / events:.2f} tokens an event"
+    asyncio.run(stream(url, 4, is_right))
+    results = []
+    for streams in counts:
+        before, began = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+        most = asyncio.run(stream(url, streams, is_right))
+        costs = [
+            (sum(p.cpu_times()[:2]) - t) * 1e6 / (streams * tokens)
+            for p, t in zip(processes, before, strict=True)
+        ]
+        parts = ", ".join(
+            f"{name.split(':')[-1]} {cost:.0f}" for name, cost in zip(titles, costs, strict=True)
+        )
+        words = f"{sum(costs):.0f} µs a token ({parts}); {most} at once, {time.monotonic() - began:.0f} s"
+        results.append((sum(costs), words))
+    return results
 
 
-def compare(streams: int, tokens: int, step_seconds: float) -> str:
+def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
     from ray import serve
 
     from orchestrator.cluster.application import deployment
     from orchestrator.cluster.replicas import RouterReplica
 
-    config, proxy_port = Config(served_model_name="m", prefill=0, port=free_port()), free_port()
+    tokenizer = Tokenizer.from_file(TOKENIZER_FILE)
+    tokens = tokenizer.encode(ANSWER, add_special_tokens=False).ids
+    model = str(write_tiny_model("v4", folder, vocab_size=tokenizer.get_vocab_size()))
+    shutil.copy(TOKENIZER_FILE, model)
+    config = Config(model=model, served_model_name="m", prefill=0, port=free_port(), max_requests=max(counts))
+    proxy_port = free_port()
     serve.start(
         http_options={"host": "127.0.0.1", "port": proxy_port}, logging_config={"log_level": "WARNING"}
     )
 
-    worker = deployment(SyntheticWorker, "decode", 1, config, 0).bind(config.model, step_seconds)
+    worker = deployment(SyntheticWorker, "decode", 1, config, 0).bind(model, tokens, step_seconds)
     router = serve.run(
         deployment(RouterReplica, "router", 1, config, 0).bind(config, worker),
         name="baton",
@@ -147,27 +188,29 @@ def compare(streams: int, tokens: int, step_seconds: float) -> str:
     )
     while not (url := router.url_if_ready.remote().result()):
         pass
-    ours, our_line = measure(f"{url}/v1/chat/completions", ["baton:router", "baton:decode"], streams, tokens)
+    titles = ["baton:router", "baton:decode"]
+    ours = measure(f"{url}/v1/chat/completions", titles, counts, len(tokens), is_parsed)
     serve.delete("baton")
 
     options: dict[str, Any] = {
-        "max_ongoing_requests": streams,
+        "max_ongoing_requests": max(counts),
         "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False},
     }
-    generator = serve.deployment(Generator, **options).bind(step_seconds)
+    pieces = [tokenizer.decode([token], skip_special_tokens=False) for token in tokens]
+    generator = serve.deployment(Generator, **options).bind(pieces, step_seconds)
     serve.run(serve.deployment(Ingress, **options).bind(generator), name="default")
     titles = ["ray::ProxyActor", "default:Ingress", "default:Generator"]
-    theirs, their_line = measure(f"http://127.0.0.1:{proxy_port}/", titles, streams, tokens)
-    return (
-        f"Baton: {our_line}\nRay Serve: {their_line}\nRatio: {ours / theirs:.3f} (target: at most {TARGET})"
+    theirs = measure(f"http://127.0.0.1:{proxy_port}/", titles, counts, len(tokens), is_raw)
+    return "\n".join(
+        f"{streams} streams of {len(tokens)} tokens: ratio {a / b:.3f}\n  Baton: {our}\n  Ray Serve: {their}"
+        for streams, (a, our), (b, their) in zip(counts, ours, theirs, strict=True)
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--streams", type=int, nargs="+", default=[64, 100, 1024])
     parser.add_argument("--step-seconds", type=float, default=0.1)
     arguments = parser.parse_args()
     os.environ.update(embedded_environment(os.environ))  # Before Ray is imported.
@@ -178,7 +221,7 @@ def main() -> None:
     scratch = make_scratch()
     try:
         start_ray(scratch)
-        report = compare(arguments.streams, arguments.tokens, arguments.step_seconds)
+        report = compare(Path(scratch, "model"), arguments.streams, arguments.step_seconds)
     finally:
         ray.shutdown()
         shutil.rmtree(scratch, ignore_errors=True)
