@@ -170,7 +170,7 @@ class Dispatcher:
         if leaving and leaving.status:
             request = flight.request
             length = min(len(request.prompt) + request.max_tokens, leaving.status.max_length)
-            need = replace(need, length=length, fingerprint=leaving.status.fingerprint)
+            need = replace(need, length=length)
         return self._fleet.route(need)
 
     def _move_off(self, link: Link) -> None:
@@ -194,6 +194,8 @@ class Dispatcher:
 
     def _on_first_output(self, attempt: Attempt) -> None:
         attempt.answered = True
+        if status := attempt.decode.status:
+            attempt.flight.fingerprint = status.fingerprint
         self._release_source(attempt)
         if attempt.flight in self._left_behind:
             MIGRATIONS.inc()
@@ -288,7 +290,11 @@ class Dispatcher:
 
     def _give_up(self, flight: Flight) -> None:
         self._unpark(flight)
-        flight.fail(f"No decode worker could take the request within {self._patience.replacement:g} seconds.")
+        reason = f"No decode worker could take the request within {self._patience.replacement:g} seconds."
+        found = {each.status.fingerprint for each in self._fleet.decode.members.values()}
+        if found and flight.fingerprint not in (None, *found):
+            reason += " Those that are left differ in model or settings from the one that began the answer."
+        flight.fail(reason)
 
     def _forget(self, flight: Flight) -> None:
         self._unpark(flight)

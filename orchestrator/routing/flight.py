@@ -33,6 +33,8 @@ class Flight:
         """The attempts that have failed since the last token."""
         self.pool_size = 0
         """The most decode workers that it has had to choose from. Pools are scaled, so no setting tells."""
+        self.fingerprint: str | None = None
+        """That of the worker that began the answer. One with other weights or types would give another."""
         self.paused = False
         self.marks: Marks = ()
         self._tokens = list(request.generated)
@@ -50,7 +52,8 @@ class Flight:
     def need(self) -> Need:
         request = self.request
         session = hash((request.salt, request.session)) if request.session else None
-        return Need(len(request.prompt) + 1, self.marks, session, avoid=self.failed_on)
+        length = len(request.prompt) + len(self._tokens) + 1
+        return Need(length, self.marks, session, avoid=self.failed_on, fingerprint=self.fingerprint)
 
     def attempt(self, attempt_id: str, *, moved: bool) -> Request:
         """What to ask of a worker, for the rest of the answer."""

@@ -204,6 +204,44 @@ async def test_the_wait_for_a_replacement_is_bounded(make):
     assert "No decode worker" in output.error
 
 
+async def differing(world, name, **change):
+    state = world[name].state = replace(world[name].state, **change)
+    await until(lambda: world.router._links[name].status == state)
+
+
+@pytest.mark.parametrize("change", [{"fingerprint": "new"}, {"max_length": 5}], ids=["model", "room"])
+@pytest.mark.parametrize("cause", ["death", "pause"])
+async def test_an_answer_goes_on_only_where_it_can_be_the_same(make, monkeypatch, change, cause):
+    world = await make("d1", "d2", "d3")
+    await differing(world, "d2", **change)
+    if cause == "pause":
+        monkeypatch.setattr("orchestrator.routing.flight.MAX_UNREAD", 2)
+    generation = world.ask()
+    world["d1"].step(2)
+    monkeypatch.undo()
+    world["d1"].die()
+    reader = asyncio.create_task(tokens(generation))
+    await until(lambda: world["d2"].started or world["d3"].started)
+    assert not world["d2"].started
+    world["d3"].step(3)
+    assert await reader == [0, 1, 2, 3, 4]
+
+
+async def test_with_only_another_model_left_a_begun_answer_fails_and_a_new_one_is_served(make):
+    world = await make("d1", replacement=0.02)
+    begun = world.ask()
+    world["d1"].step(2)
+    new = world.ask()
+    await world.list("d1", "d2")
+    await differing(world, "d2", fingerprint="new")
+    world["d1"].die()
+    world["d2"].step(5)
+    assert await tokens(new) == [0, 1, 2, 3, 4]
+    outputs = await read(begun)
+    assert [output.token for output in outputs] == [0, 1, None]
+    assert "differ in model or settings" in outputs[-1].error
+
+
 async def test_a_poisonous_request_spends_its_budget_and_no_more(make):
     world = await make("d1")
     generation = world.ask()
