@@ -5,6 +5,8 @@ import re
 
 from tokenizers import Tokenizer
 
+from orchestrator.dsml.dialects import ANSWER_MARKERS
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 on.
@@ -20,7 +22,10 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.special = frozenset(
+            token for token, entry in added.items() if entry.special and entry.content not in ANSWER_MARKERS
+        )
+        """The tokens with no text. Some checkpoints flag think tags as special, but parsers need them."""
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
 
     def bytes_of(self, token: int) -> bytes:

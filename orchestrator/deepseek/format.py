@@ -8,7 +8,7 @@ from orchestrator.deepseek import wording
 from orchestrator.deepseek.encoder import encode
 from orchestrator.deepseek.profiles import Profile, choose_profile
 from orchestrator.deepseek.vectors import check_vectors
-from orchestrator.dsml.dialects import MARKER, THINK_CLOSE, THINK_OPEN
+from orchestrator.dsml.dialects import ANSWER_MARKERS
 from orchestrator.dsml.grammar import answer_grammar
 from orchestrator.dsml.parser import Parser
 from orchestrator.tokenizing import PromptTokenizer
@@ -16,15 +16,13 @@ from workers.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_ANSWER_MARKERS = (MARKER, THINK_OPEN, THINK_CLOSE)
-
 
 class DeepSeekFormat:
     def __init__(self, profile: Profile, tokenizer: PromptTokenizer) -> None:
         self.name = profile.name
         self._profile = profile
         self._tokenizer = tokenizer
-        self._token_ids = {m: tokenizer.marker_ids[m] for m in _ANSWER_MARKERS if m in tokenizer.marker_ids}
+        self._token_ids = {m: tokenizer.marker_ids[m] for m in ANSWER_MARKERS if m in tokenizer.marker_ids}
 
     def prompt(self, conversation: Conversation) -> Prompt:
         pieces, in_reasoning = encode(conversation, self._profile)
@@ -48,7 +46,7 @@ def deepseek_format(
         return None
     if checked := check_vectors(checkpoint.path / "encoding" / "tests", chosen):
         log.info("The profile matches the model's %d test vectors.", checked)
-    markers = (wording.BOS, wording.EOS, wording.USER, wording.ASSISTANT, chosen.system, *_ANSWER_MARKERS)
+    markers = (wording.BOS, wording.EOS, wording.USER, wording.ASSISTANT, chosen.system, *ANSWER_MARKERS)
     if missing := [marker for marker in markers if marker and marker not in tokenizer.marker_ids]:
         log.warning(
             "The tokenizer has no token for %s, so the model cannot tell these markers from a user's text. "

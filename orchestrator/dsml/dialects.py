@@ -5,6 +5,8 @@ from dataclasses import dataclass
 MARKER = "｜DSML｜"
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
+ANSWER_MARKERS = (MARKER, THINK_OPEN, THINK_CLOSE)
+"""The markers that a parser reads in an answer."""
 SEPARATOR = "\n\n"
 """Stands between an answer's text and its calls, and belongs to neither."""
 

@@ -44,3 +44,11 @@ def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     assert pieces(Vocabulary(tokenizer), range(6)) == [" Hello", " ", "x", "", "é", "\n", ""]
+
+
+def test_the_markers_that_parsers_read_keep_their_text_even_if_flagged_special():
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(["<think>", "</think>", "｜DSML｜", "<|im_end|>"])
+    vocabulary, tokens = Vocabulary(tokenizer), [1, 0, 2, 3, 4]
+    assert "".join(pieces(vocabulary, tokens)) == vocabulary.decode(tokens) == "<think>a</think>｜DSML｜"
