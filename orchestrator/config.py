@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -273,7 +274,7 @@ Layer = dict[str, tuple[Any, str]]
 
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> Config:
     """Merge the three sources. A flag that is None was not given."""
-    named = file or environ.get(f"{PREFIX}CONFIG")
+    named = file or environ.get(f"{PREFIX}CONFIG", "").strip()
     given = {key: (value, flag(key)) for key, value in flags.items() if value is not None}
     return _validate((_read_file(Path(named)) if named else {}) | _read_variables(environ) | given)
 
@@ -345,8 +346,15 @@ def _read_file(path: Path) -> Layer:
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold lines of the form `key: value`")
     # Loading keeps only the last of two equal keys, so take the keys from the syntax tree.
-    keys = [key.value for key, _ in tree.value]
-    return _read_keys([(key, document.get(key)) for key in keys], str(path))
+    items = [(key.value, _as_meant(key.value, document.get(key.value), node)) for key, node in tree.value]
+    return _read_keys(items, str(path))
+
+
+def _as_meant(key: str, value: Any, node: yaml.Node) -> Any:
+    """A name keeps its spelling: YAML reads 3.10 as 3.1, and 0731 as 473."""
+    field = Config.model_fields.get(key.replace("-", "_"))
+    is_text = field is not None and field.annotation in (str, str | None)
+    return node.value if is_text and type(value) in (int, float, date) else value
 
 
 def _read_keys(items: list[tuple[str, Any]], source: str) -> Layer:

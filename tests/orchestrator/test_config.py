@@ -46,9 +46,17 @@ def test_an_empty_file_gives_the_defaults(load, content):
     assert load(content) == Config()
 
 
-def test_a_variable_can_name_the_file(tmp_path):
+@pytest.mark.parametrize("name", ["3.10", "0731", "1_000", "2026-07-31", "7"])
+def test_a_name_that_looks_like_a_number_keeps_its_spelling(load, name):
+    config = load(f"model: {name}\nserved-model-name: {name}  # note\nport: 8_001".encode())
+    assert (config.model, config.served_model_name, config.port) == (name, name, 8001)
+
+
+@pytest.mark.parametrize("end", ["", "\r"])
+def test_a_variable_can_name_the_file(tmp_path, end):
     (tmp_path / "a.yaml").write_text("decode: 5")
-    assert load_config({}, {"BATON_CONFIG": str(tmp_path / "a.yaml")}).decode == 5
+    assert load_config({}, {"BATON_CONFIG": f"{tmp_path / 'a.yaml'}{end}"}).decode == 5
+    assert load_config({}, {"BATON_CONFIG": end}) == Config()
 
 
 @pytest.mark.parametrize(
