@@ -12,6 +12,8 @@ from orchestrator.operations.planner import TICK_SECONDS, Observation, Pool, Str
 
 log = logging.getLogger(__name__)
 
+NOTE_KEYS = ("held", "planned")
+
 
 class Notes(Protocol):
     """Small JSON values that all routers share, and that outlive any of them."""
@@ -37,12 +39,18 @@ class Scaler:
 
     async def scale(self, sizes: Mapping[str, int]) -> None:
         """A manual change, which holds until `release`."""
-        for role in sizes.keys() - (await self._dashboard.sizes()).keys():
-            raise InvalidRequest(f"There is no {role} pool. Start with --{role} 1 or more to have one.")
+        pools = await self._dashboard.sizes()
+        for role, workers in sizes.items():
+            if workers and role not in pools:
+                raise InvalidRequest(
+                    f"There is no {role} pool, since the server was started with 0 {role} workers. "
+                    f"Restart it with --{role} 1 or more ({role}.replicas in the chart)."
+                )
         await self._notes.put("held", True)
         for role, workers in sizes.items():
-            await self._dashboard.scale(role, workers)
-            log.info("Scaling %s to %d, as an operator asked", role, workers)
+            if role in pools:
+                await self._dashboard.scale(role, workers)
+                log.info("Scaling %s to %d, as an operator asked", role, workers)
 
     async def release(self) -> None:
         await self._notes.put("planned", None)

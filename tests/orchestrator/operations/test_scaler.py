@@ -68,7 +68,7 @@ async def test_a_manual_change_holds_until_it_is_released(way):
         ({"decoed": 2}, "`decoed` is not a pool"),
         ({}, "either"),
         ({"decode": 2, "release": True}, "either"),
-        ({"decode": 2, "prefill": 1}, "no prefill pool"),
+        ({"decode": 2, "prefill": 1}, "Restart it with --prefill 1"),
     ],
 )
 async def test_a_bad_request_is_named_and_changes_nothing(body, cause):
@@ -79,6 +79,12 @@ async def test_a_bad_request_is_named_and_changes_nothing(body, cause):
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
     assert (head.pools, head.notes) == ({"decode": 1}, {})
+
+
+async def test_no_prefill_workers_can_be_asked_of_a_server_without_that_pool():
+    head = Head(decode=1)
+    await scaler_of(head).scale({"prefill": 0, "decode": 2})
+    assert head.pools == {"decode": 2}
 
 
 async def test_the_overview_says_whose_latency_totals_it_has():
