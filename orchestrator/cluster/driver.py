@@ -76,6 +76,10 @@ class Driver:
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         if NAME in serve.status().applications:
             raise Failure(f"this cluster already runs an application named {NAME}; stop it first")
+        if config.address:
+            from orchestrator.cluster.head import reset_planner  # Slow to import, and an embedded Ray is new.
+
+            reset_planner()
         with self._lock:
             self._must_delete = bool(config.address)
         target = serve.RunTarget(bind(config), name=NAME, route_prefix=None, external_scaler_enabled=True)

@@ -13,7 +13,7 @@ from ray.experimental import internal_kv
 from orchestrator.config import Config
 from orchestrator.operations.dashboard import Dashboard
 from orchestrator.operations.planner import Targets
-from orchestrator.operations.scaler import Scaler
+from orchestrator.operations.scaler import NOTE_KEYS, Scaler
 
 _NAMESPACE = b"baton-planner"
 
@@ -25,6 +25,12 @@ def make_scaler(config: Config, gpus: float) -> Scaler:
         workers = int(config.planner_gpus / (gpus or 1))
         targets = Targets(config.target_first_token_seconds, config.target_token_gap_seconds, workers)
     return Scaler(Dashboard(serve.get_replica_context().app_name, _locate_dashboard), _HeadNotes(), targets)
+
+
+def reset_planner() -> None:
+    """The notes outlive an application. Those of an earlier one would put the next one's planner on hold."""
+    for key in NOTE_KEYS:
+        internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
 
 
 async def _locate_dashboard() -> tuple[str | None, Mapping[str, str]]:
