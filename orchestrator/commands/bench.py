@@ -58,9 +58,9 @@ def bench(
     from orchestrator.traffic.client import Client, Target, connect
 
     length, growth = (1200, (turns, turn_tokens)) if workload is Kind.AGENT else (192, (1, 0))
-    load = Workload(
-        workload, concurrency, sessions or 2 * concurrency, input_tokens or length, output_tokens, *growth
-    )
+    sessions = sessions or 2 * concurrency
+    clients = min(concurrency, sessions)
+    load = Workload(workload, clients, sessions, input_tokens or length, output_tokens, *growth)
     limits = Limits(max_first_token, max_per_token)
 
     async def measure(stage: Stage) -> tuple[Client, list[list[Answer]]]:
@@ -69,7 +69,7 @@ def bench(
 
     client, answers = run(measure, json_file, plot_file)
     found = figures(answers, limits)
-    title = f"{client.model}: {workload} workload, {concurrency} clients"
+    title = f"{client.model}: {workload} workload, {clients} clients"
     report = {"url": client.base, "model": client.model, "workload": asdict(load), "limits": asdict(limits)}
     publish([title, *lines(found, limits, output_tokens)], report | found, json_file)
     if plot_file:

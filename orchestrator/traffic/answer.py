@@ -54,13 +54,15 @@ class Answer:
             self.error = complaint(chunk)
             return
         counted = self.completion_tokens or 0
-        self._take_usage(chunk.get("usage") or {})
+        self._take_usage(usage := chunk.get("usage") or {})
         for choice in chunk.get("choices") or ():
             grew = self._take_delta(choice.get("delta") or choice.get("message") or {}, choice.get("text"))
             self.scored += map(_scored, (choice.get("logprobs") or {}).get("content") or ())
             self.finish = choice.get("finish_reason") or self.finish
-            # A token may have no text, and then only a running count shows it.
-            if grew or (not self.finish and (self.completion_tokens or 0) > counted):
+            # A token may have no text, or come in several chunks. Only a running count shows either.
+            running = int(usage.get("completion_tokens") or 0)
+            repeats = 0 < running <= len(self.arrivals)
+            if (grew and not repeats) or (not self.finish and running > counted):
                 self.arrivals.append(now)
 
     def _take_usage(self, usage: Json) -> None:

@@ -1,3 +1,4 @@
+import asyncio
 from xml.etree import ElementTree
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from orchestrator.bench.figures import Limits, figures
 from orchestrator.commands.bench import bench
 from orchestrator.traffic.answer import Answer
+from orchestrator.traffic.client import CHAT, Target, connect
 from tests.support.foreign import Say, foreign, invoke, solve
 from tests.support.scripted import scripted_router, write_v4_folder
 
@@ -19,6 +21,14 @@ def streamed(began, *chunks):
         usage = {"prompt_tokens": 100, "completion_tokens": count, "prompt_cache_hit_tokens": 25}
         answer.take({"choices": [{"delta": {"content": text}}], "usage": usage}, now)
     return answer
+
+
+def test_a_token_that_comes_in_two_chunks_arrives_once():
+    assert streamed(0, (1, "", 1), (1.1, "a", 1), (2, "b", 2), (2.1, "c", 2)).arrivals == [1, 2]
+
+
+def test_a_count_that_stays_at_zero_hides_no_token():
+    assert streamed(0, (1, "a", 0), (2, "b", 0), (3, "c", 3)).arrivals == [1, 2, 3]
 
 
 def test_figures_from_known_times():
@@ -70,6 +80,7 @@ def test_without_usage_chunks_are_counted():
         result = invoke(bench, server.url, "--sessions=2", "--output-tokens=5")
     assert (result.report["input_tokens"], result.report["output_tokens"]) == (None, 10)
     assert "no usage" in result.stderr
+    assert result.report["workload"]["clients"] == 2 and "workload, 2 clients" in result.stderr
 
 
 def test_failed_requests_earn_nothing(tmp_path):
@@ -86,3 +97,20 @@ def test_against_batons_router_the_lengths_are_exact(tmp_path):
         found = invoke(bench, router.url, "--sessions=4", "--output-tokens=9").report
         assert [len(request.prompt) for request in router.backend.requests[-4:]] == [192] * 4
     assert (found["failed"], found["input_tokens"], found["output_tokens"]) == (0, 4 * 192, 4 * 9)
+
+
+def test_against_batons_chat_route_each_token_arrives_once(tmp_path):
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 3,
+        "ignore_eos": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+
+    async def ask(url):
+        async with connect(Target(url)) as client:
+            return await client.ask(CHAT, body)
+
+    with scripted_router(write_v4_folder(tmp_path)) as router:
+        answer = asyncio.run(ask(router.url))
+    assert (answer.error, answer.tokens, len(answer.arrivals)) == (None, 3, 3)
