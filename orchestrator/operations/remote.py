@@ -25,6 +25,7 @@ def call(url: str, key: str | None, route: str, body: Any = None) -> Any:
     except ValueError as error:
         fail(f"the admin key cannot be used: {error}")
     # The URL that people have at hand is the one that their SDK uses.
+    url = url.strip()
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     return asyncio.run(_call(base, {"authorization": f"Bearer {secret}"} if secret else {}, route, body))
 
@@ -46,7 +47,8 @@ async def _call(base: str, headers: dict[str, str], route: str, body: Any) -> An
     except aiohttp.ContentTypeError as error:
         fail(f"{base} answered {error.status}, and not as Baton does; check --url")
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise NoServer(f"no server answers at {base} ({error or 'timed out'}); name it with --url") from None
+        cause = str(error) or "timed out"
+        raise NoServer(f"no server answers at {base} ({cause}); name it with --url") from None
     if reply.status != 200:
         match answer:
             case {"error": {"message": message}}:

@@ -19,6 +19,7 @@ from orchestrator.traffic.answer import Answer, Json, complaint
 CHAT, COMPLETIONS = "chat/completions", "completions"
 _MAX_EVENT_BYTES = 4 << 20
 _MAX_COMPLAINT = 300
+_CONNECT_SECONDS = 30
 _NETWORK = (aiohttp.ClientError, HttpProcessingError, OSError)
 _MISSHAPEN = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 
@@ -56,6 +57,8 @@ class Client:
                 self._admitted("POST", route, answer, options) as reply,
             ):
                 await _read(reply, answer)
+        except aiohttp.ConnectionTimeoutError:
+            answer.error, answer.busy = f"no connection after {_CONNECT_SECONDS} s", False
         except TimeoutError:
             cause = "still refused as too busy" if answer.busy else "no whole answer"
             answer.error = f"{cause} after {self._target.timeout:g} s"
@@ -69,12 +72,17 @@ class Client:
 
     async def locate(self) -> None:
         """Find the API's root and the model."""
-        roots = _roots(self._target.url)
+        roots, refusals = _roots(self._target.url), []
         for self.base in roots:
-            if (models := await self._models()) is not None:
+            if isinstance(models := await self._models(), dict):
                 break
+            refusals.append(models)
         else:
             self.base, models = roots[0], {}
+            if not self.model:
+                raise Unusable(
+                    f"{self.base}/models gives no list ({refusals[0]}). Check the URL, or give --model."
+                )
         if not self.model:
             if len(models) != 1:
                 found = f"several models ({', '.join(models)})" if models else "no model"
@@ -85,8 +93,8 @@ class Client:
         length = models.get(self.model, {}).get("max_model_len")
         self.max_length = length if isinstance(length, int) and length > 0 else None
 
-    async def _models(self) -> dict[str, Json] | None:
-        """None if there is no list at this root."""
+    async def _models(self) -> dict[str, Json] | str:
+        """The list at this root, or what came in its place."""
         attempt = Answer()
         try:
             async with (
@@ -96,12 +104,14 @@ class Client:
                 # A key may be good for answers and not for the list.
                 if reply.status >= 500 or (reply.status in (401, 403) and not self.model):
                     raise self.refusal(reply.status, self._quotable(await _refusal(reply)))
+                if reply.status != 200:
+                    return self._quotable(await _refusal(reply))
                 with suppress(*_MISSHAPEN):
                     return {str(row["id"]): row for row in json.loads(await _body(reply))["data"]}
         except _NETWORK as error:
             cause = "it stays too busy" if attempt.busy else str(error) or "it does not answer"
             raise Unusable(f"cannot reach {self.base}: {self._quotable(cause)}") from None
-        return None
+        return "the reply is not in OpenAI's format"
 
     def refusal(self, status: int | None, error: str | None) -> Unusable:
         advice = " Give a key with --api-key or OPENAI_API_KEY." if status in (401, 403) else ""
@@ -143,7 +153,7 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         # We drop an idle connection before any server does, so that no request meets one that is closing.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
-        timeout=aiohttp.ClientTimeout(sock_connect=30),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         headers={"Authorization": f"Bearer {key}"} if key else None,
         read_bufsize=_MAX_EVENT_BYTES // 2,
     ) as http:

@@ -84,7 +84,8 @@ class _Check:
         if (answer := await manners.greet()).error:
             raise self._client.refusal(answer.status, answer.error)
         await manners.adopt({"stream_options": {"include_usage": True}})
-        await manners.adopt({"temperature": 0})
+        if not await manners.adopt({"temperature": 0}):
+            notes.append("The server refuses temperature 0, so its answers may differ by chance.")
         await manners.adopt({"cache_salt": self._name()})
         await manners.measure_words()
         room = (self._client.max_length or 1 << 30) // 2

@@ -133,6 +133,7 @@ def test_other_servers_pass(traits):
     result = check("--concurrency=2", "--rounds=1", **traits)
     assert (result.exit_code, result.report["quiet_failures"]) == (0, [])
     assert ("no tool call was checked" in result.stderr) == (traits.get("refused") == ("tools",))
+    assert ("refuses temperature 0" in result.stderr) == ("temperature" in traits.get("refused", ()))
 
 
 def test_429s_are_waited_out():
