@@ -1,7 +1,8 @@
 """An engine's steps beside their matrix products alone, with deterministic mode off and on.
 
-The products are those that the step itself made, replayed on the same inputs. All three take turns, and each
-figure is the median of the rounds.
+The products are those of the linear layers that the step itself made, replayed on the same inputs. A decode
+step must also read each sequence's keys and values, so the products with one plain read of that many bytes
+give its limit. All take turns; times and rates are medians of the rounds.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import asyncio
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -84,42 +84,49 @@ class Bench:
 
         return replay
 
+    def read(self, tokens: int) -> float:
+        """Seconds to sum up the state of so many tokens."""
+        (plane,) = self.engine.layout.planes
+        (pool,) = self.engine.store.segments[plane.name]
+        began = self.now()
+        pool[: tokens // plane.page_tokens].view(torch.float32).sum()
+        return self.now() - began
+
 
 def _tokens(length: int) -> list[int]:
     return random.choices(range(256), k=length)
 
 
 async def compare(
-    name: str, run: Callable[[Bench], Awaitable[float]], benches: list[Bench], rounds: int
+    name: str, run: Callable[[Bench], Awaitable[float]], benches: list[Bench], rounds: int, context: int = 0
 ) -> None:
     for bench in benches:
         await run(bench)
-    replay = await benches[0].products(run(benches[0]), last_step=name.startswith("decode"))
-    seconds = defaultdict(list)
+    replay = await benches[0].products(run(benches[0]), last_step=context > 0)
+    rows = []
     for _ in range(rounds):
-        seconds[-1].append(replay())
-        for number, bench in enumerate(benches):
-            seconds[number].append(await run(bench))
-    alone, off, on = map(statistics.median, seconds.values())
-    times = "".join(f"{value * 1e3:>10.1f}" for value in (alone, off, on))
-    print(f"{name:<28}{times}{alone / off:>10.2f}{alone / on:>10.2f}{on / off - 1:>+10.1%}", flush=True)
+        alone, read = replay(), benches[0].read(context)
+        off, on = [await run(bench) for bench in benches]
+        rates = alone / off, alone / on, alone / (alone + read), on / off
+        rows.append([*(seconds * 1e3 for seconds in (alone, read, off, on)), *rates])
+    medians = map(statistics.median, zip(*rows, strict=True))
+    print(f"{name:<28}" + "".join(f"{value:>10.2f}" for value in medians), flush=True)
 
 
 async def main(options: argparse.Namespace) -> None:
     random.seed(0)
     room = options.sequences * (options.context + 64) + max(options.prompts)
     config = EngineConfig(options.model, options.dtype, threads=options.threads, cache_tokens=room)
+    config = replace(config, page_tokens=options.page_tokens)
     benches = [Bench(replace(config, deterministic=mode)) for mode in (False, True)]
     print(f"{options.model}, {options.dtype}, {benches[0].engine.store.device}, {options.threads} thread(s)")
-    print(
-        " " * 28 + "".join(f"{h:>10}" for h in ("alone ms", "off ms", "on ms", "rate off", "rate on", "cost"))
-    )
-    prompts = [_tokens(options.context - 8) for _ in range(options.sequences)]
+    columns = "alone ms", "read ms", "off ms", "on ms", "rate off", "rate on", "limit", "on / off"
+    print(" " * 28 + "".join(f"{column:>10}" for column in columns))
+    prompts = [_tokens(options.context - STEPS) for _ in range(options.sequences)]
     for kind, sampling in {"greedy": Sampling(temperature=0), "top-p": Sampling(top_p=0.9)}.items():
         name = f"decode {options.sequences} x {options.context}, {kind}"
-        await compare(
-            name, partial(Bench.decode, prompts=prompts, sampling=sampling), benches, options.rounds
-        )
+        run = partial(Bench.decode, prompts=prompts, sampling=sampling)
+        await compare(name, run, benches, options.rounds, options.sequences * options.context)
     for tokens in options.prompts:
         await compare(f"prefill {tokens}", partial(Bench.prefill, tokens=tokens), benches, options.rounds)
 
@@ -130,7 +137,8 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", default="float32", choices=get_args(DType))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--sequences", type=int, default=16)
-    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--context", type=int, default=224)
+    parser.add_argument("--page-tokens", type=int, default=EngineConfig.page_tokens)
     parser.add_argument("--prompts", type=int, nargs="+", default=[192, 1200])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     asyncio.run(main(parser.parse_args()))
