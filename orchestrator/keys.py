@@ -1,10 +1,11 @@
 """The settings that are secrets, and the rule for serving without one. No message here quotes a value."""
 
-import ipaddress
 import re
 from typing import Any
 
 from pydantic import SecretStr
+
+from transfer.host import is_loopback as is_loopback
 
 SECRETS = ("api_keys", "admin_key", "cluster_token")
 
@@ -31,10 +32,3 @@ def read_secret(value: Any, *, many: bool) -> str | None:
 
 def reveal(secret: SecretStr | None) -> str:
     return secret.get_secret_value() if secret else ""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -1,5 +1,6 @@
-"""Which direct paths this process has to another's memory. Needs no NIXL."""
+"""Which paths this process has to others. Needs no NIXL."""
 
+import ipaddress
 import os
 from pathlib import Path
 
@@ -12,3 +13,10 @@ def place() -> str:
 
 def has_rdma() -> bool:
     return any(Path("/dev/infiniband").glob("uverbs*"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -17,7 +17,7 @@ import numpy as np
 from nixl import _bindings as nixl
 
 from transfer.handshake import NixlEndpoint, Segment
-from transfer.host import has_rdma, place
+from transfer.host import has_rdma, is_loopback, place
 from transfer.store import PageStore
 from transfer.transports.base import ReadFailed
 
@@ -58,7 +58,7 @@ class NixlAgent:
     """Every method returns at once. `name` must never have been used: NIXL mistakes a reused one."""
 
     def __init__(self, name: str, store: PageStore, host: str) -> None:
-        if host in ("localhost", "::1") or host.startswith("127."):
+        if is_loopback(host):
             # Left alone, UCX listens on every interface.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         config = nixl.nixlAgentConfig()
