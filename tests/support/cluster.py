@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import httpx
 from huggingface_hub.constants import HF_HUB_CACHE
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.ports import free_port as free_port
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import kill_session, make_scratch
 from orchestrator.config import flag
@@ -34,11 +34,6 @@ sys.stdin.read()
 kill_session(os.getpid())
 os._exit(0)
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_for(predicate, what, seconds=60, period=0.05):

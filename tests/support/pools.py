@@ -8,17 +8,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.link import Patience
 from tests.support.engines import Answer
+from tests.support.pattern import until
 from transfer.settings import HandoffSettings
 from workers.config import EngineConfig, WorkerConfig
 from workers.server import start_worker
 
 PATIENCE = Patience(probe_period=0.05, probe_timeout=30)
-
-
-async def until(condition, seconds=60):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 def metric(worker, name, **labels):

@@ -7,6 +7,7 @@ from orchestrator.backend import Overloaded, Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.flight import MAX_UNREAD
 from orchestrator.routing.link import Patience
+from tests.support.pattern import until
 from transfer.pool import PageCounts
 from workers.client import WorkerUnreachable
 from workers.request import Finish, Output, Request
@@ -106,12 +107,6 @@ async def make():
     yield make
     for world in worlds:
         await world.router.close()
-
-
-async def until(predicate):
-    async with asyncio.timeout(10):
-        while not predicate():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
 
 
 async def read(generation):
