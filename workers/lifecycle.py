@@ -45,12 +45,8 @@ class Requests:
         return len(self._pulling)
 
     def start(self, request: Request, sources: Sequence[str], reply: Reply) -> None:
-        length = len(request.prompt) + len(request.generated)
         if request.id in self._replies:
             reply(Output(request.id, None, Finish.ERROR, error="the request's id is in use"))
-        elif not 0 < length < self._engine.max_length:
-            problem = f"a request needs 1 to {self._engine.max_length - 1} tokens, but has {length}"
-            reply(Output(request.id, None, Finish.INVALID, error=problem))
         else:
             self._replies[request.id] = reply
             self._stays[request.id] = Stay(request)
