@@ -40,7 +40,7 @@ class Generation(Entry):
     loading: bool = False
     """vLLM holds blocks for it that it will neither cache, use nor free until told."""
     held: tuple[int, ...] = ()
-    """The pages of a claim that proved to be all cached, which vLLM makes no allocation for."""
+    """Until its commit, the pages of a claim that proved to be all cached. vLLM allocates nothing for it."""
     compiling: asyncio.Task[None] | None = None
     matcher: Matcher | None = None
     sampling: bool = False

@@ -27,6 +27,10 @@ class Ledger:
     def enter(self, entry: Entry) -> None:
         """Put an entry in line, or let it run if its handoff was committed."""
         self.entries[entry.name] = entry
+        if isinstance(entry, Generation) and entry.held:
+            # To vLLM it holds nothing, so it may wait behind a request that needs these very blocks.
+            self._let_go(entry)
+            entry.cached_tokens = None
         if isinstance(entry, Generation) and entry.loading:
             entry.loading = False
             end_load(self._scheduler, entry.name)
@@ -79,8 +83,6 @@ class Ledger:
     def allocated(self, request: Any, blocks: Any) -> None:
         entry = self.entries[request.request_id]
         self._admitted.add(entry.name)
-        if isinstance(entry, Generation):
-            self._let_go(entry)
         if entry.cached_tokens is None:
             entry.cached_tokens = entry.hit
         # After a load vLLM admits the request again, and its loaded blocks may by then be another's hit.
