@@ -16,6 +16,7 @@ from tests.support.tiny_llama import write_tiny_llama
 from transfer.settings import HandoffSettings
 from workers.client import WorkerClient
 from workers.config import EngineConfig, WorkerConfig
+from workers.request import Finish
 from workers.server import start_worker
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM: run `make test-vllm`")
@@ -38,6 +39,12 @@ def write_hybrid(path):
 def worker_config(role, model, options=None, **handoff):
     engine = EngineConfig(str(model), dtype="float32", engine="vllm", vllm_options=OPTIONS | (options or {}))
     return WorkerConfig(role, engine, HandoffSettings(**handoff))
+
+
+async def stop_here(worker, engine):
+    """Wait for vLLM to shut down too: it destroys this process's groups, even those of the next engine."""
+    await worker.stop()
+    await asyncio.to_thread(engine._executor._thread.shutdown)
 
 
 class Tap:
@@ -74,12 +81,29 @@ class Remote:
             self._queues[output.request_id].put_nowait(output)
 
     async def ask(self, request, *sources):
+        answer = await self.outcome(request, *sources)
+        assert not answer.outputs[-1].error, answer.outputs[-1].error
+        return answer
+
+    async def outcome(self, request, *sources):
         self._session.start(request, [source.address for source in sources])
         outputs = []
         while not outputs or not outputs[-1].finish:
             outputs.append(await self._queues[request.id].get())
-        assert not outputs[-1].error, outputs[-1].error
         return Answer(outputs)
+
+    @contextlib.asynccontextmanager
+    async def stopped(self, request, after):
+        """Stop a request for a move, once it has `after` tokens. Gives the answer so far."""
+        self._session.start(request, [])
+        outputs = []
+        while (output := await self._queues[request.id].get()).finish is not Finish.MOVED:
+            assert not output.finish, output
+            outputs.append(output)
+            if len(outputs) == after:
+                self._session.move(request.id)
+        yield Answer(outputs)
+        self._session.cancel(request.id)
 
     async def metric(self, name, **labels):
         families = text_string_to_metric_families((await self.client.status(metrics=True)).metrics)

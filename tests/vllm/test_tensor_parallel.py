@@ -7,7 +7,15 @@ import psutil
 import pytest
 
 from tests.support.engines import random_tokens, request
-from tests.support.vllm_workers import Remote, Tap, needs_vllm, worker_config, worker_process, write_hybrid
+from tests.support.vllm_workers import (
+    Remote,
+    Tap,
+    needs_vllm,
+    stop_here,
+    worker_config,
+    worker_process,
+    write_hybrid,
+)
 from workers.engines import load_engine
 from workers.server import Worker
 
@@ -66,4 +74,4 @@ async def test_a_request_commits_only_when_every_rank_has(tmp_path):
             assert await sink.idle() == blocks
         finally:
             await sink.client.close()
-            await worker.stop()
+            await stop_here(worker, engine)

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import pytest_asyncio
 
-from tests.support.engines import random_tokens, request
-from tests.support.vllm_workers import Remote, needs_vllm
+from tests.support.engines import Answer, random_tokens, request
+from tests.support.vllm_workers import Remote, needs_vllm, stop_here
 from transfer.pages import Committed, PrefillJob
 from transfer.prefix import Prefix
 from transfer.settings import HandoffSettings
@@ -40,7 +40,7 @@ async def scripted_worker(role, model, megabytes, transport):
     remote.engine, remote.device, remote.blocks = engine, ScriptedExecutor.latest, await remote.idle()
     yield remote
     await remote.client.close()
-    await worker.stop()
+    await stop_here(worker, engine)
 
 
 @pytest_asyncio.fixture(
@@ -62,9 +62,13 @@ def greedy(prompt, count=2):
 
 
 async def assert_right(pair, *asked):
+    answers = await asyncio.gather(*(pair.sink.ask(one, pair.source) for one in asked))
+    await assert_answered(pair, asked, answers)
+
+
+async def assert_answered(pair, asked, answers):
     from tests.support.vllm_v4 import next_token
 
-    answers = await asyncio.gather(*(pair.sink.ask(one, pair.source) for one in asked))
     for one, answer in zip(asked, answers, strict=True):
         assert answer.tokens == [next_token([*one.prompt, *answer.tokens[:i]]) for i in range(one.max_tokens)]
     for worker in (pair.source, pair.sink):
@@ -143,6 +147,25 @@ async def test_a_next_turn_pulls_only_the_compressed_pages_that_the_sink_lacks(p
     await assert_right(pair, greedy(start + random_tokens(70)))
     (page_bytes,) = (plane.page_bytes for plane in pair.sink.engine.layout.planes if plane.role == "index_k")
     assert await pair.sink.metric("baton_transfer_bytes_total", plane="index_k") - before == page_bytes
+
+
+async def test_the_source_fetches_every_plane_of_what_the_sink_holds(pair):
+    start = random_tokens(300, seed=6)
+    await pair.sink.ask(greedy(start))
+    before = await pair.source.metric("baton_prompt_tokens_total")
+    await assert_right(pair, greedy(start + random_tokens(70)))
+    # It runs one token on the fetched blocks, to cache them.
+    assert await pair.source.metric("baton_prompt_tokens_total") - before == 369 - 256 + 1
+
+
+async def test_a_sequence_moves_with_its_next_step_in_flight(pair):
+    asked = greedy(random_tokens(260, seed=7), 1000)
+    async with pair.source.stopped(asked, after=3) as begun:
+        moved = replace(asked, max_tokens=len(begun.tokens) + 2, generated=begun.tokens, moved=True)
+        before = await pair.sink.metric("baton_prompt_tokens_total")
+        rest = await pair.sink.ask(moved, pair.source)
+    assert await pair.sink.metric("baton_prompt_tokens_total") - before == 1
+    await assert_answered(pair, [moved], [Answer(begun.outputs + rest.outputs)])
 
 
 async def test_a_claim_that_proves_all_cached_takes_no_new_block(pair):

@@ -6,21 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import pytest_asyncio
 
-from tests.support.engines import random_tokens, request
+from tests.support.engines import Answer, random_tokens, request
+from tests.support.pattern import until
 from tests.support.vllm_workers import (
     BLOCK,
     Remote,
     Tap,
     needs_vllm,
+    stop_here,
     worker_config,
     worker_process,
     write_hybrid,
 )
 from workers.engines import load_engine
-from workers.request import Sampling
+from workers.request import Finish, Sampling
 from workers.server import Worker
 
 pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module")]
@@ -40,7 +43,7 @@ async def pair(tmp_path_factory):
         sink, source = Remote(worker.address), await ready()
         yield SimpleNamespace(sink=sink, source=source, tap=tap, engine=engine, blocks=await sink.idle())
         await sink.client.close()
-        await worker.stop()
+        await stop_here(worker, engine)
 
 
 async def quiet(pair, asked):
@@ -101,6 +104,94 @@ async def test_a_resumed_request_goes_on_with_the_same_draws_penalties_and_gramm
             )
             rest = await pair.sink.ask(resumed, *sources)
             assert (rest.tokens, rest.finish) == (whole.tokens[11:], whole.finish)
+
+
+@pytest.fixture(params=[False, True], ids=["by default", "every window kept"])
+def keeps_windows(request, pair, monkeypatch):
+    """By default vLLM caches a window only where a prompt ends, so no hit reaches into an answer."""
+    if request.param:
+        # What the option `prefix_cache_retention_interval` sets.
+        monkeypatch.setattr(pair.engine._scheduler.kv_cache_manager.coordinator, "retention_interval", BLOCK)
+    return request.param
+
+
+async def computed_by(pair):
+    return np.array([await worker.metric("baton_prompt_tokens_total") for worker in (pair.source, pair.sink)])
+
+
+async def test_the_source_fetches_what_the_sink_holds_of_the_last_turn(pair, keeps_windows):
+    first = request(random_tokens(100), 70, salt=next(_salts))
+    prompt = [*first.prompt, *(await pair.sink.ask(first)).tokens, *random_tokens(40)]
+    asked, held = request(prompt, salt=first.salt), 5 * BLOCK if keeps_windows else 3 * BLOCK
+    before = await computed_by(pair)
+    answer = await pair.sink.ask(asked, pair.source)
+    assert answer.cached_tokens == held
+    # The fetch costs each worker one token.
+    assert list(await computed_by(pair) - before) == [len(prompt) - 1 - held + 1, 1 + 1]
+    assert_same(answer, await quiet(pair, asked))
+    await assert_nothing_lost(pair)
+
+
+async def test_a_moved_sequence_goes_on_from_the_leaving_workers_prefix_cache(pair, keeps_windows):
+    leaving, other = pair.sink, pair.source
+    sampling = Sampling(seed=7, logprobs=0, frequency_penalty=0.5)
+    asked = request(random_tokens(100), 3000, sampling, salt=next(_salts))
+    async with leaving.stopped(asked, after=70) as begun:
+        moved = replace(asked, max_tokens=len(begun.tokens) + 10, generated=begun.tokens, moved=True)
+        before = await computed_by(pair)
+        rest = await other.ask(moved, leaving)
+    pulled = len(asked.prompt) + len(begun.tokens) - 1
+    held = (pulled - 1) // BLOCK * BLOCK if keeps_windows else 3 * BLOCK
+    assert list(await computed_by(pair) - before) == [1, pulled - held]
+    whole = await quiet(pair, replace(asked, max_tokens=moved.max_tokens))
+    assert_same(Answer(begun.outputs + rest.outputs), whole)
+    await assert_nothing_lost(pair)
+
+
+async def test_a_claim_that_proves_all_cached_yields_its_blocks_to_a_more_urgent_request(pair, monkeypatch):
+    asked = request(random_tokens(20 * BLOCK + 1), salt=next(_salts))
+    urgent = request(random_tokens(400), salt=next(_salts), priority=-1)
+    reserve, blocks = pair.engine.reserve, pair.engine.pins[pair.engine.layout.planes[0].name]
+    ballast, later = [], []
+
+    async def reserve_behind_a_twin(request):
+        await pair.sink.ask(replace(request, id="twin"))
+        reservation = await reserve(request)
+        assert not any(reservation.empty.values())
+        # The urgent request fits only with the blocks that the claim holds.
+        held = {page for table in reservation.hits.values() for page in table.values()}
+        ballast.extend([page for page in range(1, blocks.size) if page not in held][8:])
+        blocks.pin(ballast)
+        later.extend([await computed_by(pair), asyncio.create_task(pair.sink.ask(urgent))])
+        await until(lambda: pair.engine.stats().waiting)
+        return reservation
+
+    monkeypatch.setattr(pair.engine, "reserve", reserve_behind_a_twin)
+    try:
+        async with asyncio.timeout(30):
+            answer = await pair.sink.ask(asked, pair.source)
+            before, urgent_answer = later[0], await later[1]
+    finally:
+        blocks.unpin(ballast)
+    computed = len(urgent.prompt) + len(asked.prompt) - answer.cached_tokens
+    assert list(await computed_by(pair) - before) == [0, computed]
+    assert_same(answer, await quiet(pair, asked))
+    assert_same(urgent_answer, await quiet(pair, urgent))
+    await assert_nothing_lost(pair)
+
+
+async def test_a_request_that_no_worker_could_serve_is_refused_before_any_handoff(pair):
+    most = pair.engine.max_length
+    problems = {
+        "the prompt is empty": [],
+        f"{most} tokens leave no room for an answer: this worker holds at most {most}": [5] * most,
+    }
+    before = await pair.sink.metric("baton_handoffs_total")
+    for problem, prompt in problems.items():
+        (output,) = (await pair.sink.outcome(request(prompt), pair.source)).outputs
+        assert (output.finish, output.error) == (Finish.INVALID, problem)
+    assert await pair.sink.metric("baton_handoffs_total") == before
+    await assert_nothing_lost(pair)
 
 
 async def survives(pair, faults, *outcomes):
