@@ -37,9 +37,9 @@ class Progress:
 class PrefillJob:
     """Compute the state of all of `prefix` for a lease; sample nothing.
 
-    The engine reports after each chunk (and once, without computing, if everything is cached). The report
-    with `length == len(prefix)` holds `Layout.manifest(length)`, with the unused slots of partial pages
-    zeroed, and ends the job: the engine lets go of the pages and never writes to them again.
+    The engine reports after each chunk (and at least once, even if everything is cached). The report
+    with `length == len(prefix)` holds `Layout.manifest(length)`, and ends the job: the engine lets go of
+    the pages and never writes to them again.
     """
 
     id: str
