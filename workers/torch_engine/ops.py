@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workers.torch_engine.half_weights import HalfWeight
 from workers.torch_engine.models.base import ModelOptions
 
 _TILE_ROWS = {"cpu": 16, "cuda": 128}
@@ -22,15 +23,20 @@ _agrees_with_tiles: dict[Hashable, bool] = {}
 
 
 class Linear:
-    """`x @ weight.T + bias` in `options.dtype`. On a CPU only oneDNN's packed copy of the weight is kept."""
+    """`x @ weight.T + bias` in `options.dtype`. On a CPU only a packed copy of the weight is kept."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, options: ModelOptions) -> None:
         self.out_features, self.in_features = weight.shape
         self._options = options
         self._packed = _can_pack(options)
         weight = weight.to(options.device, options.dtype).contiguous()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
         self._bias = None if bias is None else bias.to(options.device, options.dtype, copy=True)
+        self._half = HalfWeight.of(weight, self._bias) if self._packed else None
+        # Tiles are the last resort, so all rows of one must round alike.
+        if self._half and options.deterministic and not self._is_invariant(_TILE_ROWS["cpu"], False):
+            self._half = None
+        if not self._half:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
 
     def __call__(self, x: Tensor, *, activate: bool = False) -> Tensor:
         """With `activate`, SiLU follows, within the same kernel where that can be."""
@@ -48,6 +54,8 @@ class Linear:
 
     def product(self, x: Tensor, activate: bool = False) -> Tensor:
         """One call of the kernel, which may round differently for each number of rows."""
+        if self._half:
+            return silu(self._half(x)) if activate else self._half(x)
         if self._packed:
             after = "swish" if activate else "none"
             result: Tensor = torch.ops.mkldnn._linear_pointwise.default(
@@ -58,18 +66,24 @@ class Linear:
         return silu(result) if activate else result
 
     def _bucket(self, rows: int) -> int:
-        """oneDNN compiles and keeps half a megabyte of kernel for each number of rows, so few are used."""
+        """How many rows to compute."""
+        if self._half:
+            # FBGEMM's kernels for one or two rows sum in another order, and it splits some sizes into those.
+            sizes = range(rows, rows + 3 * self._options.deterministic)
+            return next((size for size in sizes if self._is_invariant(size, False)), rows)
+        # oneDNN compiles and keeps half a megabyte of kernel for each number of rows, so few are used.
         if self.out_features * self.in_features < _SMALL_WEIGHT:
             return 1 << (rows - 1).bit_length()
         step = 1 if rows <= 8 else 4 if rows <= 32 else max(8, 1 << rows.bit_length() - 5)
         return -(-rows // step) * step
 
     def _is_invariant(self, rows: int, activate: bool) -> bool:
-        # oneDNN usually sums in one order at every size, but does not promise to, so each size is tried
+        # A kernel usually sums in one order at every size, but does not promise to, so each size is tried
         # once. A 16-bit result would hide another order from the trial.
         if not self._packed or self._options.dtype != torch.float32:
             return False
-        key = self.out_features, self.in_features, self._bias is None, activate, rows, torch.get_num_threads()
+        kernel = "half" if self._half else activate
+        key = self.out_features, self.in_features, self._bias is None, kernel, rows, torch.get_num_threads()
         if (agrees := _agrees_with_tiles.get(key)) is None:
             product, generator = partial(self.product, activate=activate), torch.Generator().manual_seed(0)
             trials = torch.randn(-(-32 // self.out_features), self.in_features, generator=generator)

@@ -5,7 +5,10 @@ import torch
 from torch.nn import functional
 
 from workers.torch_engine import ops
+from workers.torch_engine.half_weights import HalfWeight
 from workers.torch_engine.models.base import ModelOptions
+
+EXACT = ModelOptions(torch.float32, torch.device("cpu"), deterministic=True)
 
 
 @pytest.mark.parametrize("name", ["silu", "sigmoid", "softplus"])
@@ -16,22 +19,42 @@ def test_activations(name):
     assert torch.equal(ours(x), torch.cat([ours(part) for part in x.split(7)]))
 
 
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fickle", [False, True])
-def test_a_linear_row_ignores_its_batch(monkeypatch, fickle):
+def test_a_linear_row_ignores_its_batch(monkeypatch, fickle, saved_as):
     if fickle:
         product = ops.Linear.product
         monkeypatch.setattr(ops, "_agrees_with_tiles", {})
         monkeypatch.setattr(
-            ops.Linear, "product", lambda self, x, activate: product(self, x, activate) + 1e-5 * (len(x) < 4)
+            ops.Linear, "product", lambda self, x, activate: product(self, x, activate) + 1e-5 * (len(x) < 8)
         )
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(50, 300), torch.randn(50), torch.randn(70, 300)
-    linear = ops.Linear(weight, bias, ModelOptions(torch.float32, torch.device("cpu"), deterministic=True))
+    weight, bias, x = torch.randn(50, 300).to(saved_as).float(), torch.randn(50), torch.randn(70, 300)
+    linear = ops.Linear(weight, bias, EXACT)
     torch.testing.assert_close(linear(x), functional.linear(x, weight, bias), atol=1e-3, rtol=0)
-    for rows in (1, 3, 16, 33):
+    for rows in (1, 2, 3, 7, 13, 16, 33):
         assert torch.equal(torch.cat([linear(part) for part in x.split(rows)]), linear(x))
         activated = [linear(part, activate=True) for part in x.split(rows)]
         assert torch.equal(torch.cat(activated), linear(x, activate=True))
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="the kernel is for x86")
+@pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [1e-4, 1, 1e3])
+def test_half_weights_and_their_inputs_keep_every_bit(saved_as, size):
+    torch.manual_seed(0)
+    weight = (torch.randn(50, 300) * size).to(saved_as).float()
+    x = torch.randn(300) * 1e6  # Past float16's range and precision.
+    assert torch.equal(HalfWeight.of(weight, None)(torch.diag(x)), x[:, None] * weight.T)
+
+
+@pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-50, float("inf"), float("nan")])
+def test_a_weight_that_16_bits_would_change_stays_in_32(misfit):
+    weight = torch.ones(50, 300)
+    weight[7, 9] = misfit
+    assert HalfWeight.of(weight, None) is None
+    found = ops.Linear(weight, None, EXACT)(torch.eye(300))[9]
+    torch.testing.assert_close(found, weight[:, 9], atol=0, rtol=0, equal_nan=True)
 
 
 def test_an_ordered_product_ignores_shape_and_padding():
