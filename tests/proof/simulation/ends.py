@@ -219,8 +219,9 @@ class SinkEnd(End):
             self.loop.call_at(peer.stalled_until, self._take, peer, read, owners)
             return
         memory = peer.engine.memory[read.offer.plane]
-        values, error = [memory[page] for page in read.offer.pages], None
-        if not peer.alive or self.chance.strikes("read error"):
+        # A source that has restarted since its offer may have a smaller pool.
+        values, error = [memory[page] for page in read.offer.pages if page < len(memory)], None
+        if not peer.alive or len(values) < len(read.pages) or self.chance.strikes("read error"):
             values, error = values[: len(values) // 2], "the connection broke"
         elif self.chance.strikes("damage"):
             values[-1:] = self.chance.pick(([b"noise"], [], [self.chance.pick(memory)]))
