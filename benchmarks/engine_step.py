@@ -1,8 +1,8 @@
 """An engine's steps beside their matrix products alone, with deterministic mode off and on.
 
-The products are those of the linear layers that the step itself made, replayed on the same inputs. A decode
-step must also read each sequence's keys and values, so the products with one plain read of that many bytes
-give its limit. All take turns; times and rates are medians of the rounds.
+The products are those of the linear layers that the step itself made, replayed on the same inputs.
+Attention's own two products are timed inside a deterministic step. With them, and nothing else, a step would
+be at its limit. All take turns; times and rates are medians of the rounds.
 """
 
 import argparse
@@ -19,8 +19,10 @@ from unittest.mock import patch
 
 import torch
 
+from workers.checkpoint import locate
 from workers.config import DType, EngineConfig
 from workers.request import Output, Request, Sampling
+from workers.torch_engine import attention
 from workers.torch_engine.engine import TorchEngine
 from workers.torch_engine.ops import Linear
 
@@ -30,6 +32,7 @@ STEPS = 4
 class Bench:
     def __init__(self, config: EngineConfig) -> None:
         self.engine = TorchEngine(config)
+        self.layers = locate(config.model, weights=True).config["num_hidden_layers"]
         self._ids = count()
         self._outputs: asyncio.Queue[list[Output]] = asyncio.Queue()
         self.loop = asyncio.create_task(self.engine.run(self._outputs.put_nowait))
@@ -84,13 +87,22 @@ class Bench:
 
         return replay
 
-    def read(self, tokens: int) -> float:
-        """Seconds to sum up the state of so many tokens."""
-        (plane,) = self.engine.layout.planes
-        (pool,) = self.engine.store.segments[plane.name]
-        began = self.now()
-        pool[: tokens // plane.page_tokens].view(torch.float32).sum()
-        return self.now() - began
+    async def attention_products(
+        self, run: Callable[["Bench"], Awaitable[float]], *, decoding: bool
+    ) -> float:
+        """Seconds that a step spends in attention's products."""
+        kernel, spans = "weighted_rows" if decoding else "ordered_matmul", []
+        product = getattr(attention, kernel)
+
+        def timed(*arguments: torch.Tensor) -> object:
+            began = self.now()
+            result = product(*arguments)
+            spans.append(self.now() - began)
+            return result
+
+        with patch.object(attention, kernel, timed):
+            await run(self)
+        return sum(spans[-2 * self.layers * STEPS :]) / STEPS if decoding else sum(spans)
 
 
 def _tokens(length: int) -> list[int]:
@@ -98,17 +110,17 @@ def _tokens(length: int) -> list[int]:
 
 
 async def compare(
-    name: str, run: Callable[[Bench], Awaitable[float]], benches: list[Bench], rounds: int, context: int = 0
+    name: str, run: Callable[[Bench], Awaitable[float]], benches: list[Bench], rounds: int, decoding: bool
 ) -> None:
     for bench in benches:
         await run(bench)
-    replay = await benches[0].products(run(benches[0]), last_step=context > 0)
+    replay = await benches[0].products(run(benches[0]), last_step=decoding)
     rows = []
     for _ in range(rounds):
-        alone, read = replay(), benches[0].read(context)
+        alone, attending = replay(), await benches[1].attention_products(run, decoding=decoding)
         off, on = [await run(bench) for bench in benches]
-        rates = alone / off, alone / on, alone / (alone + read), on / off
-        rows.append([*(seconds * 1e3 for seconds in (alone, read, off, on)), *rates])
+        rates = alone / off, alone / on, alone / (alone + attending), on / off
+        rows.append([*(seconds * 1e3 for seconds in (alone, attending, off, on)), *rates])
     medians = map(statistics.median, zip(*rows, strict=True))
     print(f"{name:<28}" + "".join(f"{value:>10.2f}" for value in medians), flush=True)
 
@@ -120,15 +132,16 @@ async def main(options: argparse.Namespace) -> None:
     config = replace(config, page_tokens=options.page_tokens)
     benches = [Bench(replace(config, deterministic=mode)) for mode in (False, True)]
     print(f"{options.model}, {options.dtype}, {benches[0].engine.store.device}, {options.threads} thread(s)")
-    columns = "alone ms", "read ms", "off ms", "on ms", "rate off", "rate on", "limit", "on / off"
+    columns = "alone ms", "attend ms", "off ms", "on ms", "rate off", "rate on", "limit", "on / off"
     print(" " * 28 + "".join(f"{column:>10}" for column in columns))
     prompts = [_tokens(options.context - STEPS) for _ in range(options.sequences)]
     for kind, sampling in {"greedy": Sampling(temperature=0), "top-p": Sampling(top_p=0.9)}.items():
         name = f"decode {options.sequences} x {options.context}, {kind}"
         run = partial(Bench.decode, prompts=prompts, sampling=sampling)
-        await compare(name, run, benches, options.rounds, options.sequences * options.context)
+        await compare(name, run, benches, options.rounds, decoding=True)
     for tokens in options.prompts:
-        await compare(f"prefill {tokens}", partial(Bench.prefill, tokens=tokens), benches, options.rounds)
+        run = partial(Bench.prefill, tokens=tokens)
+        await compare(f"prefill {tokens}", run, benches, options.rounds, decoding=False)
 
 
 if __name__ == "__main__":

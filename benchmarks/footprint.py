@@ -5,7 +5,6 @@ Runs `baton serve` on SmolLM2 in fp32, and first sends enough prompts to touch e
 
 import argparse
 import json
-import math
 import random
 import re
 import subprocess
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from safetensors import safe_open
 
 from benchmarks.ports import free_port
 from orchestrator.config import Config
@@ -27,11 +25,8 @@ PROMPT_TOKENS = 256
 
 
 def weight_bytes(checkpoint: Checkpoint) -> int:
-    total = 0
-    for path in checkpoint.path.glob("*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            total += sum(4 * math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-    return total
+    """As saved. Whatever a worker widens counts against it."""
+    return sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
 
 
 def pool_bytes(checkpoint: Checkpoint, tokens: int) -> int:

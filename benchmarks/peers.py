@@ -4,6 +4,8 @@ The peers are one `vllm serve` on all cores, and a prefill/decode pair with Nixl
 the pair's proxy, so the pair pays for no extra hop. Each round starts every deployment anew, so that none
 shares the cores with another's idle processes.
 
+Baton and the one vLLM can each trade throughput for short gaps, so each runs once for either.
+
 With `--guidellm PATH`, only Baton runs: under `baton bench`'s load, and then under that outside generator's.
 """
 
@@ -36,7 +38,10 @@ ROOT = Path(__file__).parents[1]
 VLLM = ROOT / ".venv-vllm/bin/vllm"
 CORES = len(os.sched_getaffinity(0))
 COMMON = ["--served-model-name=model", "--dtype=float32"]
-BATON, SINGLE, PAIR = "Baton, 1+1", "one vLLM", "vLLM pair with NixlConnector"
+BATONS = {"Baton, 1+1": 1, "Baton, 2+1": 2}
+"""Prefill workers."""
+SINGLE, SMOOTH, PAIR = "one vLLM", "one vLLM, short steps", "vLLM pair with NixlConnector"
+SHORT_STEP = 64
 LIMITS = Limits(first_token=5, per_token=0.2)
 Sessions = list[list[Answer]]
 
@@ -62,8 +67,9 @@ def threads(count: int) -> dict[str, str]:
 
 
 def vllm(model: str, **options: object) -> list[str]:
-    """Eager, since compiling costs minutes at every start, and the time goes to the matrix products."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in {**OPTIONS, **options}.items()]
+    """Eager, since compiling costs over a minute and gains nothing: the time goes to the matrix products."""
+    options = {**OPTIONS, "block_size": 32, **options}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     return [str(VLLM), "serve", model, *COMMON, "--enforce-eager", "--disable-log-stats", *flags]
 
 
@@ -98,8 +104,9 @@ async def measure(urls: list[str], workload: Workload) -> Sessions:
 
 def compare(model: str, workload: Workload, rounds: int, flags: list[str], step: int, picture: Path) -> None:
     starts: dict[str, Callable[[], AbstractContextManager[list[str]]]] = {
-        BATON: partial(baton, model, flags),
+        **{name: partial(baton, model, [f"--prefill={count}", *flags]) for name, count in BATONS.items()},
         SINGLE: partial(single, model, step),
+        SMOOTH: partial(single, model, SHORT_STEP),
         PAIR: partial(pair, model),
     }
     runs: dict[str, list[Sessions]] = {name: [] for name in starts}
@@ -123,10 +130,15 @@ def compare(model: str, workload: Workload, rounds: int, flags: list[str], step:
     for what, column, peer, goal in (
         ("output tokens/s", 1, PAIR, "at least 2.5"),
         ("output tokens/s", 1, SINGLE, "at least 1.25"),
+        ("output tokens/s", 1, SMOOTH, "no goal"),
         ("p99 gap between tokens", 4, SINGLE, "at most 0.2"),
+        ("p99 gap between tokens", 4, SMOOTH, "no goal"),
     ):
-        if BATON in medians and peer in medians:
-            print(f"{what}, Baton / {peer}: {medians[BATON][column] / medians[peer][column]:.2f} ({goal})")
+        for ours in BATONS:
+            if ours in medians and peer in medians:
+                print(
+                    f"{what}, {ours} / {peer}: {medians[ours][column] / medians[peer][column]:.2f} ({goal})"
+                )
     if any(len(each) < rounds for each in runs.values()):
         raise typer.Exit(1)
     series = [
@@ -193,12 +205,12 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     clients: int = 16,
-    requests: int = 24,
+    requests: int = 64,
     input_tokens: int = 192,
     output_tokens: int = 64,
     vllm_step_tokens: Annotated[
         int, typer.Option(help="The one vLLM's max_num_batched_tokens. Fewer shorten its gaps.")
-    ] = 2048,
+    ] = 1024,
     baton_flags: Annotated[str, typer.Option(help="More flags for `baton serve`.")] = "",
     picture: Annotated[Path, typer.Option("--plot", dir_okay=False)] = ROOT / "docs/peers.svg",
     guidellm: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Its program.")] = None,
