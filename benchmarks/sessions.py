@@ -174,10 +174,13 @@ def main(
     sessions: int = 6,
     turns: int = 4,
     clients: int = 3,
+    cache_tokens: int = 16384,
     always: bool = False,
 ) -> None:
-    """With `--always`, even a short tail is handed off."""
-    config = Config(model=model, dtype="float32", cache_tokens=16384, handoff="always" if always else "auto")
+    """With `--always`, even a short tail is handed off. `--cache-tokens` is each worker's."""
+    config = Config(
+        model=model, dtype="float32", cache_tokens=cache_tokens, handoff="always" if always else "auto"
+    )
     context = multiprocessing.get_context("spawn")
     model_seconds = context.Value("d")
 
@@ -186,6 +189,8 @@ def main(
         async with routing(workers, Fleet()) as router:
             await next_turn(router, prompt)
             await handoff_share(router, long_prompt, model_seconds)
+            if not sessions:
+                return
             ours = await agents(router, "by cache and load", *workload)
         async with routing(workers, RoundRobin()) as router:
             theirs = await agents(router, "round robin", *workload)

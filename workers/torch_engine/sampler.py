@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.grammar import GrammarError, Matcher
-from workers.request import Finish, Output, Request
+from workers.request import Finish, Output, Request, Sampling
 from workers.torch_engine.batch import to_device
 
 # Probabilities are summed as integers, which gives the same total in any order.
@@ -146,7 +146,7 @@ def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         (logits - logits.amax(-1, keepdim=True)).div_(temperature.float()).exp_().nan_to_num_(0).mul_(_UNIT)
     )
     if any(s.top_k > 0 or s.top_p < 1 for s in settings):
-        ranked = _descending(odds)
+        ranked = odds.sort(descending=True).values if odds.is_cuda else _rank_best(odds, *settings)
         sums = ranked.long().cumsum_(-1)
         last = top_k.long() - 1
         total = sums.gather(1, last)
@@ -165,5 +165,14 @@ def _argmax(logits: Tensor) -> Tensor:
     return logits.argmax(-1) if logits.is_cuda else torch.from_numpy(logits.numpy().argmax(-1))
 
 
-def _descending(odds: Tensor) -> Tensor:
-    return odds.sort(descending=True).values if odds.is_cuda else torch.from_numpy(-np.sort(-odds.numpy()))
+def _rank_best(odds: Tensor, sampling: Sampling) -> Tensor:
+    """One row, descending as far as its cut-off can lie. The rest follow in any order."""
+    (row,) = odds.numpy()
+    if 0 < sampling.top_k < len(row):
+        depth = sampling.top_k
+    else:
+        # Together, those below this hold less than top-p leaves out.
+        depth = max(1, np.count_nonzero(row >= (1 - sampling.top_p) * row.mean() / 2))
+    ranked = np.partition(-row, depth - 1)
+    ranked[:depth].sort()
+    return torch.from_numpy(-ranked[None])

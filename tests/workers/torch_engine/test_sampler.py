@@ -40,6 +40,22 @@ def test_draws_follow_the_distribution(settings, expected):
     assert set(counts) == {token for token, share in enumerate(expected) if share}
 
 
+@pytest.mark.parametrize("top_k", [0, 1, 40, 10**6])
+@pytest.mark.parametrize("top_p", [0.0, 0.5, 0.95, 1 - 1e-9, 1.0])
+def test_ranking_only_the_best_draws_what_a_whole_sort_does(monkeypatch, top_k, top_p):
+    torch.manual_seed(0)
+    rows = torch.cat([(torch.randn(10, 2000) * spread).round(decimals=1) for spread in (0, 1, 5, 50)])
+
+    def tokens():
+        return [draw(row, sampler(top_k=top_k, top_p=top_p, seed=n)).token for n, row in enumerate(rows)]
+
+    found = tokens()
+    monkeypatch.setattr(
+        "workers.torch_engine.sampler._rank_best", lambda odds, _: odds.sort(descending=True).values
+    )
+    assert found == tokens()
+
+
 def test_seeds_differ():
     flat = torch.zeros(10000)
     assert len({draw(flat, sampler(seed=seed)).token for seed in (0, 1, 2**32, 2**64 - 1)}) == 4
