@@ -21,10 +21,10 @@ RUNS = [(signal.SIGKILL, 100, 7), (signal.SIGKILL, 2000, 3), (signal.SIGSTOP, 10
 """The signal, the prompt's length, and how many times."""
 
 
-def gaps(made, number, prompt):
+def gaps(made, number, prompt, length=TOKENS):
     """The seconds between the tokens of a stream whose worker gets the signal after the fifth."""
     arrivals, tokens = [], []
-    with streaming(made, prompt, TOKENS) as stream:
+    with streaming(made, prompt, length) as stream:
         for token in stream:
             arrivals.append(time.monotonic())
             tokens.append(token)
@@ -34,7 +34,7 @@ def gaps(made, number, prompt):
     if number == signal.SIGSTOP:
         os.kill(victim, signal.SIGKILL)
     made.heal()
-    assert tokens == complete(made, prompt, TOKENS).tokens
+    assert tokens == complete(made, prompt, length).tokens
     return [later - earlier for earlier, later in itertools.pairwise(arrivals)]
 
 

@@ -18,7 +18,7 @@ GROWTH = 0.05
 """Memory is flat if a process's peak in the last quarter of a run is no further above that of the second."""
 
 
-def soak(model, scripts, transport, requests, count, seed):
+def soak(model, scripts, transport, requests, count, seed, growth=GROWTH):
     """Returns the outcomes, the faults that struck, and what went amiss."""
     apart = transport == "grpc" and islands.possible()
     kinds = repertoire(transport, apart=apart)
@@ -42,7 +42,7 @@ def soak(model, scripts, transport, requests, count, seed):
             quarter = len(sizes) // 4
             early, late = max(sizes[quarter : 2 * quarter]), max(sizes[3 * quarter :])
             print(f"{transport}: {node.role} memory, {early / 2**20:.0f} MiB then {late / 2**20:.0f} MiB")
-            if late > early * (1 + GROWTH):
+            if late > early * (1 + growth):
                 amiss.append(f"the memory of {node.id} grew")
         resumed = made.metric("baton_request_retries_total")
         print(

@@ -18,7 +18,13 @@ from tests.support.completions import body_of, complete, prompt_of, streaming, u
 POISON = 2
 """The padding token, which `prompt_of` never draws."""
 NO_POISON = {"logit_bias": {POISON: -100}}
-LOSSES = ["dies", *(pytest.param(how, marks=pytest.mark.full) for how in ("stops", "hangs", "is cut off"))]
+LOSSES = "dies", "stops", "hangs", "is cut off"
+
+
+def losses(*short):
+    """The others wait out time-outs, and are left to the full suite."""
+    cases = [pytest.param(how, marks=() if how in short else pytest.mark.full) for how in LOSSES]
+    return pytest.mark.parametrize("how", cases)
 
 
 @contextlib.contextmanager
@@ -67,7 +73,7 @@ def bits(answer):
     return answer.tokens, answer.logprobs
 
 
-@pytest.mark.parametrize("how", LOSSES)
+@losses("dies")
 @pytest.mark.parametrize("sources", [2, 1], ids=["another takes over", "decode computes"])
 def test_a_prefill_worker_is_lost_in_mid_prompt(model, how, sources):
     prompt = prompt_of(900, 0)
@@ -81,7 +87,7 @@ def test_a_prefill_worker_is_lost_in_mid_prompt(model, how, sources):
         assert made.metric("baton_prompt_tokens_total", role="decode") - before == {2: 1, 1: 900}[sources]
 
 
-@pytest.mark.parametrize("how", LOSSES)
+@losses("dies", "hangs")
 def test_a_decode_worker_is_lost_in_mid_call_under_a_grammar_and_a_seed(model, scripts, how):
     turn = scripts[0][0]
     crowd, seen = Crowd("", scripts), []

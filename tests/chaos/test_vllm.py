@@ -11,7 +11,7 @@ from tests.chaos.pool import pool
 from tests.support.completions import complete, complete_all, prompt_of, streaming, unanswered
 from tests.support.vllm_workers import OPTIONS, needs_vllm, write_hybrid
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(1800), needs_vllm]
+pytestmark = [pytest.mark.timeout(1800), needs_vllm]
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,7 @@ def assert_alike(answer, expected):
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 
+@pytest.mark.full
 def test_cancel_storms_lose_no_block_and_change_no_answer(made):
     prompts = [prompt_of(40 + 23 * number, "storm") for number in range(8)]
     expected = [complete(made, prompt, 12, cache_salt="quiet") for prompt in prompts]
