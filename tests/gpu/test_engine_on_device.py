@@ -16,6 +16,7 @@ SAMPLINGS = [
     Sampling(seed=1, top_p=0.9, frequency_penalty=0.5, logprobs=0),
     Sampling(seed=2, temperature=1.5, top_k=20, repetition_penalty=1.3, logit_bias={7: 2.0}, logprobs=5),
 ]
+WIDE = {"hidden_size": 512, "intermediate_size": 1100, "head_dim": 64}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,8 @@ def model(request, tmp_path_factory):
         from workers.tiny_model import write_tiny_model
 
         return write_tiny_model(request.param, folder)
+    if request.param == "16-bit qwen2":  # In float32 on x86, its weights take another kernel.
+        return write_tiny_llama(folder, model_type="qwen2", tokenizer=False, saved_as=torch.bfloat16, **WIDE)
     return write_tiny_llama(folder, model_type=request.param, tokenizer=False)
 
 
@@ -35,6 +38,7 @@ def cases(*pairs):
 
 @cases(
     ("llama", "float32"),
+    ("16-bit qwen2", "float32"),
     ("qwen3", "bfloat16"),
     ("v4", "float32"),
     pytest.param("v32", "float32", marks=pytest.mark.full),
@@ -48,7 +52,7 @@ def test_deterministic_bits_survive_every_path(model, dtype, device):
         return [answer.bits for answer in await asyncio.gather(*answers)]
 
     async def check():
-        lengths = (1, 14, 30, 125, 126, 250)
+        lengths = (1, 14, 30, 121, 125, 126, 250)
         asked = [request(random_tokens(n), 8, SAMPLINGS[i % 3]) for i, n in enumerate(lengths)]
         async with engine() as quiet:
             answers = [await quiet.generate(one) for one in asked]
@@ -65,8 +69,9 @@ def test_deterministic_bits_survive_every_path(model, dtype, device):
 
 
 @pytest.mark.full
-def test_deterministic_bits_survive_another_thread_count(tmp_path):
-    model = write_tiny_llama(tmp_path, tokenizer=False, hidden_size=512, intermediate_size=1100, head_dim=64)
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_deterministic_bits_survive_another_thread_count(tmp_path, saved_as):
+    model = write_tiny_llama(tmp_path, tokenizer=False, saved_as=saved_as, **WIDE)
 
     async def bits(threads):
         async with running(model, threads=threads) as driver:

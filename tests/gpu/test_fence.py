@@ -70,3 +70,19 @@ def test_the_offer_waits_for_the_write_and_only_the_fence_makes_it(device, fence
     if not fenced:
         store.fence = lambda: lambda: None
     assert asyncio.run(offer_is_of_the_written_page(store)) == fenced
+
+
+@pytest.mark.gpu
+def test_handoff_work_does_not_wait_for_the_engines_stream():
+    store = PageStore.allocate(Layout((PLANE,)), {"kv": 1}, torch.device("cuda"))
+
+    def hand_off():
+        store.scatter("kv", [0], store.gather("kv", [0]))
+        store.digests("kv", [0])
+
+    store.fence()()
+    hand_off()  # Loading a kernel waits for the device.
+    torch.cuda._sleep(10**10)
+    hand_off()
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()

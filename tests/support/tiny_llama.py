@@ -33,13 +33,14 @@ CONFIG = {
 }
 
 
-def write_tiny_llama(path, *, seed=0, shards=1, tokenizer=True, **overrides):
+def write_tiny_llama(path, *, seed=0, shards=1, tokenizer=True, saved_as=torch.float32, **overrides):
     """`overrides` go into the config, `model_type` among them. Returns the folder."""
     path = Path(path)
     path.mkdir(parents=True, exist_ok=True)
     config = CONFIG | overrides
     (path / "config.json").write_text(json.dumps(config))
     tensors = _tensors(config, torch.Generator().manual_seed(seed))
+    tensors = {name: tensor.to(saved_as) for name, tensor in tensors.items()}
     files = {
         name: f"model-{i % shards}.safetensors" if shards > 1 else "model.safetensors"
         for i, name in enumerate(tensors)

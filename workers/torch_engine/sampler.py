@@ -172,7 +172,7 @@ def _rank_best(odds: Tensor, sampling: Sampling) -> Tensor:
         depth = sampling.top_k
     else:
         # Together, those below this hold less than top-p leaves out.
-        depth = max(1, np.count_nonzero(row >= (1 - sampling.top_p) * row.mean() / 2))
+        depth = max(1, int(np.count_nonzero(row >= (1 - sampling.top_p) * row.mean() / 2)))
     ranked = np.partition(-row, depth - 1)
     ranked[:depth].sort()
     return torch.from_numpy(-ranked[None])

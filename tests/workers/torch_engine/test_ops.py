@@ -29,10 +29,10 @@ def test_a_linear_row_ignores_its_batch(monkeypatch, fickle, saved_as):
             ops.Linear, "product", lambda self, x, activate: product(self, x, activate) + 1e-5 * (len(x) < 8)
         )
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(50, 300).to(saved_as).float(), torch.randn(50), torch.randn(70, 300)
+    weight, bias, x = torch.randn(50, 300).to(saved_as).float(), torch.randn(50), torch.randn(250, 300)
     linear = ops.Linear(weight, bias, EXACT)
     torch.testing.assert_close(linear(x), functional.linear(x, weight, bias), atol=1e-3, rtol=0)
-    for rows in (1, 2, 3, 7, 13, 16, 33):
+    for rows in (1, 2, 3, 7, 13, 16, 33, 121, 122, 241):
         assert torch.equal(torch.cat([linear(part) for part in x.split(rows)]), linear(x))
         activated = [linear(part, activate=True) for part in x.split(rows)]
         assert torch.equal(torch.cat(activated), linear(x, activate=True))
@@ -45,7 +45,9 @@ def test_half_weights_and_their_inputs_keep_every_bit(saved_as, size):
     torch.manual_seed(0)
     weight = (torch.randn(50, 300) * size).to(saved_as).float()
     x = torch.randn(300) * 1e6  # Past float16's range and precision.
-    assert torch.equal(HalfWeight.of(weight, None)(torch.diag(x)), x[:, None] * weight.T)
+    linear = ops.Linear(weight, None, EXACT)
+    assert linear._half
+    assert torch.equal(linear(torch.diag(x)), x[:, None] * weight.T)
 
 
 @pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-50, float("inf"), float("nan")])
