@@ -14,6 +14,15 @@ _TOP_EXPONENT = 16
 """Float16 ends just below 2 to this power."""
 
 
+def _is_early_amd() -> bool:
+    """Before Zen 2, which brought CLWB. Widening makes a prompt's products a third slower there.
+
+    The kernels round differently, so a timed trial must not choose: like workers could choose apart.
+    """
+    features = torch.cpu.get_capabilities()
+    return bool(features["sse4a"] and not features["clwb"])
+
+
 class HalfWeight:
     def __init__(self, scaled: Tensor, bias: Tensor | None, scale: float) -> None:
         self._packed = torch.ops.quantized.linear_prepack_fp16(scaled, None if bias is None else bias * scale)
@@ -21,8 +30,8 @@ class HalfWeight:
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None) -> Self | None:
-        """None unless this machine has the kernel, and every float32 weight keeps its exact value."""
-        if torch.backends.quantized.engine != "x86" or weight.device.type != "cpu":
+        """None unless this machine gains by the kernel, and every float32 weight keeps its exact value."""
+        if torch.backends.quantized.engine != "x86" or weight.device.type != "cpu" or _is_early_amd():
             return None
         if weight.dtype != torch.float32 or not 2**-20 < (largest := float(weight.abs().max())) < 2**20:
             return None

@@ -9,6 +9,15 @@ from workers.torch_engine.half_weights import HalfWeight
 from workers.torch_engine.models.base import ModelOptions
 
 EXACT = ModelOptions(torch.float32, torch.device("cpu"), deterministic=True)
+x86_only = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="the kernel is for x86")
+
+
+@pytest.fixture(autouse=True)
+def features(monkeypatch):
+    """So that every x86 processor tests the kernel for 16-bit weights."""
+    found = {**torch.cpu.get_capabilities(), "clwb": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    return found
 
 
 @pytest.mark.parametrize("name", ["silu", "sigmoid", "softplus"])
@@ -38,7 +47,7 @@ def test_a_linear_row_ignores_its_batch(monkeypatch, fickle, saved_as):
         assert torch.equal(torch.cat(activated), linear(x, activate=True))
 
 
-@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="the kernel is for x86")
+@x86_only
 @pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("size", [1e-4, 1, 1e3])
 def test_half_weights_and_their_inputs_keep_every_bit(saved_as, size):
@@ -48,6 +57,15 @@ def test_half_weights_and_their_inputs_keep_every_bit(saved_as, size):
     linear = ops.Linear(weight, None, EXACT)
     assert linear._half
     assert torch.equal(linear(torch.diag(x)), x[:, None] * weight.T)
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("sse4a", "clwb", "half"), [(True, False, False), (True, True, True), (False, False, True)]
+)
+def test_only_early_amd_processors_keep_32_bits(features, sse4a, clwb, half):
+    features.update(sse4a=sse4a, clwb=clwb)
+    assert bool(HalfWeight.of(torch.ones(50, 300), None)) == half
 
 
 @pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-50, float("inf"), float("nan")])
