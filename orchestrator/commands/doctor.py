@@ -5,7 +5,8 @@ from dataclasses import asdict
 import typer
 
 from orchestrator.operations import findings
-from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call, fail
+from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.traffic.terminal import give_up
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -17,7 +18,7 @@ def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
         found = list(findings.of_workers(call(url, admin_key, "checkup", {})["workers"]))
     except NoServer as error:
         if url != DEFAULT_URL:
-            fail(error)
+            give_up(error)
         from workers.machine import examine_machine, try_nixl
 
         found = [*findings.of_machine("this machine", asdict(examine_machine(try_nixl())))]

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call, fail
+from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.traffic.terminal import give_up
 
 
 def scale(
@@ -16,11 +17,11 @@ def scale(
 ) -> None:
     """Resize the pools of a running server. The planner leaves them alone until --release."""
     if release != (prefill is None and decode is None):
-        fail("give --prefill, --decode or both, or else --release")
+        give_up("give --prefill, --decode or both, or else --release")
     try:
         state = call(url, admin_key, "scale", {"prefill": prefill, "decode": decode, "release": release})
     except NoServer as error:
-        fail(error)
+        give_up(error)
     for role, pool in state["pools"].items():
         typer.echo(f"{role}: {pool['ready']} of {pool['target']} ready")
     if state["planner"] != "off":

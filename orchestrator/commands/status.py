@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call, fail
+from orchestrator.operations.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.traffic.terminal import give_up
 
 _STATES = ("live", "pinned", "quarantined", "cached", "free")
 
@@ -22,7 +23,7 @@ def status(
     try:
         overview = call(url, admin_key, "overview")
     except NoServer as error:
-        fail(error)
+        give_up(error)
     if as_json:
         typer.echo(json.dumps(overview))
         return

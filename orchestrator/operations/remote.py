@@ -1,11 +1,12 @@
 """How `baton scale`, `status` and `doctor` reach a router."""
 
 import asyncio
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 from orchestrator.keys import read_secret
+from orchestrator.traffic.terminal import give_up
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The server.")]
@@ -23,16 +24,11 @@ def call(url: str, key: str | None, route: str, body: Any = None) -> Any:
     try:
         secret = read_secret(key or None, many=False)
     except ValueError as error:
-        fail(f"the admin key cannot be used: {error}")
+        give_up(f"the admin key cannot be used: {error}")
     # The URL that people have at hand is the one that their SDK uses.
     url = url.strip()
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     return asyncio.run(_call(base, {"authorization": f"Bearer {secret}"} if secret else {}, route, body))
-
-
-def fail(message: object) -> NoReturn:
-    typer.echo(f"baton: {message}", err=True)
-    raise typer.Exit(2)
 
 
 async def _call(base: str, headers: dict[str, str], route: str, body: Any) -> Any:
@@ -45,13 +41,13 @@ async def _call(base: str, headers: dict[str, str], route: str, body: Any) -> An
         ) as reply:
             answer = await reply.json()
     except aiohttp.ContentTypeError as error:
-        fail(f"{base} answered {error.status}, and not as Baton does; check --url")
+        give_up(f"{base} answered {error.status}, and not as Baton does; check --url")
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or "timed out"
         raise NoServer(f"no server answers at {base} ({cause}); name it with --url") from None
     if reply.status != 200:
         match answer:
             case {"error": {"message": message}}:
-                fail(message)
-        fail(f"{base} answered {reply.status}; check --url")
+                give_up(message)
+        give_up(f"{base} answered {reply.status}; check --url")
     return answer

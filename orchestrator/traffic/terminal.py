@@ -1,4 +1,4 @@
-"""The options, progress display and exits that `baton verify` and `baton bench` share."""
+"""The options, progress display and exits of the commands that talk to a server."""
 
 import asyncio
 import json
@@ -31,8 +31,8 @@ def plain(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
-def give_up(cause: str) -> NoReturn:
-    typer.echo(f"baton: {plain(cause)}", err=True)
+def give_up(cause: object) -> NoReturn:
+    typer.echo(f"baton: {plain(str(cause))}", err=True)
     raise typer.Exit(2)
 
 
@@ -67,7 +67,7 @@ def run(work: Callable[[Stage], Awaitable[Result]], *outputs: Path | None) -> Re
     try:
         return asyncio.run(shown())
     except Unusable as error:
-        give_up(str(error))
+        give_up(error)
 
 
 def publish(lines: list[str], report: dict[str, Any], json_file: Path | None) -> None:
