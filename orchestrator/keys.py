@@ -1,11 +1,9 @@
-"""The settings that are secrets, and the rule for serving without one. No message here quotes a value."""
+"""The settings that are secrets. No message here quotes a value."""
 
 import re
 from typing import Any
 
 from pydantic import SecretStr
-
-from transfer.host import is_loopback as is_loopback
 
 SECRETS = ("api_keys", "admin_key", "cluster_token")
 

@@ -45,5 +45,3 @@ class Dialect:
 V32 = Dialect("function_calls", "invoke", "parameter")
 V4 = Dialect("tool_calls", "invoke", "parameter")
 V41 = Dialect(" calls", " invoke", " parameter")
-
-DIALECTS = {"v32": V32, "v4": V4, "v41": V41}

@@ -8,11 +8,12 @@ from importlib.resources import files
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from orchestrator.dsml.dialects import V4
+from orchestrator.dsml.dialects import V4, V32, V41
 from orchestrator.dsml.replay import Recording
 from orchestrator.events import CallArguments, CallEnd, CallStart, Content, Malformed, Reasoning
 from tests.support.paths import DATA
 
+DIALECTS = {"v32": V32, "v4": V4, "v41": V41}
 CASES_FILE = DATA / "dsml_cases.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_bytes().split(b"\n") if line]
 LEAK = re.compile(r"[|｜]DSML[|｜]|</?[|｜]+DSML|</?think>")

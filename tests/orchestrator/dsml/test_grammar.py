@@ -17,12 +17,12 @@ from orchestrator.conversation import (
     ToolCall,
     ToolChoice,
 )
-from orchestrator.dsml.dialects import DIALECTS, MARKER, THINK_CLOSE, THINK_OPEN, V4
+from orchestrator.dsml.dialects import MARKER, THINK_CLOSE, THINK_OPEN, V4
 from orchestrator.dsml.grammar import answer_grammar
 from orchestrator.dsml.parser import Parser
 from orchestrator.dsml.replay import reading
 from orchestrator.dsml.schema_shapes import MAX_PROPERTIES
-from tests.support.dsml import CASES, block, checked, deepseek_tokenizer
+from tests.support.dsml import CASES, DIALECTS, block, checked, deepseek_tokenizer
 
 EOS = "<｜end▁of▁sentence｜>"
 REQUIRED = ToolChoice("required")

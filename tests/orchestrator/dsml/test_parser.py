@@ -5,11 +5,11 @@ import re
 import pytest
 
 from orchestrator.dsml import call, shortcuts
-from orchestrator.dsml.dialects import DIALECTS, MARKER, V4
+from orchestrator.dsml.dialects import MARKER, V4
 from orchestrator.dsml.markup import MAX_TAG
 from orchestrator.dsml.replay import Recording, reading
 from orchestrator.events import CallArguments, CallEnd, Malformed
-from tests.support.dsml import CASES, block, checked, recording
+from tests.support.dsml import CASES, DIALECTS, block, checked, recording
 
 TYPES = {"s": "string", "n": "integer", "a": "array", "maybe": ["string", "null"]}
 TOOLS = {
