@@ -22,8 +22,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
+from urllib.request import urlopen
 
 import typer
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.ports import free_port
 from benchmarks.vllm_connector import NIXL, OPTIONS, servers
@@ -181,12 +183,29 @@ def outside(program: Path, url: str, tokenizer: str, workload: Workload) -> Json
     return dict(benchmark["metrics"])
 
 
-def cross_check(program: Path, url: str, tokenizer: str, workload: Workload) -> None:
-    ours = figures(asyncio.run(measure([url], workload)), LIMITS)
-    metrics, times = outside(program, url, tokenizer, workload), ours["latency"]
+def server_seconds(url: str) -> list[float]:
+    """All requests' times so far by the server's own clock: to the first token, and to the end."""
+    with urlopen(f"{url}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    samples = [sample for family in families for sample in family.samples]
+    return [
+        sum(sample.value for sample in samples if sample.name == f"baton_{name}_seconds_sum")
+        for name in ("time_to_first_token", "request")
+    ]
 
-    def theirs(name: str, statistic: str = "mean") -> float:
-        return float(metrics[name]["successful"][statistic])
+
+def cross_check(program: Path, url: str, tokenizer: str, workload: Workload) -> None:
+    """The two runs load the server differently, so each is also set beside the server's own clock."""
+    ours = figures(asyncio.run(measure([url], workload)), LIMITS)
+    between = server_seconds(url)
+    metrics, times = outside(program, url, tokenizer, workload), ours["latency"]
+    first, whole = (
+        (ran * 1e3 / workload.sessions, (both - ran) * 1e3 / workload.sessions)
+        for ran, both in zip(between, server_seconds(url), strict=True)
+    )
+
+    def theirs(name: str) -> float:
+        return float(metrics[name]["successful"]["mean"])
 
     print(f"{'':32}{'baton bench':>12}{'guidellm':>12}{'ratio':>8}")
     for name, a, b in (
@@ -195,8 +214,10 @@ def cross_check(program: Path, url: str, tokenizer: str, workload: Workload) -> 
         ("tokens out, mean", ours["output_tokens"] / ours["requests"], theirs("output_token_count")),
         ("output tokens/s", ours["output_tokens_per_second"], theirs("output_tokens_per_second")),
         ("first token, mean ms", times["first_token"]["mean"] * 1e3, theirs("time_to_first_token_ms")),
+        ("  by the server's clock", *first),
         ("time per token, mean ms", times["per_token"]["mean"] * 1e3, theirs("inter_token_latency_ms")),
         ("whole request, mean ms", times["request"]["mean"] * 1e3, theirs("request_latency") * 1e3),
+        ("  by the server's clock", *whole),
     ):
         print(f"{name:32}{a:12.1f}{b:12.1f}{a / b:8.2f}")
 
