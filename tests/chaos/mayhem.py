@@ -9,6 +9,8 @@ from tests.chaos.pool import STOP_SECONDS
 
 PLANES = ["window", "sparse_kv", "sparse_tail", "index_k", "index_tail", "heavy_kv", "heavy_tail"]
 STRIKE_SECONDS = 300
+COLD_PERIOD = 3
+"""Without cold conversations the scripts are soon cached everywhere, and some planes never move again."""
 
 
 def repertoire(transport, *, apart=False):
@@ -57,7 +59,7 @@ class Mayhem:
                 after_fault()
 
         striking = asyncio.create_task(strike_all())
-        await self._crowd.run(agents, striking.done)
+        await self._crowd.run(agents, striking.done, COLD_PERIOD)
         await striking
 
     async def _strike(self, role, fault, *args):

@@ -105,6 +105,9 @@ class Turn:
     body: bytes
     expected: Answer
 
+    def salted(self, salt):
+        return Turn(json.dumps(json.loads(self.body) | {"cache_salt": salt}).encode(), self.expected)
+
 
 def session(url):
     connector = aiohttp.TCPConnector(limit=0)
@@ -192,14 +195,18 @@ class Crowd:
     def answered(self):
         return self.outcomes.total() - self.outcomes["cancelled"]
 
-    async def run(self, agents, enough):
-        """Each agent holds conversations until `enough()`, and at least one."""
+    async def run(self, agents, enough, cold_period=0):
+        """Each agent holds conversations until `enough()`, and at least one.
+
+        One in `cold_period` has a cache salt of its own, and so starts cold.
+        """
 
         async def agent(http):
             while True:
                 self.begun += 1
+                salt = str(self.begun) if cold_period and self.begun % cold_period == 0 else None
                 for turn in next(self._scripts):
-                    await self.check(http, turn)
+                    await self.check(http, turn.salted(salt) if salt else turn)
                 if enough():
                     return
 
