@@ -25,8 +25,8 @@ from typing import Annotated
 from urllib.request import urlopen
 
 import typer
-from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.metrics import total
 from benchmarks.ports import free_port
 from benchmarks.vllm_connector import NIXL, OPTIONS, servers
 from orchestrator.bench.figures import Limits, figures, latencies
@@ -186,12 +186,8 @@ def outside(program: Path, url: str, tokenizer: str, workload: Workload) -> Json
 def server_seconds(url: str) -> list[float]:
     """All requests' times so far by the server's own clock: to the first token, and to the end."""
     with urlopen(f"{url}/metrics") as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    samples = [sample for family in families for sample in family.samples]
-    return [
-        sum(sample.value for sample in samples if sample.name == f"baton_{name}_seconds_sum")
-        for name in ("time_to_first_token", "request")
-    ]
+        page = reply.read()
+    return [total(page, f"baton_{name}_seconds_sum") for name in ("time_to_first_token", "request")]
 
 
 def cross_check(program: Path, url: str, tokenizer: str, workload: Workload) -> None:

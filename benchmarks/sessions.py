@@ -20,8 +20,8 @@ from unittest.mock import patch
 
 import typer
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.metrics import total
 from orchestrator.config import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.policy import Fleet, Need, Route
@@ -115,10 +115,7 @@ async def ask(router: Dispatcher, prompt: list[int], salt: str, tokens: int = AN
 
 
 async def bytes_moved(router: Dispatcher) -> float:
-    families = text_string_to_metric_families((await router.metrics()).decode())
-    return sum(
-        s.value for family in families for s in family.samples if s.name == "baton_transfer_bytes_total"
-    )
+    return total(await router.metrics(), "baton_transfer_bytes_total")
 
 
 async def next_turn(router: Dispatcher, length: int) -> None:
