@@ -18,17 +18,17 @@ import typer
 import uvloop
 from prometheus_client import CollectorRegistry
 
-from transfer.credentials import Credentials
-from transfer.handoffs import Handoffs
-from transfer.handshake import ShardInfo
-from transfer.layout import Layout, PageTable, Plane, Role
-from transfer.pages import Pins, PrefillJob, Progress, Reservation
-from transfer.pool import PagePool
-from transfer.prefix import Prefix
-from transfer.rpc import open_server
-from transfer.settings import HandoffSettings
-from transfer.shard import LocalShard
-from transfer.store import PageStore
+from transfer.handoff.handoffs import Handoffs
+from transfer.pages.layout import Layout, PageTable, Plane, Role
+from transfer.pages.pool import PagePool
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Pins, PrefillJob, Progress, Reservation
+from transfer.pages.store import PageStore
+from transfer.protocol.handshake import ShardInfo
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.channels import open_server
+from transfer.rpc.credentials import Credentials
+from transfer.transports.shard import LocalShard
 
 PLANE = Plane("kv", Role.KV, page_tokens=16, page_bytes=64 << 10, format="random")
 SETTINGS = HandoffSettings(credentials=Credentials("benchmark"), transport="nixl")

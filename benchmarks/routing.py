@@ -13,7 +13,7 @@ import typer
 
 from orchestrator.routing.marks import SLICE_TOKENS, marks_of
 from orchestrator.routing.policy import Candidate, Fleet, Need
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 from workers.cache_events import CacheEvents
 from workers.status import WorkerStatus
 

@@ -25,7 +25,7 @@ from benchmarks.metrics import total
 from orchestrator.config import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.policy import Fleet, Need, Route
-from transfer.credentials import Credentials
+from transfer.rpc.credentials import Credentials
 from workers.client import WorkerClient
 from workers.request import Finish, Request, Sampling
 

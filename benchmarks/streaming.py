@@ -28,9 +28,9 @@ from orchestrator.config import Config
 from orchestrator.deepseek.wording import EOS
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
-from transfer.credentials import Credentials
-from transfer.pool import PageCounts
-from transfer.rpc import open_server
+from transfer.pages.pool import PageCounts
+from transfer.rpc.channels import open_server
+from transfer.rpc.credentials import Credentials
 from workers import wire
 from workers.request import Finish, Output
 from workers.status import WorkerStatus

@@ -24,9 +24,9 @@ from pydantic.fields import FieldInfo
 from orchestrator import vllm_settings
 from orchestrator.api.settings import ApiSettings
 from orchestrator.keys import SECRETS, read_secret, reveal
-from transfer.credentials import THIS_PROCESS, Credentials
-from transfer.host import is_loopback
-from transfer.settings import HandoffSettings, TransportChoice
+from transfer.protocol.settings import HandoffSettings, TransportChoice
+from transfer.rpc.credentials import THIS_PROCESS, Credentials
+from transfer.rpc.host import is_loopback
 from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
 
 PREFIX = "BATON_"

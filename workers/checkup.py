@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 from protos import checkup_pb2 as pb
 from protos.checkup_pb2_grpc import CheckupServicer
-from transfer.handoffs import Handoffs
-from transfer.pages import Reservation
-from transfer.peer import HandoffFailed, is_fallback
-from transfer.service import Context
-from transfer.settings import HandoffSettings
+from transfer.handoff.handoffs import Handoffs
+from transfer.handoff.peer import HandoffFailed, is_fallback
+from transfer.handoff.service import Context
+from transfer.pages.reservations import Reservation
+from transfer.protocol.settings import HandoffSettings
 from workers.engine import Engine
 from workers.machine import examine_machine
 from workers.request import Request

@@ -8,8 +8,8 @@ from google.protobuf.json_format import MessageToDict
 
 from protos import checkup_pb2 as pb
 from protos.checkup_pb2_grpc import CheckupStub
-from transfer.credentials import Credentials
-from transfer.rpc import describe, dial
+from transfer.rpc.channels import describe, dial
+from transfer.rpc.credentials import Credentials
 from workers.client import WorkerUnreachable
 
 _SECONDS_A_PAIR = 60.0

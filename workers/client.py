@@ -8,10 +8,10 @@ import grpc
 
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import WorkerStub
-from transfer.credentials import THIS_PROCESS, Credentials
-from transfer.handshake import Mismatch
-from transfer.rpc import Outbox, describe, dial
-from transfer.tasks import Tasks
+from transfer.protocol.handshake import Mismatch
+from transfer.rpc.channels import Outbox, describe, dial
+from transfer.rpc.credentials import THIS_PROCESS, Credentials
+from transfer.rpc.tasks import Tasks
 from workers import wire
 from workers.request import Output, Request
 from workers.status import WorkerStatus

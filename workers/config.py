@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from transfer.settings import HandoffSettings
+from transfer.protocol.settings import HandoffSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 IndexDType = Literal["auto", "bfloat16", "fp8"]

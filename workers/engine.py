@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from transfer.layout import Layout
-from transfer.pages import Committed, Pins, PrefillJob, Reservation
-from transfer.pool import PageCounts
+from transfer.pages.layout import Layout
+from transfer.pages.pool import PageCounts
+from transfer.pages.reservations import Committed, Pins, PrefillJob, Reservation
 from workers.cache_events import CacheEvents
 from workers.request import Output, Request
 

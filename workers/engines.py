@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transfer.shard import LocalShard, Shard
+from transfer.transports.shard import LocalShard, Shard
 from workers.config import WorkerConfig
 from workers.engine import Engine
 

@@ -4,10 +4,10 @@ import itertools
 import logging
 from functools import partial
 
-from transfer.handoffs import Handoffs
-from transfer.pages import Holding
-from transfer.peer import HandoffFailed
-from transfer.tracing import Origin
+from transfer.handoff.handoffs import Handoffs
+from transfer.handoff.peer import HandoffFailed
+from transfer.pages.reservations import Holding
+from transfer.rpc.tracing import Origin
 from workers.engine import Engine
 from workers.request import Request, Sampling
 

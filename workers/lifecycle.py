@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from transfer.handoffs import Handoffs
-from transfer.messages import Cause
-from transfer.pages import Committed, Holding
-from transfer.peer import HandoffFailed
-from transfer.tasks import Tasks
+from transfer.handoff.handoffs import Handoffs
+from transfer.handoff.peer import HandoffFailed
+from transfer.pages.reservations import Committed, Holding
+from transfer.protocol.messages import Cause
+from transfer.rpc.tasks import Tasks
 from workers.engine import Engine
 from workers.request import Finish, Output, Request
 from workers.retry import next_source

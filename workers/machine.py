@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from transfer.host import has_rdma
-from transfer.layout import Layout, Plane, Role
-from transfer.settings import HandoffSettings
-from transfer.shard import LocalShard
-from transfer.store import PageStore
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.store import PageStore
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.host import has_rdma
+from transfer.transports.shard import LocalShard
 
 _CAP_IPC_LOCK = 1 << 14
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from transfer.metrics import labelled
+from transfer.handoff.metrics import labelled
 from workers.engine import Engine
 
 

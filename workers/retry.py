@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transfer.messages import Cause
+from transfer.protocol.messages import Cause
 
 ATTEMPTS = 3
 """Handoffs for one request, after which the worker computes the prompt itself."""

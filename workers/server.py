@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry
 
 from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
-from transfer.handoffs import Handoffs
-from transfer.rpc import open_server
-from transfer.shard import Shard
-from transfer.tasks import Tasks
+from transfer.handoff.handoffs import Handoffs
+from transfer.rpc.channels import open_server
+from transfer.rpc.tasks import Tasks
+from transfer.transports.shard import Shard
 from workers.checkup import CheckupService
 from workers.config import WorkerConfig
 from workers.engine import Engine

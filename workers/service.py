@@ -7,8 +7,8 @@ import grpc
 
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import WorkerServicer
-from transfer.rpc import Outbox
-from transfer.service import Context
+from transfer.handoff.service import Context
+from transfer.rpc.channels import Outbox
 from workers import wire
 from workers.lifecycle import Requests
 from workers.request import Output

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 from workers.cache_events import CacheEvents
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from transfer import tracing
+from transfer.rpc import tracing
 from workers.request import Finish, Request
 
 log = logging.getLogger(__name__)

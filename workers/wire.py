@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 
 from protos import worker_pb2 as pb
-from transfer.handshake import VERSIONS, Versions, common_version
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
+from transfer.protocol.handshake import VERSIONS, Versions, common_version
 from workers.cache_events import CacheEvents
 from workers.request import Finish, Output, Request, Sampling
 from workers.status import WorkerStatus

@@ -27,7 +27,7 @@ from orchestrator.api.plan import make_plan
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.settings import ApiSettings
 from orchestrator.backend import Backend, Overloaded
-from transfer import tracing
+from transfer.rpc import tracing
 
 logger = logging.getLogger(__name__)
 

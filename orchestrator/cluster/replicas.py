@@ -17,7 +17,7 @@ from ray.serve._private import replica as serve_replica
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.token import cluster_credentials
 from orchestrator.config import Config
-from transfer import tracing
+from transfer.rpc import tracing
 
 log = logging.getLogger(__name__)
 

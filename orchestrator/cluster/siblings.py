@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY, Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from orchestrator.routing.metrics import merge_expositions
-from transfer.metrics import labelled
+from transfer.handoff.metrics import labelled
 
 _PATIENCE_SECONDS = 3.0
 

@@ -6,7 +6,7 @@ from ray.experimental import internal_kv
 
 from orchestrator.config import Config
 from orchestrator.keys import reveal
-from transfer.credentials import Credentials, load_tls
+from transfer.rpc.credentials import Credentials, load_tls
 
 _KEY = b"cluster-token"
 _NAMESPACE = b"baton-secrets"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from transfer.layout import Layout, Plane, Role
+from transfer.pages.layout import Layout, Plane, Role
 from workers.checkpoint import Checkpoint, CheckpointError, locate, read_json
 from workers.config import DType, EngineConfig, IndexDType
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from orchestrator.operations.overview import Overview, summarise
-from transfer.credentials import Credentials
+from transfer.rpc.credentials import Credentials
 from workers.checkup_client import ask_for_checkup
 from workers.client import WorkerClient, WorkerUnreachable
 from workers.status import WorkerStatus

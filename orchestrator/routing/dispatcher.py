@@ -17,7 +17,7 @@ from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of
 from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions, reporter
 from orchestrator.routing.policy import Fleet, Pool, Route
 from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
-from transfer.tasks import Tasks
+from transfer.rpc.tasks import Tasks
 from workers.client import WorkerClient
 from workers.request import Finish, Output, Request
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from transfer.prefix import Prefix
+from transfer.pages.prefix import Prefix
 from workers.cache_events import mark_of, mark_spacing
 
 Marks = Sequence[tuple[int, int]]

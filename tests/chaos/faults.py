@@ -9,10 +9,10 @@ import signal
 import threading
 from collections import Counter
 
-from transfer.messages import Cause, Commit
-from transfer.shard import LocalShard
-from transfer.sink import Sink
-from transfer.source import Source
+from transfer.protocol.messages import Cause, Commit
+from transfer.protocol.sink import Sink
+from transfer.protocol.source import Source
+from transfer.transports.shard import LocalShard
 from workers.config import WorkerConfig
 from workers.lifecycle import Requests
 from workers.torch_engine.engine import TorchEngine

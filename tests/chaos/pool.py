@@ -17,8 +17,8 @@ from orchestrator.api.settings import ApiSettings
 from orchestrator.routing.link import Patience
 from tests.chaos import islands, processes
 from tests.support.cluster import Endpoint, free_port, wait_for
-from transfer.credentials import Credentials
-from transfer.settings import HandoffSettings
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.credentials import Credentials
 from workers.client import WorkerClient
 from workers.config import EngineConfig, WorkerConfig
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tests.support.paths import ROOT
-from transfer import digest
-from transfer.layout import Layout, Plane, Role
-from transfer.store import PageStore
+from transfer.pages import digest
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.store import PageStore
 
 PAGES = [4, 0, 2, 4]
 # Each is a row's stride, and the columns of its segments.
@@ -63,7 +63,7 @@ def test_the_kernel_compiles_for_a_gpu(item, item_bytes):
     types = ["*i64", item, "*i64", "*i64", "i32", "i32", "i32", "constexpr", "constexpr"]
     code = f"""
 import triton
-from transfer.digest_kernel import _add_block as kernel
+from transfer.pages.digest_kernel import _add_block as kernel
 constants = dict(item_bytes={item_bytes}, block=2048)
 source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, {types})), constants)
 assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from transfer.binding import bind
-from transfer.handshake import Greeting, agree
-from transfer.layout import Layout, Plane, Role
-from transfer.messages import LeaseId, Open
-from transfer.pages import Progress
-from transfer.pool import PagePool
-from transfer.prefix import Prefix
-from transfer.settings import HandoffSettings
-from transfer.shard import LocalShard
-from transfer.source_driver import SourceDriver
-from transfer.store import PageStore
+from transfer.handoff.source_driver import SourceDriver
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.pool import PagePool
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Progress
+from transfer.pages.store import PageStore
+from transfer.protocol.binding import bind
+from transfer.protocol.handshake import Greeting, agree
+from transfer.protocol.messages import LeaseId, Open
+from transfer.protocol.settings import HandoffSettings
+from transfer.transports.shard import LocalShard
 
 PLANE = Plane("kv", Role.KV, 4, 4096, "")
 TOKENS = [1, 2, 3, 4]

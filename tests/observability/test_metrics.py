@@ -12,8 +12,8 @@ from tests.support.paths import ROOT
 from tests.support.pattern import node
 from tests.support.scripted import broken_call, call_block, scripted_router
 from tests.support.stack import stack
-from transfer.metrics import ReadClock
-from transfer.peer import HandoffFailed
+from transfer.handoff.metrics import ReadClock
+from transfer.handoff.peer import HandoffFailed
 from workers.tiny_model import write_tiny_model
 
 TOKENS = list(range(37))

@@ -13,7 +13,7 @@ from tests.support.collector import collector, spans_in
 from tests.support.paths import ROOT
 from tests.support.pattern import until
 from tests.support.stack import stack
-from transfer import tracing
+from transfer.rpc import tracing
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 BODY = {"prompt": "my private words " * 3, "max_tokens": 3, "ignore_eos": True}
@@ -53,7 +53,7 @@ async def test_one_trace_and_one_id_cross_all_three_hops(model, spans, caplog):
     assert found["prefill"].attributes["baton.request_id"].startswith(request_id)
     assert found["completions"].attributes["baton.output_tokens"] == 3
     writers = {record.name for record in caplog.records if request_id in record.getMessage()}
-    assert writers == {"orchestrator.api.endpoints", "workers.stay", "transfer.service"}
+    assert writers == {"orchestrator.api.endpoints", "workers.stay", "transfer.handoff.service"}
     assert "private" not in caplog.text + repr(spans())
 
 
@@ -116,8 +116,8 @@ def test_spans_can_leave_over_grpc(monkeypatch):
 
 def test_with_tracing_off_opentelemetry_is_not_imported():
     script = """
-import sys, transfer.handoffs, workers.stay
-from transfer import tracing
+import sys, transfer.handoff.handoffs, workers.stay
+from transfer.rpc import tracing
 tracing.start("baton-decode", {"OTEL_EXPORTER_OTLP_ENDPOINT": ""})
 assert tracing.begin("decode", "") is tracing.begin("prefill", "")
 assert "opentelemetry" not in sys.modules

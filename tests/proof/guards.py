@@ -6,12 +6,12 @@ Every sink here ignores digests, so that they cannot cover for the guard that is
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from transfer.handshake import agree
-from transfer.messages import Abort, Confirm, Terms
-from transfer.pages import Committed
-from transfer.pool import PagePool
-from transfer.sink import Deliver, Fence, Release, Sink
-from transfer.source import Seal, Source
+from transfer.pages.pool import PagePool
+from transfer.pages.reservations import Committed
+from transfer.protocol.handshake import agree
+from transfer.protocol.messages import Abort, Confirm, Terms
+from transfer.protocol.sink import Deliver, Fence, Release, Sink
+from transfer.protocol.source import Seal, Source
 
 
 @dataclass(frozen=True)

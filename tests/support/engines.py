@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 
-from transfer.pages import Committed, PrefillJob
-from transfer.prefix import Prefix
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed, PrefillJob
 from workers.config import EngineConfig
 from workers.request import Request, Sampling
 from workers.torch_engine.engine import TorchEngine

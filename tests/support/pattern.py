@@ -8,16 +8,16 @@ from contextlib import asynccontextmanager
 import torch
 from prometheus_client import CollectorRegistry
 
-from transfer.credentials import Credentials
-from transfer.handoffs import Handoffs
-from transfer.layout import Layout, Plane, Role
-from transfer.pages import Progress, Reservation
-from transfer.pool import PageCounts, PagePool
-from transfer.prefix import Prefix
-from transfer.rpc import open_server
-from transfer.settings import HandoffSettings
-from transfer.shard import LocalShard
-from transfer.store import PageStore
+from transfer.handoff.handoffs import Handoffs
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.pool import PageCounts, PagePool
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Progress, Reservation
+from transfer.pages.store import PageStore
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.channels import open_server
+from transfer.rpc.credentials import Credentials
+from transfer.transports.shard import LocalShard
 
 LAYOUT = Layout(
     (

@@ -9,7 +9,7 @@ from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.link import Patience
 from tests.support.engines import Answer
 from tests.support.pattern import until
-from transfer.settings import HandoffSettings
+from transfer.protocol.settings import HandoffSettings
 from workers.config import EngineConfig, WorkerConfig
 from workers.server import start_worker
 

@@ -10,7 +10,7 @@ from orchestrator.api.app import create_app
 from orchestrator.config import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.support.pattern import until
-from transfer.credentials import THIS_PROCESS
+from transfer.rpc.credentials import THIS_PROCESS
 from workers.client import WorkerClient
 from workers.server import start_worker
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engines import Answer
 from tests.support.tiny_llama import write_tiny_llama
-from transfer.settings import HandoffSettings
+from transfer.protocol.settings import HandoffSettings
 from workers.client import WorkerClient
 from workers.config import EngineConfig, WorkerConfig
 from workers.request import Finish

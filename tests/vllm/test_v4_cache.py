@@ -11,9 +11,9 @@ import pytest_asyncio
 
 from tests.support.engines import Answer, random_tokens, request
 from tests.support.vllm_workers import Remote, needs_vllm, stop_here
-from transfer.pages import Committed, PrefillJob
-from transfer.prefix import Prefix
-from transfer.settings import HandoffSettings
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed, PrefillJob
+from transfer.protocol.settings import HandoffSettings
 from workers.config import EngineConfig, WorkerConfig
 from workers.engines import load_engine
 from workers.request import Sampling

@@ -11,7 +11,7 @@ from tests.support.certificates import SERVER, write_tls
 from tests.support.paths import ROOT
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
-from transfer.credentials import Credentials, CredentialsError, load_tls
+from transfer.rpc.credentials import Credentials, CredentialsError, load_tls
 from workers.client import WorkerClient, WorkerUnreachable
 
 TOKEN = "the-right-token"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from transfer.messages import Offer
+from transfer.protocol.messages import Offer
 
 
 class ReadFailed(Exception):

@@ -7,12 +7,12 @@ import grpc
 
 from protos import handoff_pb2 as pb
 from protos.handoff_pb2_grpc import HandoffStub
-from transfer import wire
-from transfer.layout import Layout
-from transfer.messages import Offer
-from transfer.rpc import describe
-from transfer.shard import Shard
+from transfer.pages.layout import Layout
+from transfer.protocol import wire
+from transfer.protocol.messages import Offer
+from transfer.rpc.channels import describe
 from transfer.transports.base import ReadFailed
+from transfer.transports.shard import Shard
 
 _STREAMS = 4
 """Bounds the bytes that one pair has in buffers."""

@@ -16,9 +16,9 @@ from functools import partial
 import numpy as np
 from nixl import _bindings as nixl
 
-from transfer.handshake import NixlEndpoint, Segment
-from transfer.host import has_rdma, is_loopback, place
-from transfer.store import PageStore
+from transfer.pages.store import PageStore
+from transfer.protocol.handshake import NixlEndpoint, Segment
+from transfer.rpc.host import has_rdma, is_loopback, place
 from transfer.transports.base import ReadFailed
 
 log = logging.getLogger(__name__)

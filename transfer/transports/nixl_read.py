@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from transfer.handshake import ShardInfo
-from transfer.messages import Offer
-from transfer.shard import Shard
+from transfer.protocol.handshake import ShardInfo
+from transfer.protocol.messages import Offer
+from transfer.transports.shard import Shard
 
 
 class NixlTransport:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from transfer.layout import Layout, Plane
+from transfer.pages.layout import Layout, Plane
 from workers.checkpoint import Checkpoint, CheckpointError, host_memory
 from workers.config import EngineConfig
 from workers.torch_engine.models.base import ModelOptions

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from transfer.layout import Layout, PageTable, PageTables, Plane
-from transfer.pages import Reservation
-from transfer.pool import PageCounts, PagePool
+from transfer.pages.layout import Layout, PageTable, PageTables, Plane
+from transfer.pages.pool import PageCounts, PagePool
+from transfer.pages.reservations import Reservation
 from workers.cache_events import Journal
 from workers.torch_engine.sequence import Entry, Sequence
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from transfer.layout import PageTables, Plane
-from transfer.store import PageStore
+from transfer.pages.layout import PageTables, Plane
+from transfer.pages.store import PageStore
 from workers.checkpoint import Checkpoint, CheckpointError, check_fits
 from workers.config import EngineConfig
 from workers.request import Output

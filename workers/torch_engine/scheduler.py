@@ -9,8 +9,8 @@ from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from transfer.pages import Committed, Reservation
-from transfer.turns import Turns
+from transfer.pages.fair_queue import Turns
+from transfer.pages.reservations import Committed, Reservation
 from workers.torch_engine.paging import Paging
 from workers.torch_engine.sequence import Claim, Entry, Sequence
 

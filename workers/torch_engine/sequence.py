@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from transfer.layout import PageTable
-from transfer.pages import Reservation
-from transfer.prefix import Prefix
+from transfer.pages.layout import PageTable
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Reservation
 
 
 @dataclass(eq=False)

@@ -7,9 +7,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from transfer.layout import Layout
-from transfer.pages import Committed, PrefillJob, Progress, Reservation
-from transfer.prefix import Prefix
+from transfer.pages.layout import Layout
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed, PrefillJob, Progress, Reservation
 from workers.cache_events import CacheEvents
 from workers.config import EngineConfig
 from workers.engine import Engine, EngineStats

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 
 _SCAN_SHARE = 0.01
 """The part of the time that may go to counting cached blocks, which takes a pass over the pool."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from transfer.pages import Committed, PrefillJob, Progress, Reservation
-from transfer.settings import HandoffSettings
+from transfer.pages.reservations import Committed, PrefillJob, Progress, Reservation
+from transfer.protocol.settings import HandoffSettings
 from workers.checkpoint import Checkpoint
 from workers.engine import Engine, EngineStats
 from workers.grammar import GrammarError, Grammars

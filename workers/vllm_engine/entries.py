@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from transfer.pages import PrefillJob, Reservation
+from transfer.pages.reservations import PrefillJob, Reservation
 from workers.grammar import Matcher
 from workers.request import Request
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from transfer.layout import PageTables
-from transfer.pages import Reservation
-from transfer.prefix import Prefix
+from transfer.pages.layout import PageTables
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Reservation
 from workers.vllm_engine.blocks import Blocks
 from workers.vllm_engine.entries import Entry, Generation
 from workers.vllm_engine.planes import CacheMap

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from transfer.layout import Layout, PageTables, Plane, Role
+from transfer.pages.layout import Layout, PageTables, Plane, Role
 from workers.vllm_engine.options import UnsupportedError
 
 # For each of vLLM's block managers, its plane's (page_tokens, ratio, lookback). _FAR is past any window.

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from transfer.handshake import ShardInfo
-from transfer.layout import Layout
-from transfer.settings import HandoffSettings
-from transfer.shard import LocalShard
-from transfer.store import PageStore
-from transfer.tasks import Tasks
+from transfer.pages.layout import Layout
+from transfer.pages.store import PageStore
+from transfer.protocol.handshake import ShardInfo
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.tasks import Tasks
 from transfer.transports.base import ReadFailed
+from transfer.transports.shard import LocalShard
 from workers.vllm_engine.planes import Layer, segments
 
 _MARKS = 8

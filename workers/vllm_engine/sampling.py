@@ -8,7 +8,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request as VllmRequest
 
-from transfer.pages import PrefillJob
+from transfer.pages.reservations import PrefillJob
 from workers.request import Output, Request, Sampling
 
 EXTRA_ARGUMENT = "baton"

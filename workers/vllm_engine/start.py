@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from transfer.settings import HandoffSettings
+from transfer.protocol.settings import HandoffSettings
 from workers.checkpoint import Checkpoint, locate
 from workers.config import EngineConfig
 from workers.vllm_engine.options import UnsupportedError, check_options, tensor_parallel_size, version_warning

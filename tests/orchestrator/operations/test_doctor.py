@@ -4,7 +4,7 @@ from orchestrator.operations import findings
 from orchestrator.operations.fleet import Fleet
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
-from transfer.credentials import THIS_PROCESS
+from transfer.rpc.credentials import THIS_PROCESS
 from workers.machine import try_nixl
 
 HEALTHY = {

@@ -13,7 +13,7 @@ from orchestrator.operations.overview import Overview, Total
 from orchestrator.operations.planner import TICKS_TO_GROW, Targets
 from orchestrator.operations.routes import add_routes
 from orchestrator.operations.scaler import Scaler
-from transfer.credentials import THIS_PROCESS
+from transfer.rpc.credentials import THIS_PROCESS
 
 
 class Head:

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.engines import random_tokens, request, running
 from tests.support.pools import metric, pools
-from transfer.messages import Cause
-from transfer.peer import HandoffFailed
+from transfer.handoff.peer import HandoffFailed
+from transfer.protocol.messages import Cause
 from workers.engine import Engine
 from workers.torch_engine.engine import TorchEngine
 

@@ -8,7 +8,7 @@ from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.flight import MAX_UNREAD
 from orchestrator.routing.link import Patience
 from tests.support.pattern import until
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 from workers.client import WorkerUnreachable
 from workers.request import Finish, Output, Request
 from workers.status import WorkerStatus

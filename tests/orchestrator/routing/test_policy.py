@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from orchestrator.routing.marks import marks_of
 from orchestrator.routing.metrics import merge_expositions, reporter
 from orchestrator.routing.policy import CROWD, Candidate, Fleet, Need, Route
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 from workers.cache_events import CacheEvents
 from workers.status import WorkerStatus
 

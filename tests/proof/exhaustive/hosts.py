@@ -5,13 +5,13 @@ A host holds only bookkeeping. Its methods return what is to happen outside it, 
 
 from typing import NamedTuple
 
-from transfer.handshake import Greeting, Mismatch
-from transfer.layout import Layout, Plane, Role
-from transfer.messages import Cause
-from transfer.pages import Progress
-from transfer.prefix import Prefix
-from transfer.sink import Deliver, Fail, Quarantine, Release
-from transfer.source import Compute, StopComputing
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Progress
+from transfer.protocol.handshake import Greeting, Mismatch
+from transfer.protocol.messages import Cause
+from transfer.protocol.sink import Deliver, Fail, Quarantine, Release
+from transfer.protocol.source import Compute, StopComputing
 from workers.torch_engine.paging import Paging
 from workers.torch_engine.sequence import Entry, Sequence
 

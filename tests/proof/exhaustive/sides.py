@@ -10,9 +10,9 @@ from typing import NamedTuple
 from tests.proof.exhaustive.frozen import Freezer, Frozen
 from tests.proof.exhaustive.hosts import Kernel
 from tests.proof.violation import Invariant
-from transfer.messages import Cause, Open
-from transfer.sink import Digest, Fence, Read
-from transfer.source import Seal
+from transfer.protocol.messages import Cause, Open
+from transfer.protocol.sink import Digest, Fence, Read
+from transfer.protocol.source import Seal
 
 
 class Fault(StrEnum):

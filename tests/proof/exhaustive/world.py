@@ -8,7 +8,7 @@ from tests.proof.exhaustive.hosts import LAYOUT, SinkHost, SourceHost
 from tests.proof.exhaustive.sides import Fault, SinkSide, SourceSide, describe
 from tests.proof.guards import Machines
 from tests.proof.violation import Invariant
-from transfer.messages import Commit, Offer, Open
+from transfer.protocol.messages import Commit, Offer, Open
 
 PROTOCOL_FAULTS = frozenset(Fault) - {Fault.DAMAGE, Fault.EARLY_END}
 """All faults but those of a transport that lies."""

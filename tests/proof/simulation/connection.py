@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.proof.simulation.engine import MAX_LENGTH
-from transfer.pool import PageCounts
+from transfer.pages.pool import PageCounts
 from workers.client import WorkerUnreachable
 from workers.status import WorkerStatus
 

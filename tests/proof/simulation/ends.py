@@ -4,12 +4,12 @@ import asyncio
 from functools import partial
 
 from tests.proof.violation import Invariant, Violation
-from transfer import sink, source
-from transfer.messages import Cause, Open
-from transfer.pages import Committed, PrefillJob
-from transfer.peer import HandoffFailed
-from transfer.room import Room
-from transfer.shares import Shares
+from transfer.handoff.peer import HandoffFailed
+from transfer.handoff.share_queue import Room
+from transfer.pages.reservations import Committed, PrefillJob
+from transfer.protocol import sink, source
+from transfer.protocol.messages import Cause, Open
+from transfer.protocol.shares import Shares
 
 SILENCE = 40.0
 """How long an end of a lease goes without a heartbeat."""

@@ -7,7 +7,7 @@ from functools import cache
 from zlib import crc32
 
 from tests.proof.violation import Invariant, Violation
-from transfer.layout import Layout, Plane, Role
+from transfer.pages.layout import Layout, Plane, Role
 from workers.config import EngineConfig
 from workers.request import Finish, Output
 from workers.torch_engine.paging import step_span

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from tests.proof.simulation.ends import SinkEnd, SourceEnd
 from tests.proof.simulation.engine import Engine
-from transfer.handshake import Greeting
+from transfer.protocol.handshake import Greeting
 from workers.fetching import Fetcher
 from workers.lifecycle import Requests
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines import random_tokens, request, running
 from tests.support.paths import ROOT
 from tests.support.tiny_llama import EOS, write_tiny_llama
-from transfer.pages import PrefillJob
-from transfer.prefix import Prefix
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import PrefillJob
 from workers.checkpoint import CheckpointError
 from workers.config import EngineConfig
 from workers.request import Finish, Sampling

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from transfer.layout import Layout, Plane, Role
+from transfer.pages.layout import Layout, Plane, Role
 from workers.config import EngineConfig
 from workers.torch_engine.hardware import cache_tokens
 

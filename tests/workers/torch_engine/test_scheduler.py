@@ -6,9 +6,9 @@ from itertools import count
 
 import pytest
 
-from transfer.layout import Layout, Plane, Role
-from transfer.pages import Committed
-from transfer.prefix import Prefix
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed
 from workers.config import EngineConfig
 from workers.torch_engine.hardware import pool_sizes
 from workers.torch_engine.paging import Paging, fresh_span, step_span

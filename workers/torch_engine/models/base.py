@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from transfer.layout import Layout
+from transfer.pages.layout import Layout
 from workers.config import IndexDType
 from workers.torch_engine.batch import Batch
 

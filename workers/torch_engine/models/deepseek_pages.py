@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from transfer.layout import Plane, Role
+from transfer.pages.layout import Plane, Role
 from workers.torch_engine.batch import Batch, to_device
 from workers.torch_engine.models.base import ModelOptions
 

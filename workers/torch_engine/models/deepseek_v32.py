@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transfer.layout import Layout, Role
+from transfer.pages.layout import Layout, Role
 from workers.torch_engine.batch import Batch
 from workers.torch_engine.models.base import Model, ModelOptions
 from workers.torch_engine.models.deepseek_checkpoint import SharedConfig, Weights, count

@@ -8,8 +8,8 @@ import pytest
 from tests.support import oracle
 from tests.support.deepseek import VARIANTS, boundary_lengths, write_variant
 from tests.support.engines import hand_off, random_tokens, request, running
-from transfer.layout import Role
-from transfer.prefix import Prefix
+from transfer.pages.layout import Role
+from transfer.pages.prefix import Prefix
 from workers.request import Sampling
 
 QUICK = ["v4", "v4-odd-ratios", "v32"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from transfer.layout import Role
+from transfer.pages.layout import Role
 from workers.torch_engine.batch import Batch, Chunk, Table
 from workers.torch_engine.models.base import ModelOptions
 from workers.torch_engine.models.deepseek_pages import Paged, Step, Vectors

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transfer.layout import Layout
+from transfer.pages.layout import Layout
 from workers.checkpoint import CheckpointError
 from workers.torch_engine.batch import Batch
 from workers.torch_engine.models.base import Model, ModelOptions

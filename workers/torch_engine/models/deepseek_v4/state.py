@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from transfer.layout import Role
+from transfer.pages.layout import Role
 from workers.torch_engine.models.base import ModelOptions
 from workers.torch_engine.models.deepseek_indexer import Search
 from workers.torch_engine.models.deepseek_pages import Paged, Selection, Step, Vectors

@@ -1,0 +1,128 @@
+"""Carries out the source's commands against an engine and its shards. Knows no socket."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from transfer.pages.layout import Layout
+from transfer.pages.reservations import Pins, PrefillJob, Progress
+from transfer.protocol.binding import Contents
+from transfer.protocol.handshake import Greeting
+from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink
+from transfer.protocol.source import Command, Compute, Seal, Source, StopComputing
+from transfer.rpc.tasks import Tasks
+from transfer.transports.shard import Shard
+
+log = logging.getLogger(__name__)
+
+
+class Producer(Protocol):
+    """What a source needs of an engine."""
+
+    layout: Layout
+    pins: Mapping[str, Pins]
+
+    def prefill(self, job: PrefillJob) -> None: ...
+
+    def cancel(self, id: str) -> None: ...
+
+
+class _Seals:
+    """The content digests of a plane's full pages, kept from their first seal for a whole generation.
+
+    So a cached prefix is digested once, and damage that it takes while cached is caught by the sink.
+    """
+
+    def __init__(self, size: int, shards: int) -> None:
+        self.generations = np.full(size, -1, dtype=np.int64)
+        self.digests = np.zeros((shards, size), dtype="<u8")
+
+
+class SourceDriver:
+    def __init__(self, me: Greeting, engine: Producer, shards: Sequence[Shard], peer_share: float) -> None:
+        self.source = Source(me, engine.layout, engine.pins, peer_share)
+        self.damaged_in_a_row = 0
+        """Leases that sinks have aborted as damaged since the last commit."""
+        self._engine = engine
+        self._shards = shards
+        self._seals = {plane: _Seals(pins.size, len(shards)) for plane, pins in engine.pins.items()}
+        self._senders: dict[LeaseId, Callable[[ToSink], None]] = {}
+        self._tenants: dict[LeaseId, str] = {}
+        self._tasks = Tasks()
+
+    def open(self, request: Open, send: Callable[[ToSink], None], tenant: str = "") -> None:
+        """`send` gets the lease's messages, the last a Confirm or an Abort. Call `abort` when done."""
+        if request.lease in self._senders:
+            send(Abort(request.lease, Cause.FAILED, "the lease is open already"))
+            return
+        self._senders[request.lease], self._tenants[request.lease] = send, tenant
+        self._run(self.source.receive(request))
+
+    def receive(self, message: Commit | Abort) -> None:
+        if isinstance(message, Abort) and message.cause is Cause.DAMAGED:
+            self.damaged_in_a_row += 1
+        self._run(self.source.receive(message))
+
+    def abort(self, lease: LeaseId, cause: Cause, detail: str = "") -> None:
+        """End a lease if it has not ended."""
+        self._run(self.source.abort(lease, cause, detail))
+        self._senders.pop(lease, None)
+        self._tenants.pop(lease, None)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def _run(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            lease = command.lease
+            match command:
+                case Compute(_, prefix, priority):
+                    reports = partial(self._computed, lease), partial(self._failed, lease)
+                    tenant = self._tenants.get(lease, "")
+                    self._engine.prefill(PrefillJob(str(lease), prefix, priority, *reports, tenant))
+                case StopComputing():
+                    self._engine.cancel(str(lease))
+                case Seal():
+                    self._tasks.spawn(self._seal(command, [shard.fence() for shard in self._shards]))
+                case _:
+                    if isinstance(command, Confirm):
+                        self.damaged_in_a_row = 0
+                    if send := self._senders.get(lease):
+                        send(command)
+
+    def _computed(self, lease: LeaseId, progress: Progress) -> None:
+        self._run(self.source.computed(lease, progress))
+
+    def _failed(self, lease: LeaseId, reason: str) -> None:
+        self._run(self.source.abort(lease, Cause.BUSY if reason.startswith("busy") else Cause.FAILED, reason))
+
+    async def _seal(self, seal: Seal, fences: Sequence[Awaitable[None]]) -> None:
+        try:
+            await asyncio.gather(*fences)
+            for offer in seal.offers:
+                if seal.lease not in self.source.leases:
+                    return
+                contents = await self._contents(offer, seal.length)
+                self._run(self.source.sealed(seal.lease, offer.number, contents))
+        except Exception as error:
+            log.exception("lease %s could not be sealed", seal.lease)
+            self._failed(seal.lease, f"the source could not seal its pages: {error}")
+
+    async def _contents(self, offer: Offer, length: int) -> Contents:
+        seals, pages, generations = (
+            self._seals[offer.plane],
+            np.array(offer.pages),
+            np.array(offer.generations),
+        )
+        digests = seals.digests[:, pages]
+        if (new := seals.generations[pages] != generations).any():
+            taken = (shard.digests(offer.plane, pages[new].tolist()) for shard in self._shards)
+            digests[:, new] = await asyncio.gather(*taken)
+            full = np.array(offer.indexes) < length // self._engine.layout[offer.plane].page_tokens
+            seals.generations[pages[full]] = generations[full]
+            seals.digests[:, pages[full]] = digests[:, full]
+        return [row.tobytes() for row in digests]

@@ -1,0 +1,1 @@
+"""Layouts, pools, prefix hashes, digests and stores."""

@@ -1,0 +1,84 @@
+"""What an engine and the handoff tell each other about pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from transfer.pages.layout import PageTables
+from transfer.pages.prefix import Prefix
+
+
+class Pins(Protocol):
+    """A source's hold on the pages of one plane. `PagePool` is one."""
+
+    @property
+    def size(self) -> int: ...
+
+    def pin(self, pages: Sequence[int]) -> list[int]:
+        """Keep pages from reuse, and return their generations."""
+
+    def unpin(self, pages: Sequence[int]) -> None: ...
+
+    def generations(self, pages: Sequence[int]) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An engine has queued the writes for the first `length` tokens of a job."""
+
+    length: int
+    tables: PageTables
+    """The pages that the job holds. Valid only during the call: the source pins what it wants at once."""
+    cached_tokens: int
+    """How many of the tokens came from the prefix cache."""
+
+
+@dataclass(frozen=True)
+class PrefillJob:
+    """Compute the state of all of `prefix` for a lease; sample nothing.
+
+    The engine reports after each chunk (and at least once, even if everything is cached). The report
+    with `length == len(prefix)` holds `Layout.manifest(length)`, and ends the job: the engine lets go of
+    the pages and never writes to them again.
+    """
+
+    id: str
+    prefix: Prefix
+    priority: int
+    on_progress: Callable[[Progress], None]
+    on_failure: Callable[[str], None]
+    tenant: str = ""
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A prefix that the worker at `address` has cached."""
+
+    address: str
+    tokens: Sequence[int]
+    salt: bytes
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """Pages that a sink has set aside for the first `length` tokens of `prefix`.
+
+    `hits` and `empty` have a table for every plane, and together they are `Layout.manifest(length)`.
+    """
+
+    request_id: str
+    prefix: Prefix
+    length: int
+    hits: PageTables
+    """Held pages from the sink's own prefix cache."""
+    empty: PageTables
+    """Private pages, for the handoff to fill."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A reservation whose every page is filled, verified and confirmed. Only the sink makes one."""
+
+    reservation: Reservation
+    cached_tokens: int
+    """How many of the tokens the source did not compute anew."""

@@ -1,0 +1,100 @@
+"""The bytes of the pages, on a CPU or a GPU, and the fences that order access to them."""
+
+import mmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from transfer.pages import digest
+from transfer.pages.layout import Layout
+
+
+class PageStore:
+    """Each plane as one or more *segments*: uint8 views `[pages, bytes]`, whose rows may lie at any stride.
+
+    A page is its row in every segment, in order. Work for handoffs runs on a CUDA stream of its own.
+    """
+
+    def __init__(self, layout: Layout, segments: Mapping[str, Sequence[torch.Tensor]]) -> None:
+        self.layout = layout
+        self.segments = {plane.name: tuple(segments[plane.name]) for plane in layout.planes}
+        for plane in layout.planes:
+            views = self.segments[plane.name]
+            if any(view.dtype != torch.uint8 or view.dim() != 2 or view.stride(1) != 1 for view in views):
+                raise ValueError(f"the segments of plane {plane.name} must be uint8 [pages, bytes] views")
+            if (width := sum(view.shape[1] for view in views)) != plane.page_bytes:
+                raise ValueError(f"plane {plane.name} has pages of {plane.page_bytes} bytes, not {width}")
+        self.device = self.segments[layout.planes[0].name][0].device
+        self._on_cuda = self.device.type == "cuda"
+        self._compute_stream = torch.cuda.current_stream(self.device) if self._on_cuda else None
+        self._handoff_stream = torch.cuda.Stream(self.device) if self._on_cuda else None
+
+    @classmethod
+    def allocate(cls, layout: Layout, sizes: Mapping[str, int], device: torch.device) -> "PageStore":
+        """Zeroed planes of one segment each, so that a page, with all its layers, moves in one piece."""
+        return cls(layout, {p.name: [_zeros(sizes[p.name], p.page_bytes, device)] for p in layout.planes})
+
+    @property
+    def digest_name(self) -> str:
+        return digest.DEVICE_DIGEST if self._on_cuda else digest.HOST_DIGEST
+
+    def fence(self) -> Callable[[], None]:
+        """Mark the work that the engine has queued so far; the result blocks until that work has ended.
+
+        The engine's stream is the one that was current when the store was made. On a CPU nothing is queued.
+        """
+        if self._compute_stream is None:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._compute_stream)
+        return event.synchronize
+
+    def digests(self, plane: str, pages: Sequence[int]) -> npt.NDArray[np.uint64]:
+        """One digest for each page's content. Blocks; fence first."""
+        with self._handoff_work():
+            take = digest.on_device if self._on_cuda else digest.on_host
+            return take(self.segments[plane], pages)
+
+    def gather(self, plane: str, pages: Sequence[int]) -> bytes:
+        """The pages' bytes, one page after another. Blocks."""
+        with self._handoff_work():
+            rows = torch.tensor(pages, device=self.device)
+            parts = [view.index_select(0, rows) for view in self.segments[plane]]
+            return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).cpu().numpy().tobytes()
+
+    def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> None:
+        """The inverse of `gather`. Blocks until the bytes have landed."""
+        views = self.segments[plane]
+        with self._handoff_work():
+            rows = torch.tensor(pages, device=self.device)
+            block = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
+            block = block.view(len(pages), self.layout[plane].page_bytes)
+            for view, part in zip(views, block.split([view.shape[1] for view in views], dim=1), strict=True):
+                view.index_copy_(0, rows, part)
+
+    @contextmanager
+    def _handoff_work(self) -> Iterator[None]:
+        # The engine may have made its tensors in inference mode, outside which they cannot be written.
+        with torch.inference_mode():
+            if self._handoff_stream is None:
+                yield
+                return
+            with torch.cuda.stream(self._handoff_stream):
+                try:
+                    yield
+                finally:
+                    self._handoff_stream.synchronize()
+
+
+def _zeros(pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.zeros(pages, page_bytes, dtype=torch.uint8, device=device)
+    # Attention reads a little of many pages, so it gains from huge memory pages where the system has them.
+    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Writing takes the memory now, rather than under load.
+    return torch.frombuffer(memory, dtype=torch.uint8).view(pages, page_bytes).zero_()

@@ -1,0 +1,1 @@
+"""The two state machines, their messages and the handshake. No I/O."""

@@ -1,0 +1,214 @@
+"""The source's side of the handoff, as a state machine: events in, commands out; no I/O and no clock."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from transfer.pages.layout import Layout, Plane
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Pins, Progress
+from transfer.protocol.binding import Contents, bind
+from transfer.protocol.handshake import Greeting
+from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink, ToSource
+from transfer.protocol.shares import Shares
+
+OFFER_BYTES = 8 << 20
+"""An offer is the unit of reading and of checking, so this sets how finely the two overlap."""
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Start a job; report with `computed`, or `abort` if it fails."""
+
+    lease: LeaseId
+    prefix: Prefix
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
+class StopComputing:
+    lease: LeaseId
+
+
+@dataclass(frozen=True, slots=True)
+class Seal:
+    """Fence the writes queued so far. After that, digest each offer's pages and report with `sealed`."""
+
+    lease: LeaseId
+    offers: Sequence[Offer]
+    length: int
+
+
+Command = Compute | StopComputing | Seal | ToSink
+"""A message is a command to send it."""
+
+
+@dataclass
+class _Lease:
+    prefix: Prefix
+    priority: int
+    unpinned: dict[str, list[int]]
+    """The wanted indexes that have no offer yet."""
+    weight: float
+    admitted: bool = False
+    computing: bool = False
+    cached_tokens: int = 0
+    offers: list[Offer] = field(default_factory=list)
+    sealing: dict[int, int] = field(default_factory=dict)
+    """The offers that are pinned but not yet sent: for each number, the length that was then computed."""
+
+
+@dataclass
+class _History:
+    """Which of one sink's serials have been used: all below `floor`, and those in `used`."""
+
+    floor: int = 0
+    used: set[int] = field(default_factory=set)
+
+    def claim(self, serial: int, oldest_open: int) -> bool:
+        if oldest_open > self.floor:
+            self.floor = oldest_open
+            self.used = {s for s in self.used if s >= oldest_open}
+        fresh = serial >= self.floor and serial not in self.used
+        if fresh:
+            self.used.add(serial)
+        return fresh
+
+
+class Source:
+    """All of a worker's leases. Messages may be lost, repeated or late; so may the reports on commands."""
+
+    def __init__(self, me: Greeting, layout: Layout, pins: Mapping[str, Pins], peer_share: float) -> None:
+        self._incarnation = me.incarnation
+        self._versions = me.versions
+        self._fingerprint = me.fingerprint_hash
+        self._layout = layout
+        self._pins = pins
+        self._shares = Shares(pins, peer_share)
+        self._histories: dict[str, _History] = {}
+        self.leases: dict[LeaseId, _Lease] = {}
+
+    def receive(self, message: ToSource) -> list[Command]:
+        match message:
+            case Open():
+                return self._open(message)
+            case Commit():
+                return self._commit(message)
+            case Abort():
+                return self._end(message.lease)
+
+    def computed(self, id: LeaseId, progress: Progress) -> list[Command]:
+        """Pin the wanted pages that will not change again. They are offered only once sealed (guard 2)."""
+        if (lease := self.leases.get(id)) is None or not lease.computing:
+            return []
+        lease.computing = progress.length < len(lease.prefix)
+        lease.cached_tokens = progress.cached_tokens
+        first = len(lease.offers)
+        for name, unpinned in lease.unpinned.items():
+            plane = self._layout[name]
+            count = self._finished(plane, unpinned, progress.length) if lease.computing else len(unpinned)
+            step = max(1, OFFER_BYTES // plane.page_bytes)
+            for start in range(0, count, step):
+                indexes = unpinned[start : min(count, start + step)]
+                pages = list(map(progress.tables[name].__getitem__, indexes))
+                number = len(lease.offers)
+                lease.offers.append(Offer(id, number, name, indexes, pages, self._pins[name].pin(pages)))
+                lease.sealing[number] = progress.length
+            del unpinned[:count]
+        return [Seal(id, lease.offers[first:], progress.length)] if len(lease.offers) > first else []
+
+    def sealed(self, id: LeaseId, number: int, contents: Contents) -> list[Command]:
+        if (lease := self.leases.get(id)) is None or number not in lease.sealing:
+            return []
+        offer, length = lease.offers[number], lease.sealing.pop(number)
+        digests = bind(lease.prefix, length, self._layout[offer.plane], offer.indexes, contents)
+        return [replace(offer, digests=digests)]
+
+    def abort(self, id: LeaseId, cause: Cause, detail: str = "") -> list[Command]:
+        """End a lease from this side. Safe at any time: a sink uses nothing without a confirmation."""
+        return [Abort(id, cause, detail), *self._end(id)] if id in self.leases else []
+
+    def offered(self, id: LeaseId, number: int) -> Offer | None:
+        """An offer that has been made and whose lease holds."""
+        lease = self.leases.get(id)
+        if lease is None or number >= len(lease.offers) or number in lease.sealing:
+            return None
+        return lease.offers[number]
+
+    @staticmethod
+    def _finished(plane: Plane, indexes: Sequence[int], length: int) -> int:
+        """How many of `indexes` are final in mid-job. A sliding plane travels once, at the end."""
+        return (
+            0 if plane.slides else bisect_left(indexes, (length - length % plane.ratio) // plane.page_tokens)
+        )
+
+    def _open(self, request: Open) -> list[Command]:
+        id = request.lease
+        if id in self.leases:
+            return []
+        if not self._meant_for_me(request):
+            return [Abort(id, Cause.MISMATCH, "the source has restarted since the handshake")]
+        if not self._first_use(request):
+            return [Abort(id, Cause.LAPSED, "the lease has ended")]
+        manifest = self._layout.manifest(len(request.tokens))
+        wanted = {name: sorted(set(indexes)) for name, indexes in request.wanted.items()}
+        if any(
+            name not in manifest or set(indexes).difference(manifest[name])
+            for name, indexes in wanted.items()
+        ):
+            return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
+        weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
+        self.leases[id] = _Lease(Prefix(request.tokens, request.salt), request.priority, wanted, weight)
+        if not any(wanted.values()):
+            # The sink found every page in its own cache, so this lease is never admitted to compute.
+            self.leases[id].cached_tokens = len(request.tokens)
+        return self._admit(id.sink)
+
+    def _meant_for_me(self, request: Open) -> bool:
+        version, source, fingerprint = request.terms
+        speaks = self._versions.oldest <= version <= self._versions.newest
+        return speaks and source == self._incarnation and fingerprint == self._fingerprint
+
+    def _first_use(self, request: Open) -> bool:
+        """An ended lease never revives: it could be given other pages of the same generations."""
+        sink, serial = request.lease
+        return self._histories.setdefault(sink, _History()).claim(serial, request.oldest_open)
+
+    def _admit(self, sink: str) -> list[Command]:
+        """Start a sink's waiting leases while they fit its share: a slow sink cannot use up the pool."""
+        commands: list[Command] = []
+        waiting = [(id, lease) for id, lease in self.leases.items() if id.sink == sink and not lease.admitted]
+        for id, lease in sorted(waiting, key=lambda item: item[1].priority):
+            if not any(lease.unpinned.values()):
+                continue
+            if not self._shares.take(sink, id, lease.weight):
+                break
+            lease.admitted = lease.computing = True
+            commands.append(Compute(id, lease.prefix, lease.priority))
+        return commands
+
+    def _commit(self, commit: Commit) -> list[Command]:
+        """Confirm only what was pinned from its offer until now (guard 5)."""
+        id = commit.lease
+        if (lease := self.leases.get(id)) is None:
+            return [Abort(id, Cause.LAPSED, "the lease ended before its commit")]
+        if lease.sealing or any(lease.unpinned.values()):
+            return self.abort(id, Cause.FAILED, "the sink committed before all pages were offered")
+        if not self._unchanged(lease, commit):
+            return self.abort(id, Cause.LAPSED, "a page changed its generation")
+        return [Confirm(id, lease.cached_tokens), *self._end(id)]
+
+    def _unchanged(self, lease: _Lease, commit: Commit) -> bool:
+        """Pins should make this true. It is checked because an engine may fail to honour them."""
+        offered = [offer.generations for offer in lease.offers]
+        now = [self._pins[offer.plane].generations(offer.pages) for offer in lease.offers]
+        return list(map(list, commit.generations)) == offered == now
+
+    def _end(self, id: LeaseId) -> list[Command]:
+        if (lease := self.leases.pop(id, None)) is None:
+            return []
+        for offer in reversed(lease.offers):
+            self._pins[offer.plane].unpin(offer.pages)
+        if lease.admitted:
+            self._shares.give_back(id.sink, id)
+        return [*([StopComputing(id)] if lease.computing else []), *self._admit(id.sink)]

@@ -1,0 +1,1 @@
+"""Channels, credentials and tracing, which the router uses too."""

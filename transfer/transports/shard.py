@@ -1,0 +1,103 @@
+"""The part of a handoff that must run where the pages are: one tensor-parallel rank's memory."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from transfer.pages.store import PageStore
+from transfer.protocol.handshake import ShardInfo
+from transfer.protocol.settings import HandoffSettings
+
+if TYPE_CHECKING:
+    from transfer.transports.nixl_agent import NixlAgent
+
+log = logging.getLogger(__name__)
+
+Digests = npt.NDArray[np.uint64]
+
+
+class Shard(Protocol):
+    """Called on the worker's event loop. An engine whose ranks are other processes forwards each call."""
+
+    @property
+    def info(self) -> ShardInfo: ...
+
+    def fence(self) -> Awaitable[None]:
+        """Mark, now, the work that the engine has queued; the result ends once that work has."""
+
+    def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]: ...
+
+    def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]: ...
+
+    def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]: ...
+
+    def connect(self, peer: ShardInfo) -> Awaitable[None]:
+        """Prepare NIXL reads from a peer's shard."""
+
+    def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Awaitable[None]:
+        """A NIXL READ. Ends, or raises `ReadFailed`, only when no more bytes can land; that may be never."""
+
+    def disconnect(self, peer: str) -> Awaitable[None]:
+        """Undo one `connect`. Reads in flight go on."""
+
+    def close(self) -> None: ...
+
+
+class LocalShard:
+    """A page store in this process. Blocking work runs on threads, so that digests overlap reads."""
+
+    def __init__(self, store: PageStore, settings: HandoffSettings) -> None:
+        self._store = store
+        self._fences = ThreadPoolExecutor(1, "baton-fence")
+        self._work = ThreadPoolExecutor(1, "baton-pages")
+        id = uuid.uuid4().hex
+        self._agent = None if settings.transport == "grpc" else _start_agent(id, store, settings)
+        self.info = ShardInfo(id, store.digest_name, self._agent.endpoint if self._agent else None)
+
+    def fence(self) -> Awaitable[None]:
+        return asyncio.wrap_future(self._fences.submit(self._store.fence()))
+
+    def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
+        return asyncio.wrap_future(self._work.submit(self._store.digests, plane, pages))
+
+    def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]:
+        return asyncio.wrap_future(self._work.submit(self._store.gather, plane, pages))
+
+    def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]:
+        return asyncio.wrap_future(self._work.submit(self._store.scatter, plane, pages, data))
+
+    def connect(self, peer: ShardInfo) -> Awaitable[None]:
+        assert self._agent and peer.nixl
+        return asyncio.wrap_future(self._agent.connect(peer.id, peer.nixl))
+
+    def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Awaitable[None]:
+        assert self._agent
+        return asyncio.wrap_future(self._agent.read(peer, plane, theirs, ours))
+
+    def disconnect(self, peer: str) -> Awaitable[None]:
+        assert self._agent
+        return asyncio.wrap_future(self._agent.disconnect(peer))
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
+        self._fences.shutdown(wait=False)
+        self._work.shutdown(wait=False)
+
+
+def _start_agent(name: str, store: PageStore, settings: HandoffSettings) -> "NixlAgent | None":
+    try:
+        from transfer.transports.nixl_agent import NixlAgent
+
+        return NixlAgent(name, store, settings.host)
+    except Exception as error:
+        if settings.transport == "nixl":
+            raise RuntimeError(f"the transport is set to nixl, but NIXL did not start: {error}") from error
+        log.warning("NIXL did not start (%s), so this worker's pages travel over gRPC", error)
+        return None
