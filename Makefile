@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PROTOS_OUT ?= .
 PROTOC_PYTHON ?= $(BIN)/python
 SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py
-ON_VLLM := tests/vllm tests/contract tests/chaos/test_vllm.py tests/orchestrator/dsml/test_grammar.py
+ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py tests/orchestrator/dsml/test_grammar.py
 # The tests of a tool that cannot be installed skip, with the reason.
 TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
@@ -68,11 +68,11 @@ protos:
 
 # Tests cannot reach a network, so the model comes first.
 .venv/.model .venv-vllm/.model: %/.model: | %/.serve
-	$*/bin/python -c "from workers.checkpoint import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+	$*/bin/python -c "from workers.checkpoint.files import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 	touch $@
 
-.venv-vllm/.serve: pyproject.toml tests/vllm/install.sh tests/vllm/wheel.txt
-	tests/vllm/install.sh .venv-vllm $(PYTHON)
+.venv-vllm/.serve: pyproject.toml tests/workers/engines/vllm/install.sh tests/workers/engines/vllm/wheel.txt
+	tests/workers/engines/vllm/install.sh .venv-vllm $(PYTHON)
 	touch $@
 
 .tools/agents/.installed: tests/agents/package.json

@@ -20,10 +20,10 @@ from typing import Any, get_args
 
 import torch
 
-from workers.config import EngineConfig
-from workers.request import Output, Request, Sampling
-from workers.tiny_model import Kind, write_tiny_model
-from workers.torch_engine.engine import TorchEngine
+from workers.api.config import EngineConfig
+from workers.api.request import Output, Request, Sampling
+from workers.checkpoint.tiny_model import Kind, write_tiny_model
+from workers.engines.torch.engine import TorchEngine
 
 Answers = list[list[int]]
 

@@ -19,12 +19,12 @@ from unittest.mock import patch
 
 import torch
 
-from workers.checkpoint import locate
-from workers.config import DType, EngineConfig
-from workers.request import Output, Request, Sampling
-from workers.torch_engine import attention
-from workers.torch_engine.engine import TorchEngine
-from workers.torch_engine.ops import Linear
+from workers.api.config import DType, EngineConfig
+from workers.api.request import Output, Request, Sampling
+from workers.checkpoint.files import locate
+from workers.engines.torch.engine import TorchEngine
+from workers.engines.torch.layers import attention
+from workers.engines.torch.layers.ops import Linear
 
 STEPS = 4
 

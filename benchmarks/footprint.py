@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.ports import free_port
 from orchestrator.config import Config
-from workers.checkpoint import Checkpoint, locate
+from workers.checkpoint.files import Checkpoint, locate
 
 MIB = 2**20
 PROMPT_TOKENS = 256

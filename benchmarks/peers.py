@@ -34,7 +34,7 @@ from orchestrator.bench.plot import Series, plot
 from orchestrator.bench.workload import Workload, drive
 from orchestrator.traffic.answer import Answer, Json
 from orchestrator.traffic.client import Client, Target, connect
-from workers.checkpoint import locate
+from workers.checkpoint.files import locate
 
 ROOT = Path(__file__).parents[1]
 VLLM = ROOT / ".venv-vllm/bin/vllm"

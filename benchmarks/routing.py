@@ -14,8 +14,8 @@ import typer
 from orchestrator.routing.marks import SLICE_TOKENS, marks_of
 from orchestrator.routing.policy import Candidate, Fleet, Need
 from transfer.pages.pool import PageCounts
-from workers.cache_events import CacheEvents
-from workers.status import WorkerStatus
+from workers.api.cache_events import CacheEvents
+from workers.api.status import WorkerStatus
 
 SIZES = 100, 1000
 TARGET = 3

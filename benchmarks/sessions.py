@@ -26,8 +26,8 @@ from orchestrator.config import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.policy import Fleet, Need, Route
 from transfer.rpc.credentials import Credentials
-from workers.client import WorkerClient
-from workers.request import Finish, Request, Sampling
+from workers.api.client import WorkerClient
+from workers.api.request import Finish, Request, Sampling
 
 CREDENTIALS = Credentials("benchmark")
 ROLES: Sequence[Literal["prefill", "decode"]] = "prefill", "prefill", "decode", "decode"
@@ -61,8 +61,8 @@ class Turn:
 def run_worker(
     config: Config, role: Literal["prefill", "decode"], pipe: Connection, model_seconds: Any
 ) -> None:
-    from workers.server import start_worker
-    from workers.torch_engine.runner import Runner
+    from workers.engines.torch.runner import Runner
+    from workers.server.worker import start_worker
 
     step = Runner.step
 

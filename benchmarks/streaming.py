@@ -31,10 +31,10 @@ from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.pages.pool import PageCounts
 from transfer.rpc.channels import open_server
 from transfer.rpc.credentials import Credentials
-from workers import wire
-from workers.request import Finish, Output
-from workers.status import WorkerStatus
-from workers.tiny_model import write_tiny_model
+from workers.api import wire
+from workers.api.request import Finish, Output
+from workers.api.status import WorkerStatus
+from workers.checkpoint.tiny_model import write_tiny_model
 
 REASONING, ARGUMENT = PROSE[:200], CODE[:240]
 ANSWER = answer(REASONING, ARGUMENT) + EOS

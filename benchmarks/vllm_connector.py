@@ -25,7 +25,7 @@ import httpx
 import typer
 
 from benchmarks.ports import free_port
-from workers.checkpoint import locate
+from workers.checkpoint.files import locate
 
 OPTIONS = {"block_size": 128, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 30}
 ENVIRONMENT = {

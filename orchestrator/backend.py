@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
-from workers.request import Output, Request
+from workers.api.request import Output, Request
 
 
 class Overloaded(Exception):

@@ -27,7 +27,7 @@ from orchestrator.keys import SECRETS, read_secret, reveal
 from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials
 from transfer.rpc.host import is_loopback
-from workers.config import DType, EngineConfig, IndexDType, WorkerConfig
+from workers.api.config import DType, EngineConfig, IndexDType, WorkerConfig
 
 PREFIX = "BATON_"
 # Kubernetes gives each pod variables for every Service, such as BATON_SERVICE_HOST for one named baton.

@@ -16,7 +16,7 @@ from orchestrator.conversation import Conversation, InvalidRequest
 from orchestrator.events import Content, Event, Reasoning
 from orchestrator.stop_strings import StopStrings
 from orchestrator.tokenizing import Markup, PromptTokenizer, well_formed
-from workers.checkpoint import Checkpoint, CheckpointError
+from workers.checkpoint.files import Checkpoint, CheckpointError
 
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 # Well-formed text holds no surrogates, so they can stand in for characters while the template runs.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workers.vllm_engine.options import UnsupportedError, check_options, tensor_parallel_size
+from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size
 
 if TYPE_CHECKING:
     from orchestrator.config import Config

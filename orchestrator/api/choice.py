@@ -9,7 +9,7 @@ from orchestrator.chat_format import OutputParser
 from orchestrator.detokenizer import Detokenizer, Vocabulary
 from orchestrator.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
 from orchestrator.stop_strings import StopStrings
-from workers.request import Finish, Output, Request
+from workers.api.request import Finish, Output, Request
 
 Kind = Literal["reasoning", "content", "call"]
 Ending = Literal["stop", "length", "calls", "malformed"]

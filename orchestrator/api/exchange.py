@@ -12,7 +12,7 @@ from orchestrator.api.diagnosis import Diagnosis
 from orchestrator.api.errors import ApiError
 from orchestrator.api.replies.base import Reply
 from orchestrator.backend import Generation
-from workers.request import Finish
+from workers.api.request import Finish
 
 _HEADERS_GRACE_SECONDS = 1.0
 """A stream's headers wait this long for its first token, so that a quick failure gets its own status."""

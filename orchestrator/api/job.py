@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.conversation import Conversation
-from workers.request import Sampling
+from workers.api.request import Sampling
 
 RawPrompts = Sequence[str | list[int]]
 

@@ -11,7 +11,7 @@ from orchestrator.deepseek.format import deepseek_format
 from orchestrator.detokenizer import Vocabulary
 from orchestrator.template_format import template_format
 from orchestrator.tokenizing import Markup, PromptTokenizer
-from workers.checkpoint import CheckpointError, locate
+from workers.checkpoint.files import CheckpointError, locate
 
 
 @dataclass(frozen=True)

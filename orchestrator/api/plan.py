@@ -8,7 +8,7 @@ from orchestrator.api.choice import Choice
 from orchestrator.api.job import Job
 from orchestrator.api.model import ServedModel
 from orchestrator.conversation import Conversation, InvalidRequest
-from workers.request import Request
+from workers.api.request import Request
 
 
 @dataclass(frozen=True)

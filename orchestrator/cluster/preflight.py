@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from orchestrator.api.model import load_model
 from orchestrator.config import Config, ConfigError
 from transfer.rpc.credentials import CredentialsError, load_tls
-from workers.checkpoint import check_servable, locate
+from workers.checkpoint.files import check_servable, locate
 
 
 def preflight(config: Config) -> Config:

@@ -26,7 +26,7 @@ FOLLOW_SECONDS = 0.5
 
 class WorkerReplica:
     async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
-        from workers.server import start_worker  # Imports torch, which a router must not.
+        from workers.server.worker import start_worker  # Imports torch, which a router must not.
 
         node = _prepare_process(role)
         self._drain_seconds = config.drain_seconds
@@ -61,7 +61,7 @@ class RouterReplica:
         from orchestrator.operations.fleet import Fleet
         from orchestrator.operations.routes import add_routes
         from orchestrator.routing.dispatcher import Dispatcher
-        from workers.client import WorkerClient
+        from workers.api.client import WorkerClient
 
         node = _prepare_process("router")
         config = config.with_secrets(os.environ)

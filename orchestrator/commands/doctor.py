@@ -19,7 +19,7 @@ def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     except NoServer as error:
         if url != DEFAULT_URL:
             give_up(error)
-        from workers.machine import examine_machine, try_nixl
+        from workers.server.machine import examine_machine, try_nixl
 
         found = [*findings.of_machine("this machine", asdict(examine_machine(try_nixl())))]
         found.append(findings.Finding("warning", "workers", f"Not checked: {error}."))

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from transfer.pages.layout import Layout, Plane, Role
-from workers.checkpoint import Checkpoint, CheckpointError, locate, read_json
-from workers.config import DType, EngineConfig, IndexDType
+from workers.api.config import DType, EngineConfig, IndexDType
+from workers.checkpoint.files import Checkpoint, CheckpointError, locate, read_json
 
 
 def layout(
@@ -35,8 +35,8 @@ def _open(model: str) -> Checkpoint:
 def _layout_of(checkpoint: Checkpoint, dtype: DType, index_dtype: IndexDType) -> Layout:
     import torch
 
-    from workers.torch_engine.models import ARCHITECTURES, model_class
-    from workers.torch_engine.models.base import ModelOptions
+    from workers.engines.torch.models import ARCHITECTURES, model_class
+    from workers.engines.torch.models.base import ModelOptions
 
     if checkpoint.model_type not in ARCHITECTURES:
         raise CheckpointError(

@@ -15,7 +15,7 @@ def serve(config: Path | None = None, **flags: Any) -> None:
     """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
     from orchestrator.cluster.preflight import preflight
     from orchestrator.cluster.supervisor import supervise
-    from workers.checkpoint import CheckpointError
+    from workers.checkpoint.files import CheckpointError
 
     try:
         checked = preflight(load_config(flags, os.environ, config))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from workers.checkpoint import CheckpointError
+from workers.checkpoint.files import CheckpointError
 
 
 def tiny_model(
@@ -13,7 +13,7 @@ def tiny_model(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.", file_okay=False)],
 ) -> None:
     """Write a small random DeepSeek checkpoint, to try the whole path with no download."""
-    from workers.tiny_model import write_tiny_model
+    from workers.checkpoint.tiny_model import write_tiny_model
 
     try:
         write_tiny_model(kind, folder.expanduser())

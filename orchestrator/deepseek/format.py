@@ -12,7 +12,7 @@ from orchestrator.dsml.dialects import ANSWER_MARKERS
 from orchestrator.dsml.grammar import answer_grammar
 from orchestrator.dsml.parser import Parser
 from orchestrator.tokenizing import PromptTokenizer
-from workers.checkpoint import Checkpoint
+from workers.checkpoint.files import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from orchestrator.conversation import Effort
 from orchestrator.deepseek import wording
 from orchestrator.dsml import dialects
-from workers.checkpoint import Checkpoint, CheckpointError
+from workers.checkpoint.files import Checkpoint, CheckpointError
 
 log = logging.getLogger(__name__)
 

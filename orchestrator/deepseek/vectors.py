@@ -12,7 +12,7 @@ from orchestrator.conversation import Conversation, Effort, Message, Tool, ToolC
 from orchestrator.deepseek import wording
 from orchestrator.deepseek.encoder import encode, tool_section
 from orchestrator.deepseek.profiles import Profile
-from workers.checkpoint import CheckpointError
+from workers.checkpoint.files import CheckpointError
 
 log = logging.getLogger(__name__)
 

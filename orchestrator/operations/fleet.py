@@ -6,9 +6,9 @@ from typing import Any
 
 from orchestrator.operations.overview import Overview, summarise
 from transfer.rpc.credentials import Credentials
-from workers.checkup_client import ask_for_checkup
-from workers.client import WorkerClient, WorkerUnreachable
-from workers.status import WorkerStatus
+from workers.api.checkup_client import ask_for_checkup
+from workers.api.client import WorkerClient, WorkerUnreachable
+from workers.api.status import WorkerStatus
 
 _STATUS_SECONDS = 3.0
 

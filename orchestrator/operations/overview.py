@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from workers.status import WorkerStatus
+from workers.api.status import WorkerStatus
 
 _SHOWN = ("id", "role", "pid", "running", "waiting", "pages", "healthy", "draining")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from orchestrator.routing.marks import Marks
-from workers.cache_events import CacheEvents
+from workers.api.cache_events import CacheEvents
 
 MAX_MARKS = 1 << 18
 """For a pool, in equal parts for its workers."""

@@ -18,8 +18,8 @@ from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions,
 from orchestrator.routing.policy import Fleet, Pool, Route
 from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
 from transfer.rpc.tasks import Tasks
-from workers.client import WorkerClient
-from workers.request import Finish, Output, Request
+from workers.api.client import WorkerClient
+from workers.api.request import Finish, Output, Request
 
 
 class Dispatcher:

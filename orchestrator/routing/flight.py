@@ -10,7 +10,7 @@ from orchestrator.routing.link import Link
 from orchestrator.routing.marks import Marks
 from orchestrator.routing.policy import Need
 from orchestrator.routing.suspicion import SUSPECT
-from workers.request import Finish, Output, Request
+from workers.api.request import Finish, Output, Request
 
 MAX_UNREAD = 1024
 """A request whose reader is this many outputs behind leaves its worker until the reader catches up."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.routing.policy import Candidate, Fleet, takes_requests
-from workers.client import Session, WorkerClient, WorkerUnreachable
-from workers.request import Output, Request
-from workers.status import WorkerStatus
+from workers.api.client import Session, WorkerClient, WorkerUnreachable
+from workers.api.request import Output, Request
+from workers.api.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 

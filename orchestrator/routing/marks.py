@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from transfer.pages.prefix import Prefix
-from workers.cache_events import mark_of, mark_spacing
+from workers.api.cache_events import mark_of, mark_spacing
 
 Marks = Sequence[tuple[int, int]]
 """A length and its mark, shortest first."""

@@ -12,7 +12,7 @@ from itertools import islice
 
 from orchestrator.routing.cache_index import CacheIndex
 from orchestrator.routing.marks import Marks
-from workers.status import WorkerStatus
+from workers.api.status import WorkerStatus
 
 MAX_SOURCES = 3
 MAX_SESSIONS = 1 << 16

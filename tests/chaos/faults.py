@@ -13,10 +13,10 @@ from transfer.protocol.messages import Cause, Commit
 from transfer.protocol.sink import Sink
 from transfer.protocol.source import Source
 from transfer.transports.shard import LocalShard
-from workers.config import WorkerConfig
-from workers.lifecycle import Requests
-from workers.torch_engine.engine import TorchEngine
-from workers.torch_engine.runner import Runner
+from workers.api.config import WorkerConfig
+from workers.engines.torch.engine import TorchEngine
+from workers.engines.torch.runner import Runner
+from workers.server.lifecycle import Requests
 
 SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
 SINK_STEPS = [

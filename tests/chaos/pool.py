@@ -19,8 +19,8 @@ from tests.chaos import islands, processes
 from tests.support.cluster import Endpoint, free_port, wait_for
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.credentials import Credentials
-from workers.client import WorkerClient
-from workers.config import EngineConfig, WorkerConfig
+from workers.api.client import WorkerClient
+from workers.api.config import EngineConfig, WorkerConfig
 
 ZYGOTE = multiprocessing.get_context("forkserver")
 ZYGOTE.set_forkserver_preload([__name__])

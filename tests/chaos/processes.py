@@ -7,14 +7,14 @@ import asyncio
 import logging
 import os
 
-import workers.torch_engine.engine
-import workers.torch_engine.models.deepseek_v4.model  # noqa: F401
+import workers.engines.torch.engine
+import workers.engines.torch.models.deepseek.v4.model  # noqa: F401
 from orchestrator.api.app import create_app
 from orchestrator.cluster.http import HttpServer
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.chaos import islands
 from tests.chaos.faults import Saboteur
-from workers.server import Unhealthy, start_worker
+from workers.server.worker import Unhealthy, start_worker
 
 
 def main(serve, pipe, log, *args):

@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from orchestrator.deepseek.wording import v4_tools
 from orchestrator.dsml.dialects import MARKER, V4
 from tests.support.deepseek import HEAVY, SPARSE
-from workers.tiny_model import write_tiny_model
+from workers.checkpoint.tiny_model import write_tiny_model
 
 HANG_SECONDS = 300
 

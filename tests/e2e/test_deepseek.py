@@ -15,8 +15,8 @@ from tests.support.cluster import serve
 from tests.support.completions import complete_all, prompt_of
 from tests.support.deepseek import VARIANTS, boundary_lengths, read_config, write_variant
 from tests.support.oracle import assert_greedy
-from workers.torch_engine.models import model_class
-from workers.torch_engine.models.base import ModelOptions
+from workers.engines.torch.models import model_class
+from workers.engines.torch.models.base import ModelOptions
 
 AT_ONCE, PAGE, CHUNK = 64, 16, 64
 # A random model never ends a free string, so every value is bounded.

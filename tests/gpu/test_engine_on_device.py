@@ -8,8 +8,8 @@ import torch
 
 from tests.support.engines import hand_off, random_tokens, request, running
 from tests.support.tiny_llama import write_tiny_llama
-from workers.request import Sampling
-from workers.torch_engine.runner import Work
+from workers.api.request import Sampling
+from workers.engines.torch.runner import Work
 
 SAMPLINGS = [
     Sampling(temperature=0, logprobs=3),
@@ -24,7 +24,7 @@ def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param in ("v4", "v32"):
         pytest.importorskip("tokenizers")
-        from workers.tiny_model import write_tiny_model
+        from workers.checkpoint.tiny_model import write_tiny_model
 
         return write_tiny_model(request.param, folder)
     if request.param == "16-bit qwen2":  # In float32 on x86, its weights take another kernel.

@@ -20,7 +20,7 @@ from tests.support.cluster import free_port, wait_for
 from tests.support.completions import prompt_of
 from tests.support.network import require_isolation
 from tests.support.tiny_llama import write_tiny_llama
-from workers.server import start_worker
+from workers.server.worker import start_worker
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.support.scripted import broken_call, call_block, scripted_router
 from tests.support.stack import stack
 from transfer.handoff.metrics import ReadClock
 from transfer.handoff.peer import HandoffFailed
-from workers.tiny_model import write_tiny_model
+from workers.checkpoint.tiny_model import write_tiny_model
 
 TOKENS = list(range(37))
 

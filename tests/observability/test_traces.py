@@ -53,7 +53,7 @@ async def test_one_trace_and_one_id_cross_all_three_hops(model, spans, caplog):
     assert found["prefill"].attributes["baton.request_id"].startswith(request_id)
     assert found["completions"].attributes["baton.output_tokens"] == 3
     writers = {record.name for record in caplog.records if request_id in record.getMessage()}
-    assert writers == {"orchestrator.api.endpoints", "workers.stay", "transfer.handoff.service"}
+    assert writers == {"orchestrator.api.endpoints", "workers.server.request_log", "transfer.handoff.service"}
     assert "private" not in caplog.text + repr(spans())
 
 
@@ -116,7 +116,7 @@ def test_spans_can_leave_over_grpc(monkeypatch):
 
 def test_with_tracing_off_opentelemetry_is_not_imported():
     script = """
-import sys, transfer.handoff.handoffs, workers.stay
+import sys, transfer.handoff.handoffs, workers.server.request_log
 from transfer.rpc import tracing
 tracing.start("baton-decode", {"OTEL_EXPORTER_OTLP_ENDPOINT": ""})
 assert tracing.begin("decode", "") is tracing.begin("prefill", "")

@@ -11,7 +11,7 @@ from orchestrator.conversation import Conversation, InvalidRequest, Message, Res
 from orchestrator.events import Content, Reasoning
 from orchestrator.template_format import TemplateFormat, ThinkParser
 from orchestrator.tokenizing import PromptTokenizer
-from workers.checkpoint import locate
+from workers.checkpoint.files import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HI = [Message("user", "Hi")]

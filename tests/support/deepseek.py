@@ -4,9 +4,9 @@ import json
 
 import torch
 
-from workers.tiny_model import write_tiny_model
-from workers.torch_engine.models import model_class
-from workers.torch_engine.models.base import ModelOptions
+from workers.checkpoint.tiny_model import write_tiny_model
+from workers.engines.torch.models import model_class
+from workers.engines.torch.models.base import ModelOptions
 
 WINDOW, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 16.0, "original_max_position_embeddings": 4096}

@@ -9,9 +9,9 @@ from itertools import count
 
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Committed, PrefillJob
-from workers.config import EngineConfig
-from workers.request import Request, Sampling
-from workers.torch_engine.engine import TorchEngine
+from workers.api.config import EngineConfig
+from workers.api.request import Request, Sampling
+from workers.engines.torch.engine import TorchEngine
 
 _ids = count()
 

@@ -11,7 +11,7 @@ import torch
 def load(model):
     from transformers import AutoModelForCausalLM
 
-    from workers.checkpoint import locate
+    from workers.checkpoint.files import locate
 
     loaded = AutoModelForCausalLM.from_pretrained(locate(model, weights=True).path, dtype=torch.float32)
     module = sys.modules[type(loaded).__module__]

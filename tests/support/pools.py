@@ -10,8 +10,8 @@ from orchestrator.routing.link import Patience
 from tests.support.engines import Answer
 from tests.support.pattern import until
 from transfer.protocol.settings import HandoffSettings
-from workers.config import EngineConfig, WorkerConfig
-from workers.server import start_worker
+from workers.api.config import EngineConfig, WorkerConfig
+from workers.server.worker import start_worker
 
 PATIENCE = Patience(probe_period=0.05, probe_timeout=30)
 

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from orchestrator.api.app import create_app
 from orchestrator.api.settings import ApiSettings
 from orchestrator.backend import Unavailable
-from workers.request import Finish, Output
+from workers.api.request import Finish, Output
 
 MODEL = "deepseek-v4-flash"
 EOS = 1

@@ -11,8 +11,8 @@ from orchestrator.config import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.support.pattern import until
 from transfer.rpc.credentials import THIS_PROCESS
-from workers.client import WorkerClient
-from workers.server import start_worker
+from workers.api.client import WorkerClient
+from workers.server.worker import start_worker
 
 
 @asynccontextmanager

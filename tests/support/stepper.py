@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.deepseek import read_config
-from workers.torch_engine.batch import Batch, Chunk, Table
-from workers.torch_engine.models import model_class
-from workers.torch_engine.models.base import ModelOptions
+from workers.engines.torch.batch import Batch, Chunk, Table
+from workers.engines.torch.models import model_class
+from workers.engines.torch.models.base import ModelOptions
 
 _NAN = 0xFF  # in float32, bfloat16, float16 and fp8 alike
 

@@ -31,7 +31,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from workers.tiny_model import write_tiny_model
+from workers.checkpoint.tiny_model import write_tiny_model
 
 VOCABULARY = 512
 # What shapes the cache is Flash's; the rest is small.

@@ -14,10 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.engines import Answer
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.protocol.settings import HandoffSettings
-from workers.client import WorkerClient
-from workers.config import EngineConfig, WorkerConfig
-from workers.request import Finish
-from workers.server import start_worker
+from workers.api.client import WorkerClient
+from workers.api.config import EngineConfig, WorkerConfig
+from workers.api.request import Finish
+from workers.server.worker import start_worker
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM: run `make test-vllm`")
 

@@ -7,7 +7,7 @@ import orjson
 
 from orchestrator.api.choice import Choice, Delta, Part
 from orchestrator.api.replies.openai import ChoicesReply, finite
-from workers.request import Output
+from workers.api.request import Output
 
 _CHUNK = b'%b"delta":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 

@@ -7,7 +7,7 @@ import orjson
 
 from orchestrator.api.choice import Choice, Delta
 from orchestrator.api.replies.openai import ChoicesReply, finite
-from workers.request import Output
+from workers.api.request import Output
 
 _CHUNK = b'%b"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 

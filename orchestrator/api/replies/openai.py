@@ -11,7 +11,7 @@ from orchestrator.api.errors import ApiError, openai_error
 from orchestrator.api.fields import Fields
 from orchestrator.api.plan import Plan
 from orchestrator.api.replies.base import Reply, data_line
-from workers.request import Output
+from workers.api.request import Output
 
 # A malformed turn gets this far only with a broken call, which the agent hands back to the model.
 FINISH_REASONS: dict[Ending | None, str | None] = {

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.api.fields import Fields
 from orchestrator.api.job import Options
 from orchestrator.conversation import Effort, InvalidRequest, ResponseFormat, Tool, ToolChoice
-from workers.request import Sampling
+from workers.api.request import Sampling
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20

@@ -13,7 +13,7 @@ from orchestrator.api.settings import ApiSettings
 from tests.support.scripted import MODEL, ScriptedBackend, scripted_router
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
-from workers.tiny_model import write_tiny_model
+from workers.checkpoint.tiny_model import write_tiny_model
 
 ALICE, BOB, ADMIN = "sk-alice", "sk-bob", "sk-admin"
 KEYS = {"api_keys": (ALICE, BOB), "admin_key": ADMIN}

@@ -14,8 +14,8 @@ from orchestrator.api.settings import ApiSettings
 from orchestrator.dsml.replay import Recording
 from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, metric
 from tests.support.scripted import MODEL, eventually, scripted_router
-from workers.checkpoint import CheckpointError
-from workers.tiny_model import write_tiny_model
+from workers.checkpoint.files import CheckpointError
+from workers.checkpoint.tiny_model import write_tiny_model
 
 CHAT = "/v1/chat/completions"
 

@@ -3,7 +3,7 @@ from openai.types import Completion
 
 from tests.support.api import events
 from tests.support.scripted import EOS, MODEL
-from workers.request import Sampling
+from workers.api.request import Sampling
 
 
 def complete(http, **body):

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.deepseek.format import DeepSeekFormat
 from tests.support.api import BODIES, HI, events, metric
 from tests.support.scripted import Fail, Pause, eventually
-from workers.request import Finish
+from workers.api.request import Finish
 
 CHAT = "/v1/chat/completions"
 each_api = pytest.mark.parametrize("path", BODIES)

@@ -11,7 +11,7 @@ from orchestrator.backend import Overloaded, Unavailable
 from orchestrator.conversation import InvalidRequest
 from tests.support.api import BODIES, CHAT_TOOLS, HI, SCHEMA
 from tests.support.scripted import Fail
-from workers.request import Finish
+from workers.api.request import Finish
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = BODIES
 each_api = pytest.mark.parametrize("path", BODIES)

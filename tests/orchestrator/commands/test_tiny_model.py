@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli import app
-from workers.checkpoint import check_servable, locate
+from workers.checkpoint.files import check_servable, locate
 
 
 def run(*args):

@@ -9,7 +9,7 @@ from orchestrator.deepseek.profiles import PROFILES
 from orchestrator.events import CallArguments, CallEnd, CallStart, Reasoning
 from orchestrator.tokenizing import PromptTokenizer
 from tests.support.prompts import READ, assistant, call, real_tokenizer, result, system, user
-from workers.checkpoint import Checkpoint, CheckpointError
+from workers.checkpoint.files import Checkpoint, CheckpointError
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from orchestrator.deepseek import wording
 from orchestrator.deepseek.profiles import PROFILES
 from orchestrator.deepseek.vectors import check_vectors
 from tests.support.paths import shared
-from workers.checkpoint import CheckpointError
+from workers.checkpoint.files import CheckpointError
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}]
 THINKING = f"{wording.BOS}<｜User｜>Hi<｜Assistant｜><think>Hm</think>Yo{wording.EOS}"

@@ -5,7 +5,7 @@ from orchestrator.operations.fleet import Fleet
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.rpc.credentials import THIS_PROCESS
-from workers.machine import try_nixl
+from workers.server.machine import try_nixl
 
 HEALTHY = {
     "gpus": ["H100"],

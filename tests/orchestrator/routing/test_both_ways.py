@@ -8,8 +8,8 @@ from tests.support.engines import random_tokens, request, running
 from tests.support.pools import metric, pools
 from transfer.handoff.peer import HandoffFailed
 from transfer.protocol.messages import Cause
-from workers.engine import Engine
-from workers.torch_engine.engine import TorchEngine
+from workers.api.engine import Engine
+from workers.engines.torch.engine import TorchEngine
 
 PROMPT, ANSWER, MORE = random_tokens(100), 30, random_tokens(21)
 

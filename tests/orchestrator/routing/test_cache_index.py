@@ -5,7 +5,7 @@ from orchestrator.routing.marks import SLICE_TOKENS, marks_of
 from tests.support.engines import random_tokens, request
 from tests.support.pools import metric, pools, read, until
 from transfer.pages.prefix import Prefix
-from workers.cache_events import MAX_EVENTS, CacheEvents, Journal, mark_of
+from workers.api.cache_events import MAX_EVENTS, CacheEvents, Journal, mark_of
 
 MARKS = [(64, 1), (128, 2), (192, 3)]
 

@@ -9,9 +9,9 @@ from orchestrator.routing.flight import MAX_UNREAD
 from orchestrator.routing.link import Patience
 from tests.support.pattern import until
 from transfer.pages.pool import PageCounts
-from workers.client import WorkerUnreachable
-from workers.request import Finish, Output, Request
-from workers.status import WorkerStatus
+from workers.api.client import WorkerUnreachable
+from workers.api.request import Finish, Output, Request
+from workers.api.status import WorkerStatus
 
 QUICK = Patience(probe_period=0.005, probe_timeout=0.02, replacement=30, warm_up=30)
 

@@ -8,10 +8,10 @@ from prometheus_client import REGISTRY
 
 from tests.support.engines import random_tokens, request, running
 from tests.support.pools import metric, pools, read, until
-from workers.engine import Engine
-from workers.request import Sampling
-from workers.torch_engine.engine import TorchEngine
-from workers.torch_engine.runner import Runner
+from workers.api.engine import Engine
+from workers.api.request import Sampling
+from workers.engines.torch.engine import TorchEngine
+from workers.engines.torch.runner import Runner
 
 LENGTHS = 1, 15, 16, 37, 100
 SAMPLING = Sampling(seed=7, logprobs=2, frequency_penalty=0.5)

@@ -8,8 +8,8 @@ from orchestrator.routing.marks import marks_of
 from orchestrator.routing.metrics import merge_expositions, reporter
 from orchestrator.routing.policy import CROWD, Candidate, Fleet, Need, Route
 from transfer.pages.pool import PageCounts
-from workers.cache_events import CacheEvents
-from workers.status import WorkerStatus
+from workers.api.cache_events import CacheEvents
+from workers.api.status import WorkerStatus
 
 
 def worker(name, load=0, late=False, **changes):

@@ -12,8 +12,8 @@ from transfer.protocol.handshake import Greeting, Mismatch
 from transfer.protocol.messages import Cause
 from transfer.protocol.sink import Deliver, Fail, Quarantine, Release
 from transfer.protocol.source import Compute, StopComputing
-from workers.torch_engine.paging import Paging
-from workers.torch_engine.sequence import Entry, Sequence
+from workers.engines.torch.paging import Paging
+from workers.engines.torch.sequence import Entry, Sequence
 
 
 class _Shared(Layout):

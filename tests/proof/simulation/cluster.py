@@ -17,7 +17,7 @@ from tests.proof.simulation.engine import MAX_LENGTH, MODELS, next_token
 from tests.proof.simulation.loop import Loop
 from tests.proof.simulation.workers import Worker
 from tests.proof.violation import Invariant, Violation
-from workers.request import Finish, Request
+from workers.api.request import Finish, Request
 
 PATIENCE = Patience(probe_period=60, probe_timeout=20, missed_probes=1, replacement=1000, retries=2)
 DEADLINE = 20_000.0

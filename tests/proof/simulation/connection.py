@@ -1,11 +1,11 @@
-"""What stands between the real router and a simulated worker, in place of `workers.client`."""
+"""What stands between the real router and a simulated worker, in place of `workers.api.client`."""
 
 import asyncio
 
 from tests.proof.simulation.engine import MAX_LENGTH
 from transfer.pages.pool import PageCounts
-from workers.client import WorkerUnreachable
-from workers.status import WorkerStatus
+from workers.api.client import WorkerUnreachable
+from workers.api.status import WorkerStatus
 
 
 class Client:

@@ -8,10 +8,10 @@ from zlib import crc32
 
 from tests.proof.violation import Invariant, Violation
 from transfer.pages.layout import Layout, Plane, Role
-from workers.config import EngineConfig
-from workers.request import Finish, Output
-from workers.torch_engine.paging import step_span
-from workers.torch_engine.stepping import SteppingEngine
+from workers.api.config import EngineConfig
+from workers.api.request import Finish, Output
+from workers.engines.torch.paging import step_span
+from workers.engines.torch.stepping import SteppingEngine
 
 MAX_LENGTH = 16
 

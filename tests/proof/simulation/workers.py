@@ -5,8 +5,8 @@ from functools import cached_property
 from tests.proof.simulation.ends import SinkEnd, SourceEnd
 from tests.proof.simulation.engine import Engine
 from transfer.protocol.handshake import Greeting
-from workers.fetching import Fetcher
-from workers.lifecycle import Requests
+from workers.server.fetching import Fetcher
+from workers.server.lifecycle import Requests
 
 
 class Worker:

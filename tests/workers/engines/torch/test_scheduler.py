@@ -1,0 +1,285 @@
+"""The scheduler under seeded random load, with a model that writes each token's prefix hash to its slot."""
+
+import random
+from collections import Counter, defaultdict
+from itertools import count
+
+import pytest
+
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed
+from workers.api.config import EngineConfig
+from workers.engines.torch.hardware import pool_sizes
+from workers.engines.torch.paging import Paging, fresh_span, step_span
+from workers.engines.torch.scheduler import Scheduler
+from workers.engines.torch.sequence import Claim, Sequence
+
+KV = Plane("kv", Role.KV, 4, 1, "")
+WINDOW = Plane("window", Role.WINDOW, 2, 1, "", lookback=5)
+LAYOUTS = [
+    Layout((KV,)),
+    Layout((WINDOW,)),
+    Layout(
+        (
+            WINDOW,
+            Plane("compressed", Role.KV, 8, 1, "", ratio=4),
+            Plane("overlapping tail", Role.COMPRESSOR, 4, 1, "", ratio=4, lookback=4),
+            Plane("tail", Role.COMPRESSOR, 4, 1, "", ratio=2, lookback=0),
+        )
+    ),
+]
+CAPACITY = 48
+
+
+def needed(plane, length):
+    """The tokens whose slots a model reads to go on from `length`."""
+    grouped = length - length % plane.ratio
+    return range(max(0, grouped - plane.lookback), length) if plane.slides else range(grouped)
+
+
+class World:
+    def __init__(self, layout, seed=0, chunk_tokens=8, max_sequences=4):
+        self.layout, self.random, self.ids = layout, random.Random(seed), count()
+        config = EngineConfig("", chunk_tokens=chunk_tokens, max_sequences=max_sequences)
+        self.paging = Paging(layout, pool_sizes(layout, CAPACITY, config), lambda: self.scheduler.grant())
+        self.scheduler = Scheduler(self.paging, chunk_tokens, max_sequences)
+        self.memory = defaultdict(dict)
+        self.goals, self.claims, self.quarantined, self.leases = {}, [], [], defaultdict(set)
+        self.seen = Counter()
+
+    def prefix(self):
+        tokens = [1] * self.random.randrange(20) + self.random.choices((1, 2), k=self.random.randrange(1, 20))
+        return Prefix(tokens, self.random.choice((b"", b"", b"salt")))
+
+    def add(self, prefix, answer=1, committed=None, **fields):
+        sequence = Sequence(str(next(self.ids)), prefix, **fields)
+        self.goals[sequence] = min(CAPACITY, len(prefix) + answer)
+        self.scheduler.adopt(sequence, committed) if committed else self.scheduler.enqueue(sequence)
+        return sequence
+
+    def claim(self, prefix):
+        self.claims.append(claim := Claim(str(next(self.ids)), prefix, on_grant=lambda: None))
+        self.scheduler.enqueue(claim)
+        self.scheduler.grant()
+        return claim
+
+    def end(self, sequence):
+        del self.goals[sequence]
+        self.scheduler.remove(sequence)
+
+    def settle(self, claim, commit):
+        self.claims.remove(claim)
+        if (reservation := claim.reservation) is None:
+            self.scheduler.remove(claim)
+            return
+        for plane in self.layout.planes:
+            assert sorted([*reservation.hits[plane.name], *reservation.empty[plane.name]]) == list(
+                self.layout.manifest(reservation.length)[plane.name]
+            )
+            written = needed(plane, reservation.length).stop
+            for index, page in reservation.empty[plane.name].items():
+                tokens = range(index * plane.page_tokens, plane.page_end(index, written))
+                self.memory[plane.name, page] = {t: commit and claim.prefix.hash(t + 1) for t in tokens}
+        if commit:
+            self.add(claim.prefix, self.random.randrange(1, 30), Committed(reservation, 0))
+        else:
+            self.scheduler.quarantine(reservation)
+            self.quarantined.append(reservation)
+
+    def unpin(self, job):
+        if job in self.goals:
+            self.end(job)
+        for name, page in self.leases.pop(job):
+            self.paging.pools[name].unpin([page])
+
+    def disturb(self):
+        """Something that may happen at any time, also during a step."""
+        pick, priority = self.random.choice, self.random.randrange(2)
+        match self.random.randrange(9):
+            case 0:
+                self.add(self.prefix(), self.random.randrange(1, 30), priority=priority)
+            case 1:
+                self.add(self.prefix(), is_job=True, priority=priority, tenant="ab"[len(self.goals) % 2])
+            case 2:
+                self.claim(self.prefix())
+            case 3 if self.goals and self.random.random() < 0.3:
+                self.end(pick(list(self.goals)))
+            case 4 if granted := [claim for claim in self.claims if claim.reservation]:
+                self.settle(pick(granted), commit=self.random.random() < 0.7)
+            case 5 if self.quarantined:
+                self.scheduler.release(self.quarantined.pop())
+            case 6 if self.leases:
+                self.unpin(pick(list(self.leases)))
+            case 7 if self.claims and self.random.random() < 0.2:
+                self.settle(pick(self.claims), commit=False)
+        self.scheduler.grant()
+
+    def check(self, sequence, length):
+        for plane in self.layout.planes:
+            for token in needed(plane, length):
+                page = sequence.tables[plane.name][token // plane.page_tokens]
+                assert self.memory[plane.name, page][token] == sequence.prefix.hash(token + 1)
+
+    def compute(self, sequence, end):
+        self.check(sequence, sequence.computed)
+        for plane in self.layout.planes:
+            table = sequence.tables[plane.name]
+            assert set(step_span(plane, sequence.computed, end)) <= table.keys()
+            for index in fresh_span(plane, sequence.computed, end):
+                self.memory[plane.name, table[index]] = {}
+            first, last = (n if plane.slides else n - n % plane.ratio for n in (sequence.computed, end))
+            for token in range(first, last):
+                page = table[token // plane.page_tokens]
+                assert page not in self.paging.pools[plane.name].pinned
+                assert token not in self.memory[plane.name, page]
+                self.memory[plane.name, page][token] = sequence.prefix.hash(token + 1)
+
+    def report(self, job):
+        manifest = self.layout.manifest(job.computed)
+        if not job.remaining:
+            assert {name: sorted(table) for name, table in job.tables.items()} == {
+                name: list(indexes) for name, indexes in manifest.items()
+            }
+            self.check(job, job.computed)
+            self.check(job, self.layout.resume_point(job.computed))
+        for plane in self.layout.planes:
+            for index, page in job.tables[plane.name].items():
+                final = not plane.slides and index < job.computed // plane.page_tokens
+                if (final or not job.remaining) and (plane.name, page) not in self.leases[job]:
+                    self.leases[job].add((plane.name, page))
+                    self.paging.pools[plane.name].pin([page])
+        if not job.remaining:
+            self.end(job)
+
+    def step(self, disturbances=0):
+        plan = self.scheduler.plan()
+        self.seen.update(refused=len(plan.refused), cached=len(plan.cached))
+        for job in plan.refused:
+            self.leases.setdefault(job, set())
+            self.unpin(job)
+        for job in plan.cached:
+            self.report(job)
+        for _ in range(disturbances):
+            self.disturb()
+        for sequence, end in plan.work.items():
+            self.compute(sequence, end)
+        self.scheduler.finish()
+        for sequence in [sequence for sequence in plan.work if sequence in self.goals]:
+            if sequence.is_job:
+                self.report(sequence)
+            elif not sequence.remaining:
+                sequence.prefix.tokens.append(self.random.choice((1, 2)))
+                if len(sequence.prefix) == self.goals[sequence]:
+                    self.end(sequence)
+        return plan
+
+    def run(self):
+        while self.step().work:
+            pass
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 400), marks=pytest.mark.full)])
+def test_every_read_is_right_all_work_ends_and_no_page_is_lost(layout, seeds):
+    seen = Counter()
+    for seed in seeds:
+        world = World(layout, seed, chunk_tokens=(3, 8, 32)[seed % 3], max_sequences=2 + seed % 5)
+        for _ in range(120):
+            world.disturb()
+            world.step(disturbances=1)
+        # From here on the peers behave, and progress is demanded.
+        for _ in range(2000):
+            for job in [job for job in world.leases if job not in world.goals]:
+                world.unpin(job)
+            while world.quarantined:
+                world.scheduler.release(world.quarantined.pop())
+            for claim in [claim for claim in world.claims if claim.reservation]:
+                world.settle(claim, commit=True)
+            if not world.goals and not world.claims:
+                break
+            world.step()
+        counts = world.paging.counts()
+        assert not world.scheduler.running and not world.scheduler.line, seed
+        assert (counts.live, counts.pinned, counts.quarantined) == (0, 0, 0), seed
+        seen += world.seen + Counter(preempted=world.scheduler.preemptions)
+    assert seen["cached"] and seen["preempted"]
+
+
+def test_decoding_goes_before_prompts_and_priority_before_arrival():
+    world = World(LAYOUTS[0])
+    decoding = world.add(Prefix([1]), answer=9)
+    world.step()
+    late, urgent = world.add(Prefix([2] * 9)), world.add(Prefix([3] * 9), priority=-1)
+    assert world.step().work == {decoding: 2, urgent: 7}
+    assert world.step().work == {decoding: 3, urgent: 9, late: 5}
+
+
+def test_a_short_prompt_overtakes_a_long_one_that_has_begun():
+    world = World(LAYOUTS[0], chunk_tokens=4)
+    long = world.add(Prefix([1] * 36), is_job=True)
+    world.step()
+    short = world.add(Prefix([2] * 3), is_job=True)
+    assert world.step().work == {short: 3, long: 5}
+
+
+def test_a_tenant_does_not_wait_behind_the_flood_of_another():
+    world = World(LAYOUTS[0])
+    flood = [world.add(Prefix([n] * 8), tenant="a") for n in range(10)]
+    world.step()
+    other = world.add(Prefix([99] * 8), tenant="b")
+    assert [next(iter(world.step().work)) for _ in range(3)] == [flood[1], other, flood[2]]
+
+
+def test_a_job_that_is_all_cached_passes_a_line_that_is_stuck():
+    world = World(LAYOUTS[0], max_sequences=1)
+    world.add(Prefix([1] * 8))
+    world.run()
+    assert world.claim(Prefix([2] * 8)).reservation and not world.claim(Prefix([3] * 8)).reservation
+    job = world.add(Prefix([1] * 8), is_job=True, priority=1)
+    assert world.step().cached == [job]
+
+
+def test_small_claims_do_not_starve_a_large_one():
+    world = World(LAYOUTS[0])
+    first, large = (world.claim(Prefix([n] * n)) for n in (30, 40))
+    overtaken = 0
+    while (small := world.claim(Prefix([3] * 3))).reservation:
+        world.scheduler.release(small.reservation)
+        overtaken += 1
+        assert overtaken < 10
+    assert overtaken and first.reservation and not large.reservation
+    world.scheduler.release(first.reservation)
+    world.scheduler.grant()
+    assert large.reservation
+
+
+def test_a_job_never_waits_for_reservations():
+    world = World(LAYOUTS[0])
+    world.claim(Prefix([1] * 33))
+    assert not world.claim(Prefix([2] * 33)).reservation
+    large, small = (world.add(Prefix([n] * n), is_job=True) for n in (30, 4))
+    assert world.step().work == {small: 4}
+    assert not world.step().refused, "the small job's lease will end by itself"
+    world.unpin(small)
+    assert world.step().refused == [large]
+
+
+def test_a_window_holds_few_pages_and_the_next_turn_resumes_after_decode():
+    world = World(LAYOUTS[2])
+    turn, most = world.add(Prefix([1] * 10), answer=33), 0
+    while world.step().work:
+        most = max(most, len(turn.tables["window"]))
+    assert most <= 6
+    following = world.add(Prefix([*turn.prefix.tokens, 2, 2]))
+    world.run()
+    assert following.cached_tokens == 40
+
+
+def test_a_landmark_outlasts_the_pages_that_slid_out_after_it():
+    world = World(LAYOUTS[2])
+    world.add(Prefix([1] * 10), answer=38, landmarks={8})
+    world.run()
+    again = world.add(Prefix([1] * 9 + [3]))
+    world.run()
+    assert again.cached_tokens == 8

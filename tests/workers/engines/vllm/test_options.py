@@ -1,0 +1,88 @@
+"""Settings for vLLM, checked before anything starts. These need no vLLM."""
+
+import pytest
+
+from orchestrator.cluster.application import deployment, shares
+from orchestrator.cluster.replicas import WorkerReplica
+from orchestrator.config import Config, ConfigError, load_config
+from orchestrator.vllm_settings import with_gpu_share
+from tests.support.paths import ROOT
+from workers.api.vllm_options import version_warning
+
+FLASH = ROOT / "configs" / "v4-flash-4p4d.yaml"
+
+
+def options(config, role):
+    return config.worker(role, host="127.0.0.1", threads=1).engine.vllm_options
+
+
+def test_a_pools_options_override_the_common_ones_and_batons_own():
+    flags = {
+        "engine": "vllm",
+        "max_sequences": "64",
+        "chunk_tokens": "512",
+        "vllm_options": '{"max-num-batched-tokens": 1024, "seed": null}',
+    }
+    config = load_config(flags, {"BATON_DECODE_VLLM_OPTIONS": '{"max_num_seqs": 8}'})
+    # As the config reaches the process that deploys it.
+    config = Config.model_validate_json(config.model_dump_json(exclude_unset=True))
+    assert options(config, "prefill") == {"max_num_seqs": 64, "max_num_batched_tokens": 1024}
+    assert options(config, "decode") == {"max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    assert options(load_config({"engine": "vllm"}, {}), "decode") == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            {"prefill_vllm_options": {"tensor_parallel_size": 4}},
+            "tensor_parallel_size is 4 for prefill and 1 for decode",
+        ),
+        (
+            {"decode_vllm_options": {"speculative_config": {"method": "mtp"}}},
+            "decode pool.*speculative_config",
+        ),
+        ({"vllm_options": {"spec-method": "ngram"}}, "spec_method"),
+        ({"vllm_options": {"pipeline_parallel_size": 2}}, "pipeline_parallel_size must be 1"),
+        (
+            {"vllm_options": {"kv_transfer_config": {"kv_connector": "NixlConnector"}}},
+            "Baton is the KV connector",
+        ),
+        ({"vllm_options": {"enable_lora": True}}, "enable_lora"),
+        ({"vllm_options": {"distributed_executor_backend": "ray"}}, "use uni or mp"),
+        ({"vllm_options": {"tensor_parallel_size": "two"}}, "whole number"),
+        ({"vllm_options": {"tensor_parallel_size": 2}, "gpus_per_worker": 0.5}, "remove gpus_per_worker"),
+        ({"vllm_options": "--enforce-eager"}, "--vllm-options is '--enforce-eager'"),
+        ({"cache_tokens": 100}, "kv_cache_memory_bytes"),
+        ({"index_dtype": "fp8"}, "index_dtype is for the torch engine"),
+        ({"engine": "torch", "vllm_options": {"seed": 1}}, "use --engine vllm"),
+    ],
+)
+def test_what_the_handoff_cannot_carry_is_refused_by_name(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config({"engine": "vllm"} | flags, {})
+
+
+def test_only_other_versions_get_a_warning():
+    assert [
+        version for version in ("0.32.0", "0.33.1", "0.35.2+cu130", "0.350.0") if version_warning(version)
+    ] == [
+        "0.33.1",
+        "0.350.0",
+    ]
+
+
+def test_each_flash_worker_takes_four_gpus_as_one_placement_group():
+    config = load_config({}, {}, FLASH)
+    gpus, _ = shares(config, {"CPU": 64, "GPU": 8})
+    declared = deployment(WorkerReplica, "decode", 1, config, gpus)
+    assert config.pools == {"prefill": 1, "decode": 1}
+    assert declared.ray_actor_options["num_gpus"] == 4
+    assert declared._replica_config.placement_group_bundles == [{"GPU": 4}]
+
+
+def test_workers_that_share_a_gpu_share_its_memory():
+    config = load_config({"engine": "vllm"}, {})
+    gpus, _ = shares(config, {"GPU": 1})
+    assert options(with_gpu_share(config, gpus), "decode") == {"gpu_memory_utilization": 0.45}
+    assert options(with_gpu_share(config, 1), "decode") == {}

@@ -1,0 +1,236 @@
+"""Handoffs of DeepSeek-V4-Flash's real cache under vLLM's real scheduler, with steps scheduled ahead."""
+
+import asyncio
+import contextlib
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import pytest_asyncio
+
+from tests.support.engines import Answer, random_tokens, request
+from tests.support.vllm_workers import Remote, needs_vllm, stop_here
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import Committed, PrefillJob
+from transfer.protocol.settings import HandoffSettings
+from workers.api.config import EngineConfig, WorkerConfig
+from workers.api.request import Sampling
+from workers.engines.registry import load_engine
+from workers.server.worker import Worker
+
+pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module")]
+
+
+@contextlib.asynccontextmanager
+async def scripted_worker(role, model, megabytes, transport):
+    from tests.support.vllm_v4 import ScriptedExecutor
+
+    options = {
+        "distributed_executor_backend": ScriptedExecutor,
+        "kv_cache_dtype": "fp8",
+        "kv_cache_memory_bytes": megabytes << 20,
+    }
+    engine = EngineConfig(str(model), dtype="bfloat16", engine="vllm", vllm_options=options)
+    config = WorkerConfig(role, engine, HandoffSettings(transport=transport, silence_seconds=60))
+    engine, shards = await asyncio.to_thread(load_engine, config)
+    worker = Worker(config, engine, shards)
+    await worker.start()
+    remote = Remote(worker.address)
+    remote.engine, remote.device, remote.blocks = engine, ScriptedExecutor.latest, await remote.idle()
+    yield remote
+    await remote.client.close()
+    await stop_here(worker, engine)
+
+
+@pytest_asyncio.fixture(
+    scope="module", loop_scope="module", params=["nixl", pytest.param("grpc", marks=pytest.mark.full)]
+)
+async def pair(tmp_path_factory, request):
+    from tests.support.vllm_v4 import write_flash
+
+    model = write_flash(tmp_path_factory.mktemp("flash"))
+    async with (
+        scripted_worker("prefill", model, 250, request.param) as source,
+        scripted_worker("decode", model, 200, request.param) as sink,
+    ):
+        yield SimpleNamespace(source=source, sink=sink)
+
+
+def greedy(prompt, count=2):
+    return request(prompt, count, Sampling(temperature=0))
+
+
+async def assert_right(pair, *asked):
+    answers = await asyncio.gather(*(pair.sink.ask(one, pair.source) for one in asked))
+    await assert_answered(pair, asked, answers)
+
+
+async def assert_answered(pair, asked, answers):
+    from tests.support.vllm_v4 import next_token
+
+    for one, answer in zip(asked, answers, strict=True):
+        assert answer.tokens == [next_token([*one.prompt, *answer.tokens[:i]]) for i in range(one.max_tokens)]
+    for worker in (pair.source, pair.sink):
+        assert worker.device.wrong == []
+        assert await worker.idle() == worker.blocks
+
+
+async def test_the_layout_covers_all_167_views_of_five_groups(pair):
+    device, planes = pair.sink.device, pair.sink.engine.layout.planes
+    assert (len(device.caches), len(device.groups)) == (167, 5)
+    assert len({cache.untyped_storage().data_ptr() for cache in device.caches.values()}) == 1
+    assert sorted((plane.role, plane.page_tokens, plane.lookback) for plane in planes) == [
+        ("compressor", 4, 7),
+        ("compressor", 8, 127),
+        ("index_k", 256, None),
+        ("kv", 256, None),
+        ("window", 64, 127),
+        ("window", 64, 127),
+    ]
+    assert sum(plane.page_bytes for plane in planes) == sum(cache[0].size for cache in device.bytes.values())
+
+
+async def test_every_live_byte_reaches_the_right_block(pair):
+    lengths = [2, 5, 9, 128, 129, 130, 192, 257, 258, 600]
+    before = await pair.sink.metric("baton_prompt_tokens_total")
+    await assert_right(pair, *(greedy(random_tokens(length)) for length in lengths))
+    assert await pair.sink.metric("baton_prompt_tokens_total") - before == len(lengths)
+    assert pair.sink.device.checked > 100e6
+    assert pair.source.device.zeroed
+    for role in ("kv", "index_k", "window", "compressor"):
+        assert await pair.sink.metric("baton_transfer_bytes_total", plane=role)
+
+
+async def test_the_check_sees_one_wrong_byte_in_any_plane(pair):
+    """The control: with the handoff's guards left out, the replaced forward pass notices."""
+    sink = pair.sink
+    (shard,) = sink.engine.shards
+    for plane in sink.engine.layout.planes:
+        asked = greedy(random_tokens(140, seed=plane.name), 1)
+        reservation = await sink.engine.reserve(asked)
+        await shard.fence()
+        tables = await pinned_prefill(pair.source.engine, asked.prompt[:-1])
+        for name, empty in reservation.empty.items():
+            data = bytearray(
+                await pair.source.engine.shards[0].gather(name, [tables[name][i] for i in empty])
+            )
+            if name == plane.name:
+                data[-plane.page_bytes] ^= 1
+            await shard.scatter(name, list(empty.values()), bytes(data))
+            pair.source.engine.pins[name].unpin(list(tables[name].values()))
+        sink.engine.add(asked, Committed(reservation, 0))
+        await sink.idle()
+        assert len(sink.device.wrong) == 1, plane.name
+        sink.device.wrong.clear()
+
+
+async def pinned_prefill(engine, tokens):
+    done = asyncio.get_running_loop().create_future()
+
+    def on_progress(progress):
+        if progress.length == len(tokens):
+            for name, table in progress.tables.items():
+                engine.pins[name].pin(list(table.values()))
+            done.set_result(progress.tables)
+
+    engine.prefill(
+        PrefillJob("job", Prefix(tokens), 0, on_progress, lambda why: done.set_exception(OSError(why)))
+    )
+    return await done
+
+
+async def test_a_next_turn_pulls_only_the_compressed_pages_that_the_sink_lacks(pair):
+    start = random_tokens(257, seed=1)
+    await assert_right(pair, greedy(start))
+    before = await pair.sink.metric("baton_transfer_bytes_total", plane="index_k")
+    await assert_right(pair, greedy(start + random_tokens(70)))
+    (page_bytes,) = (plane.page_bytes for plane in pair.sink.engine.layout.planes if plane.role == "index_k")
+    assert await pair.sink.metric("baton_transfer_bytes_total", plane="index_k") - before == page_bytes
+
+
+async def test_the_source_fetches_every_plane_of_what_the_sink_holds(pair):
+    start = random_tokens(300, seed=6)
+    await pair.sink.ask(greedy(start))
+    before = await pair.source.metric("baton_prompt_tokens_total")
+    await assert_right(pair, greedy(start + random_tokens(70)))
+    # It runs one token on the fetched blocks, to cache them.
+    assert await pair.source.metric("baton_prompt_tokens_total") - before == 369 - 256 + 1
+
+
+async def test_a_sequence_moves_with_its_next_step_in_flight(pair):
+    asked = greedy(random_tokens(260, seed=7), 1000)
+    async with pair.source.stopped(asked, after=3) as begun:
+        moved = replace(asked, max_tokens=len(begun.tokens) + 2, generated=begun.tokens, moved=True)
+        before = await pair.sink.metric("baton_prompt_tokens_total")
+        rest = await pair.sink.ask(moved, pair.source)
+    assert await pair.sink.metric("baton_prompt_tokens_total") - before == 1
+    await assert_answered(pair, [moved], [Answer(begun.outputs + rest.outputs)])
+
+
+async def test_a_claim_that_proves_all_cached_takes_no_new_block(pair):
+    asked = greedy(random_tokens(257, seed=2))
+    await assert_right(pair, asked)
+    engine = pair.sink.engine
+    for end in (engine.release, lambda reservation: engine.add(asked, Committed(reservation, 256))):
+        reservation = await engine.reserve(asked)
+        assert not any(reservation.empty.values())
+        assert all(reservation.hits.values())
+        end(reservation)
+        assert await pair.sink.idle() == pair.sink.blocks
+    assert pair.sink.device.wrong == []
+
+
+async def test_no_read_starts_before_a_queued_step_has_ended(pair):
+    """That step zeroes the reserved blocks, as vLLM's kernels may do on behalf of their last user."""
+    device, gate = pair.sink.device, threading.Event()
+
+    def late_zeroing(plan):
+        device.before_step = lambda plan: None
+        gate.wait()
+        for block in range(pair.sink.blocks + 1):
+            device.zero(block)
+
+    async def open_gate():
+        await pair.source.until(lambda status: status.pages.pinned and not status.running)
+        # Time enough for an unfenced handoff to commit.
+        await asyncio.sleep(1)
+        moved = await pair.sink.metric("baton_transfer_bytes_total")
+        gate.set()
+        assert moved == before
+
+    before = await pair.sink.metric("baton_transfer_bytes_total")
+    device.before_step = late_zeroing
+    await asyncio.gather(assert_right(pair, greedy(random_tokens(50, seed=3))), open_gate())
+
+
+async def test_an_idle_engine_keeps_quarantined_blocks_until_their_release(pair):
+    engine, asked = pair.sink.engine, greedy(random_tokens(300, seed=4))
+    reservation = await engine.reserve(asked)
+    pages = {page for table in reservation.empty.values() for page in table.values()}
+    engine.quarantine(reservation)
+    retry = await engine.reserve(asked)
+    assert pages.isdisjoint(page for table in retry.empty.values() for page in table.values())
+    engine.release(retry)
+    assert (engine.stats().pages.quarantined, engine.stats().pages.live) == (len(pages), 0)
+    engine.release(reservation)
+    assert (engine.stats().pages.quarantined, engine.stats().pages.live) == (0, 0)
+    assert engine.uncached(asked) == 299
+
+
+async def test_a_block_that_is_filled_again_has_a_new_generation(pair):
+    engine, seen = pair.source.engine, {}
+    for seed in range(3):
+        tables = await pinned_prefill(engine, random_tokens(20, seed=seed))
+        for name, table in tables.items():
+            pages = list(table.values())
+            for page, generation in zip(pages, engine.pins[name].generations(pages), strict=True):
+                assert seen.setdefault((page, generation), seed) == seed
+            engine.pins[name].unpin(pages)
+        await pair.source.idle()
+    assert len({page for page, _ in seen}) < len(seen)
+
+
+async def test_more_than_fits_at_mixed_priorities_is_still_right(pair):
+    asked = [replace(greedy(random_tokens(150 + 37 * i, seed=5), 12), priority=-i % 3) for i in range(10)]
+    await assert_right(pair, *asked)

@@ -1,0 +1,95 @@
+"""The interface between a worker and whichever engine runs in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from transfer.pages.layout import Layout
+from transfer.pages.pool import PageCounts
+from transfer.pages.reservations import Committed, Pins, PrefillJob, Reservation
+from workers.api.cache_events import CacheEvents
+from workers.api.request import Output, Request
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int
+    waiting: int
+    pages: PageCounts
+    prompt_tokens: int
+    """Tokens computed since the start, other than those that were fed back straight from sampling."""
+    generated_tokens: int
+    preemptions: int
+    step_seconds: float
+    """For how long the step in progress has run; 0 between steps."""
+
+
+class Engine(ABC):
+    """Runs a model over paged state.
+
+    Every call, and every callback, is made on the worker's event loop, and none blocks it: the model runs
+    on another thread. So pools and handoffs need no locks, and a handoff never waits for a step.
+    """
+
+    layout: Layout
+    identity: Mapping[str, str]
+    """All besides the layout that two engines must share to exchange pages: weights, config, dtypes."""
+    max_length: int
+    """The longest sequence, prompt and answer together, that both the model and the pools allow."""
+    pins: Mapping[str, Pins]
+    """For each plane."""
+    least_computed = 1
+    """How many of its last tokens a job computes, even if all are cached."""
+
+    @abstractmethod
+    async def run(self, emit: Callable[[list[Output]], None]) -> None:
+        """Step until cancelled, asleep while idle. `emit` gets each step's outputs in one call."""
+
+    @abstractmethod
+    def add(self, request: Request, committed: Committed | None = None) -> None:
+        """Generate. The engine takes over the committed pages; what they lack, it computes."""
+
+    @abstractmethod
+    def prefill(self, job: PrefillJob) -> None:
+        """Compute pages for another worker. No callback is made before this returns."""
+
+    @abstractmethod
+    def cancel(self, id: str) -> None:
+        """End a request or a job, if it is still there, even in a callback. Nothing more is heard."""
+
+    def set_aside(self, id: str) -> bool:
+        """End a request with `Finish.MOVED`, and keep its pages for a job of all but its last token.
+
+        `cancel` frees them. An engine that cannot do so returns False, and its prefix cache has to serve.
+        """
+        return False
+
+    @abstractmethod
+    def uncached(self, request: Request) -> int:
+        """How many tokens a handoff would spare: all but the request's last, less the prefix hit."""
+
+    @abstractmethod
+    async def reserve(self, request: Request) -> Reservation:
+        """Wait in line for the pages of all but the request's last token, and take them all at once.
+
+        Cancelling the wait takes nothing. The reservation ends in `add`, `keep` or `release`.
+        """
+
+    def keep(self, request: Request, committed: Committed) -> None:
+        """Put committed pages in the prefix cache. Nobody listens to the request, which is for one token."""
+        self.add(request, committed)
+
+    @abstractmethod
+    def quarantine(self, reservation: Reservation) -> None:
+        """Note that the handoff failed, while reads may still write to the empty pages. `release` follows."""
+
+    @abstractmethod
+    def release(self, reservation: Reservation) -> None:
+        """Give back a reservation that was not committed. Nothing in its empty pages may be cached."""
+
+    def cache_events(self, cursor: int) -> CacheEvents | None:
+        """With None, routers go by the prompts that they have sent here."""
+        return None
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...

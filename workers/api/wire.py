@@ -1,0 +1,106 @@
+"""Translates between a router's and a worker's types and protobuf."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
+
+from protos import worker_pb2 as pb
+from transfer.pages.pool import PageCounts
+from transfer.protocol.handshake import VERSIONS, Versions, common_version
+from workers.api.cache_events import CacheEvents
+from workers.api.request import Finish, Output, Request, Sampling
+from workers.api.status import WorkerStatus
+
+
+def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
+    return pb.Start(
+        id=request.id,
+        prompt=request.prompt,
+        max_tokens=request.max_tokens,
+        sampling=pb.Sampling(**{f.name: getattr(request.sampling, f.name) for f in fields(Sampling)}),
+        stop_tokens=request.stop_tokens,
+        generated=request.generated,
+        grammar=request.grammar,
+        salt=request.salt,
+        priority=request.priority,
+        tenant=request.tenant,
+        traceparent=request.traceparent,
+        moved=request.moved,
+        sources=sources,
+    )
+
+
+def decode_start(start: pb.Start) -> Request:
+    wire = start.sampling
+    sampling = Sampling(
+        temperature=wire.temperature,
+        top_k=wire.top_k,
+        top_p=wire.top_p,
+        presence_penalty=wire.presence_penalty,
+        frequency_penalty=wire.frequency_penalty,
+        repetition_penalty=wire.repetition_penalty,
+        logit_bias=dict(wire.logit_bias),
+        seed=wire.seed,
+        logprobs=wire.logprobs if wire.HasField("logprobs") else None,
+    )
+    return Request(
+        id=start.id,
+        prompt=start.prompt[:],
+        max_tokens=start.max_tokens,
+        sampling=sampling,
+        stop_tokens=start.stop_tokens[:],
+        generated=start.generated[:],
+        grammar=start.grammar if start.HasField("grammar") else None,
+        salt=start.salt,
+        priority=start.priority,
+        tenant=start.tenant,
+        traceparent=start.traceparent,
+        moved=start.moved,
+    )
+
+
+def encode_step(outputs: Sequence[Output]) -> pb.Step:
+    step = pb.Step()
+    for output in outputs:
+        wire = step.outputs.add(request_id=output.request_id, token=output.token)
+        if output.finish or output.cached_tokens or output.overruled:
+            wire.finish, wire.error = output.finish or "", output.error
+            wire.cached_tokens, wire.overruled = output.cached_tokens, output.overruled
+        if output.logprob is not None:
+            wire.logprob = output.logprob
+            wire.top_tokens.extend(token for token, _ in output.top_logprobs)
+            wire.top_logprobs.extend(logprob for _, logprob in output.top_logprobs)
+    return step
+
+
+def decode_step(step: pb.Step) -> list[Output]:
+    outputs = []
+    for wire in step.outputs:
+        output = Output(
+            wire.request_id, wire.token, cached_tokens=wire.cached_tokens, overruled=wire.overruled
+        )
+        if finish := wire.finish:
+            output.finish, output.error = Finish(finish), wire.error
+            output.token = wire.token if wire.HasField("token") else None
+        if wire.HasField("logprob"):
+            output.logprob = wire.logprob
+            output.top_logprobs = list(zip(wire.top_tokens, wire.top_logprobs, strict=True))
+        outputs.append(output)
+    return outputs
+
+
+def encode_status(status: WorkerStatus) -> pb.StatusReply:
+    # `asdict` would copy the events mark by mark.
+    values = asdict(replace(status, cache=None))
+    values["cache"] = status.cache and vars(status.cache)
+    return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **values)
+
+
+def decode_status(wire: pb.StatusReply) -> WorkerStatus:
+    """Raises `Mismatch` for a worker with which this release shares no protocol version."""
+    common_version(router=VERSIONS, worker=Versions(wire.min_version, wire.max_version))
+    values = {f.name: getattr(wire, f.name) for f in fields(WorkerStatus)}
+    values["pages"] = PageCounts(**{f.name: getattr(wire.pages, f.name) for f in fields(PageCounts)})
+    cache = wire.cache
+    events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
+    values["cache"] = events if wire.HasField("cache") else None
+    return WorkerStatus(**values)

@@ -1,0 +1,183 @@
+"""Finds a model's files, reads its config and says whether the torch engine can serve it. No torch."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workers.engines.torch.models import ARCHITECTURES
+
+_SMALL_FILES = ["*.json", "*.jinja", "encoding/*"]
+_WEIGHT_FILES = ["model*.safetensors"]
+_INDEX = "model.safetensors.index.json"
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class CheckpointError(Exception):
+    """The model cannot be served. The message is one line that says why and what to do."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: dict[str, Any]
+    hub_name: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.hub_name or str(self.path)
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @property
+    def max_length(self) -> int:
+        return self._count("max_position_embeddings")
+
+    @property
+    def vocab_size(self) -> int:
+        return self._count("vocab_size")
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The end-of-sequence ids of the model's config and generation config."""
+        generation = self.path / "generation_config.json"
+        configs = [self.config, read_json(generation) if generation.exists() else {}]
+        found = [config.get("eos_token_id") for config in configs]
+        ids = [i for item in found if item is not None for i in (item if isinstance(item, list) else [item])]
+        return tuple(dict.fromkeys(ids))
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The files that should hold the weights, whether or not they are there."""
+        single, shards = self.path / "model.safetensors", self._index().get("weight_map")
+        if single.exists() or not shards:
+            return [single]
+        return [self.path / name for name in sorted(set(shards.values()))]
+
+    @property
+    def weight_bytes(self) -> int:
+        """As stored. Before a download, only the index of a sharded model tells."""
+        present = sum(file.stat().st_size for file in self.weight_files if file.exists())
+        return max(present, int((self._index().get("metadata") or {}).get("total_size") or 0))
+
+    def _index(self) -> dict[str, Any]:
+        return read_json(self.path / _INDEX) if (self.path / _INDEX).exists() else {}
+
+    def _count(self, key: str) -> int:
+        value = self.config.get(key) or (self.config.get("text_config") or {}).get(key)
+        if not isinstance(value, int) or value < 1:
+            raise CheckpointError(
+                f"{self.name} needs a positive whole number for {key}; set it in config.json"
+            )
+        return value
+
+
+def locate(model: str, *, weights: bool) -> Checkpoint:
+    """Open a folder, or a hub model, downloading what is missing: without `weights`, only the small files."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        checkpoint = _open(path)
+    elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise CheckpointError(f"{model!r} is not a folder; give a model's folder or its name on the hub")
+    else:
+        checkpoint = _from_hub(model, weights)
+    if weights:
+        _require_weights(checkpoint)
+    return checkpoint
+
+
+def check_servable(checkpoint: Checkpoint, *, memory: float | None = None) -> None:
+    """Refuse what the torch engine cannot run, before any weights are fetched.
+
+    `memory` is what a worker has, in bytes; by default this host's.
+    """
+    if feature := _unsupported(checkpoint):
+        raise CheckpointError(f"the torch engine cannot run {checkpoint.name}: {feature}; use --engine vllm")
+    check_fits(checkpoint, checkpoint.weight_bytes, host_memory() if memory is None else memory)
+    _ = checkpoint.max_length, checkpoint.vocab_size
+    if checkpoint.hub_name is None:
+        _require_weights(checkpoint)
+
+
+def check_fits(checkpoint: Checkpoint, size: int, memory: float) -> None:
+    if size > memory:
+        raise CheckpointError(
+            f"the weights of {checkpoint.name} take {size / 2**30:.1f} GiB and a worker has "
+            f"{memory / 2**30:.1f} GiB; use --engine vllm, which can quantise and shard them"
+        )
+
+
+def host_memory() -> int:
+    """The host's memory in bytes, or its container's limit."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def _unsupported(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.config
+    if checkpoint.model_type not in ARCHITECTURES:
+        return f"its architecture {checkpoint.model_type!r} is not among {', '.join(ARCHITECTURES)}"
+    if config.get("quantization_config"):
+        return "it is quantised"
+    if (config.get("hidden_act") or "silu") not in ("silu", "swish"):
+        return f"it has the activation {config['hidden_act']!r}"
+    if config.get("use_sliding_window") and config.get("sliding_window"):
+        return "it has sliding-window attention"
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if (kind := rope.get("rope_type") or rope.get("type") or "default") not in _ROPE_TYPES:
+        return f"it has the RoPE scaling {kind!r}"
+    return None
+
+
+def _from_hub(name: str, weights: bool) -> Checkpoint:
+    from huggingface_hub import errors, snapshot_download
+
+    patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
+    # The cache comes first: a start needs no network, and a restarted worker keeps its peers' revision.
+    with suppress(OSError, ValueError, CheckpointError):
+        cached = _open(Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True)), name)
+        if weights:
+            _require_weights(cached)
+        if (cached.path / "tokenizer.json").exists():
+            return cached
+    try:
+        return _open(Path(snapshot_download(name, allow_patterns=patterns)), name)
+    except errors.GatedRepoError as error:
+        raise CheckpointError(f"{name} is gated; accept its terms on the hub and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        problem = f"{name} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN"
+        raise CheckpointError(problem) from error
+    except errors.LocalEntryNotFoundError as error:
+        problem = f"{name} is not a folder or a cached model, and the hub cannot be reached"
+        raise CheckpointError(f"{problem}; check the name and the network") from error
+    except Exception as error:  # the hub's HTTP libraries raise types of their own
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"cannot download {name} ({cause}); check the network and the disk") from error
+
+
+def _open(path: Path, hub_name: str | None = None) -> Checkpoint:
+    if not (path / "config.json").exists():
+        raise CheckpointError(f"{hub_name or path} has no config.json; give a model in Hugging Face's format")
+    return Checkpoint(path, read_json(path / "config.json"), hub_name)
+
+
+def _require_weights(checkpoint: Checkpoint) -> None:
+    if missing := [file.name for file in checkpoint.weight_files if not file.exists()]:
+        raise CheckpointError(f"{checkpoint.name} lacks its weights ({missing[0]}); save them as safetensors")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path} ({error}); correct it or download it again") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is not a JSON object; correct it or download it again")
+    return content

@@ -1,0 +1,33 @@
+"""The built-in engine: a scheduler on the event loop, and a model on a thread of its own."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from workers.api.config import EngineConfig
+from workers.api.request import Output
+from workers.checkpoint.files import check_servable, locate
+from workers.engines.base.grammar import Grammars, Matcher
+from workers.engines.torch.runner import Runner, Work
+from workers.engines.torch.sequence import Sequence
+from workers.engines.torch.stepping import SteppingEngine
+
+
+class TorchEngine(SteppingEngine):
+    def __init__(self, config: EngineConfig) -> None:
+        """Load the model and warm it up. Blocks; raises `CheckpointError`."""
+        # The runner checks the size, since it knows the device and the dtype.
+        check_servable(locate(config.model, weights=False), memory=math.inf)
+        checkpoint = locate(config.model, weights=True)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self.runner = runner = self._thread.submit(Runner, config, checkpoint).result()
+        self.store, self.identity = runner.store, runner.identity
+        self._grammars = Grammars(checkpoint)
+        super().__init__(runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config)
+
+    async def _compute(self, work: Mapping[Sequence, Work]) -> list[Output]:
+        return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))
+
+    async def _matcher(self, grammar: str, generated: list[int]) -> Matcher:
+        return await asyncio.to_thread(self._grammars.matcher, grammar, generated)

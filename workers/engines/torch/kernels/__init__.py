@@ -1,0 +1,1 @@
+"""Products and other operations that are written for one kind of hardware."""

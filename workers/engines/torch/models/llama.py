@@ -1,0 +1,126 @@
+"""Llama and its kin: SmolLM2, Qwen2 (biases) and Qwen3 (normalised queries and keys)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transfer.pages.layout import Layout, Plane, Role
+from workers.engines.torch.batch import Batch
+from workers.engines.torch.layers.attention import AttentionShape, PagedAttention
+from workers.engines.torch.layers.ops import Linear, rms_norm
+from workers.engines.torch.layers.rope import Rope, rope_parameters
+from workers.engines.torch.models.base import Model, ModelOptions
+
+_PLANE = "kv"
+
+
+def _shape(config: Mapping[str, Any], options: ModelOptions) -> AttentionShape:
+    heads = config["num_attention_heads"]
+    return AttentionShape(
+        layers=config["num_hidden_layers"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        dim=config.get("head_dim") or config["hidden_size"] // heads,
+        page_tokens=options.page_tokens,
+    )
+
+
+def _fused(weights: Mapping[str, Tensor], names: list[str], options: ModelOptions) -> Linear:
+    """Projections of one input, as one product."""
+    has_bias = f"{names[0]}.bias" in weights
+    bias = torch.cat([weights[f"{name}.bias"] for name in names]) if has_bias else None
+    return Linear(torch.cat([weights[f"{name}.weight"] for name in names]), bias, options)
+
+
+class _Layer:
+    def __init__(
+        self,
+        index: int,
+        shape: AttentionShape,
+        eps: float,
+        weights: Mapping[str, Tensor],
+        options: ModelOptions,
+    ) -> None:
+        self._index, self._shape, self._eps = index, shape, eps
+        at = f"model.layers.{index}"
+
+        def scale(name: str) -> Tensor:
+            return weights[f"{at}.{name}.weight"].to(options.device, options.dtype)
+
+        self._attention_norm, self._mlp_norm = scale("input_layernorm"), scale("post_attention_layernorm")
+        self._qkv = _fused(weights, [f"{at}.self_attn.{part}_proj" for part in "qkv"], options)
+        self._out = _fused(weights, [f"{at}.self_attn.o_proj"], options)
+        self._gate, self._up, self._down = (
+            _fused(weights, [f"{at}.mlp.{part}_proj"], options) for part in ("gate", "up", "down")
+        )
+        self._head_norm = None
+        if f"{at}.self_attn.q_norm.weight" in weights:
+            queries, keys = scale("self_attn.q_norm"), scale("self_attn.k_norm")
+            self._head_norm = torch.cat([queries.expand(shape.heads, -1), keys.expand(shape.kv_heads, -1)])
+
+    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, attention: PagedAttention) -> Tensor:
+        shape = self._shape
+        heads = self._qkv(rms_norm(x, self._attention_norm, self._eps)).view(x.shape[0], -1, shape.dim)
+        rotary = heads[:, : shape.heads + shape.kv_heads]
+        if self._head_norm is not None:
+            rotary.copy_(rms_norm(rotary, self._head_norm, self._eps))
+        turned = rotary.roll(shape.dim // 2, dims=-1).mul_(sin)
+        rotary.mul_(cos).add_(turned)
+        return attention(self._index, heads)
+
+    def mix(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self._out(attended).add_(x)
+        normed = rms_norm(x, self._mlp_norm, self._eps)
+        return self._down(self._gate(normed, activate=True).mul_(self._up(normed))).add_(x)
+
+
+class Llama(Model):
+    @staticmethod
+    def layout(config: Mapping[str, Any], options: ModelOptions) -> Layout:
+        shape = _shape(config, options)
+        dtype = str(options.dtype).removeprefix("torch.")
+        form = f"{dtype} {shape.layers} layers, keys then values, {shape.kv_heads} heads of {shape.dim}"
+        return Layout(
+            (Plane(_PLANE, Role.KV, shape.page_tokens, shape.page_elements * options.dtype.itemsize, form),)
+        )
+
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], options: ModelOptions):
+        self._options, self._shape = options, _shape(config, options)
+        self._eps = config.get("rms_norm_eps") or 1e-6
+        self._rope = Rope(rope_parameters(config), self._shape.dim, options.device)
+        # Rotating the queries also scales them.
+        scales = [self._shape.dim**-0.5] * self._shape.heads + [1.0] * self._shape.kv_heads
+        self._scales = torch.tensor(scales, device=options.device)[:, None]
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        stored = [name for name in names if name in weights]
+        # A tied matrix is saved once, under either name.
+        tied = config.get("tie_word_embeddings") and len(stored) == 1
+        embeddings = weights[stored[0] if tied else names[0]]
+        # Rows are widened as they are looked up, which saves memory and loses nothing.
+        narrowest = min(options.dtype, embeddings.dtype, key=lambda dtype: dtype.itemsize)
+        self._embeddings = embeddings.to(options.device, narrowest)
+        self._head = Linear(self._embeddings if tied else weights[names[1]], None, options)
+        self._norm = weights["model.norm.weight"].to(options.device, options.dtype)
+        self._layers = [
+            _Layer(i, self._shape, self._eps, weights, options) for i in range(self._shape.layers)
+        ]
+
+    def forward(self, batch: Batch, cache: Mapping[str, Tensor]) -> Tensor:
+        dtype = self._options.dtype
+        attention = PagedAttention(
+            self._shape, batch, _PLANE, cache[_PLANE].view(dtype), self._options.deterministic
+        )
+        cos, sin = self._rope(batch.positions[:, None])
+        cos, sin = (
+            (torch.cat(halves, dim=-1) * self._scales).to(dtype) for halves in ((cos, cos), (-sin, sin))
+        )
+        x = self._embeddings[batch.tokens].to(dtype)
+        for layer in self._layers:
+            attended = layer.attend(x, cos, sin, attention)
+            if layer is self._layers[-1]:
+                # The state is written; the rest matters only to the rows that are sampled.
+                x, attended = x[batch.logit_rows], attended[batch.logit_rows]
+            x = layer.mix(x, attended)
+        return self._head(rms_norm(x, self._norm, self._eps)).float()

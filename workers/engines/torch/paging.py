@@ -1,0 +1,184 @@
+"""Gives sequences their pages in every plane of a layout, and keeps the prefix cache."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from transfer.pages.layout import Layout, PageTable, PageTables, Plane
+from transfer.pages.pool import PageCounts, PagePool
+from transfer.pages.reservations import Reservation
+from workers.api.cache_events import Journal
+from workers.engines.torch.sequence import Entry, Sequence
+
+
+def step_span(plane: Plane, start: int, end: int) -> range:
+    """The pages that computing tokens `start` to `end` reads or writes."""
+    if not plane.slides:
+        return plane.span(end)
+    before = plane.span(start)
+    return range(before.start if before else start // plane.page_tokens, -(-end // plane.page_tokens))
+
+
+def fresh_span(plane: Plane, start: int, end: int) -> range:
+    """The part of `step_span` that holds nothing yet."""
+    span = step_span(plane, start, end)
+    return range(max(span.start, plane.span(start).stop), span.stop)
+
+
+class Paging:
+    def __init__(self, layout: Layout, sizes: Mapping[str, int], on_unpin: Callable[[], None]) -> None:
+        self.layout = layout
+        self.journal = Journal()
+        # One plane speaks for all: the finest of those that keep every page.
+        self._reporting = min(layout.planes, key=lambda plane: (plane.slides, plane.page_tokens))
+        self.pools = {
+            plane.name: PagePool(sizes[plane.name], on_unpin, self.journal.evict)
+            if plane is self._reporting
+            else PagePool(sizes[plane.name], on_unpin)
+            for plane in layout.planes
+        }
+
+    def counts(self) -> PageCounts:
+        return sum((pool.counts() for pool in self.pools.values()), PageCounts())
+
+    def has_pins(self, besides: Collection[PageTables]) -> bool:
+        """Whether a lease pins any page outside these tables."""
+        return any(
+            pool.pinned - {page for tables in besides for page in tables[name].values()}
+            for name, pool in self.pools.items()
+        )
+
+    def hit(self, entry: Entry, limit: int) -> int:
+        """The last resume point, up to `limit`, for which every plane's pages are cached."""
+        for plane in self.layout.planes:
+            if not plane.slides:
+                limit = min(limit, len(self._leading(entry, plane, limit)) * plane.page_tokens)
+        sliding = [plane for plane in self.layout.planes if plane.slides]
+        for point in range(self.layout.resume_point(limit), 0, -self.layout.resume_tokens):
+            if all(self._find(entry, plane, i) is not None for plane in sliding for i in plane.span(point)):
+                return point
+        return 0
+
+    def admit(self, sequence: Sequence, chunk: int, spare: int) -> bool:
+        """Take a prefix hit and the append-only pages of all known tokens, if `spare` pages stay over.
+
+        Sliding pages come step by step, but those for a first chunk of `chunk` tokens must be there.
+        """
+        length = len(sequence.prefix)
+        hit = self.hit(sequence, length if sequence.is_job else length - 1)
+        tables, empty = {}, {}
+        for plane in self.layout.planes:
+            tables[plane.name] = self._found(sequence, plane, plane.span(hit), hit)
+            empty[plane.name] = fresh_span(plane, hit, min(length, hit + chunk) if plane.slides else length)
+        if not self._hold(tables, {name: len(span) + spare for name, span in empty.items()}):
+            return False
+        for plane in self.layout.planes:
+            if not plane.slides:
+                tables[plane.name] |= self._allocate(plane.name, empty[plane.name])
+        sequence.tables, sequence.computed = tables, hit
+        sequence.landmarks.add(hit)
+        return True
+
+    def lend(self, job: Sequence, stopped: Iterable[Sequence]) -> bool:
+        """Give a job all of its pages, if they are cached or are those of a sequence that has stopped."""
+        length = len(job.prefix)
+        twins = (other for other in stopped if other.computed == length and other.tables)
+        if twin := next((other for other in twins if other.key(length) == job.key(length)), None):
+            # Neither will write again, so even partial pages can be shared.
+            job.tables = {name: dict(table) for name, table in twin.tables.items()}
+        elif self.layout.resume_point(length) == length and self.hit(job, length) == length:
+            job.tables = {p.name: self._found(job, p, p.span(length), length) for p in self.layout.planes}
+        else:
+            return False
+        for name, pool in self.pools.items():
+            pool.hold(job.tables[name].values())
+        job.computed = job.cached_tokens = length
+        job.landmarks.add(length)
+        return True
+
+    def reserve(self, entry: Entry, spare: int) -> Reservation | None:
+        """Take the pages of all but the last token, if `spare` pages stay over."""
+        length = len(entry.prefix) - 1
+        manifest, hits, lacking = self.layout.manifest(length), {}, {}
+        for plane in self.layout.planes:
+            wanted = manifest[plane.name]
+            found = (
+                self._found(entry, plane, wanted, length)
+                if plane.slides
+                else self._leading(entry, plane, length)
+            )
+            hits[plane.name], lacking[plane.name] = found, [i for i in wanted if i not in found]
+        if not self._hold(hits, {name: len(indexes) + spare for name, indexes in lacking.items()}):
+            return None
+        empty = {name: self._allocate(name, indexes) for name, indexes in lacking.items()}
+        return Reservation(entry.id, entry.prefix, length, hits, empty)
+
+    def adopt(self, sequence: Sequence, reservation: Reservation) -> None:
+        """Give a sequence the pages of a committed reservation, which only now may be cached."""
+        sequence.tables = {name: hits | reservation.empty[name] for name, hits in reservation.hits.items()}
+        sequence.computed = reservation.length
+        for plane in self.layout.planes:
+            full = reservation.length // plane.page_tokens
+            self._publish(sequence, plane, [index for index in reservation.empty[plane.name] if index < full])
+
+    def extend(self, sequence: Sequence, end: int) -> bool:
+        """Take what a sequence lacks to compute up to `end`: all of it, or nothing."""
+        lacking = {}
+        for plane in self.layout.planes:
+            table = sequence.tables[plane.name]
+            if indexes := [i for i in fresh_span(plane, sequence.computed, end) if i not in table]:
+                if len(indexes) > self.pools[plane.name].available:
+                    return False
+                lacking[plane.name] = indexes
+        for name, indexes in lacking.items():
+            sequence.tables[name] |= self._allocate(name, indexes)
+        return True
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Move a sequence on to `end`: cache the pages that filled, and drop those that slid out."""
+        start, sequence.computed = sequence.computed, end
+        manifest = self.layout.manifest(end)
+        for plane in self.layout.planes:
+            self._publish(sequence, plane, range(start // plane.page_tokens, end // plane.page_tokens))
+            if plane.slides:
+                table = sequence.tables[plane.name]
+                for index in table.keys() - manifest[plane.name]:
+                    useful = any(index in plane.span(point) for point in sequence.landmarks)
+                    self.pools[plane.name].release([table.pop(index)], evict_first=not useful)
+
+    def release(self, tables: PageTables) -> None:
+        for name, table in tables.items():
+            self.pools[name].release(table[index] for index in sorted(table, reverse=True))
+
+    def _find(self, entry: Entry, plane: Plane, index: int) -> int | None:
+        return self.pools[plane.name].find(entry.key((index + 1) * plane.page_tokens))
+
+    def _found(self, entry: Entry, plane: Plane, indexes: Iterable[int], length: int) -> PageTable:
+        full = (index for index in indexes if index < length // plane.page_tokens)
+        return {index: page for index in full if (page := self._find(entry, plane, index)) is not None}
+
+    def _leading(self, entry: Entry, plane: Plane, length: int) -> PageTable:
+        table: PageTable = {}
+        for index in range(length // plane.page_tokens):
+            if (page := self._find(entry, plane, index)) is None:
+                break
+            table[index] = page
+        return table
+
+    def _hold(self, hits: PageTables, room: Mapping[str, int]) -> bool:
+        """Hold cached pages, if each pool then still has `room`."""
+        for name, pool in self.pools.items():
+            if pool.available - sum(not pool.is_held(page) for page in hits[name].values()) < room[name]:
+                return False
+        for name, pool in self.pools.items():
+            pool.hold(hits[name].values())
+        return True
+
+    def _allocate(self, name: str, indexes: Collection[int]) -> PageTable:
+        return dict(zip(indexes, self.pools[name].allocate(len(indexes)), strict=True))
+
+    def _publish(self, sequence: Sequence, plane: Plane, indexes: Iterable[int]) -> None:
+        table, pool = sequence.tables[plane.name], self.pools[plane.name]
+        for index in indexes:
+            length = (index + 1) * plane.page_tokens
+            table[index] = pool.publish(table[index], sequence.key(length))
+            if plane is self._reporting:
+                self.journal.store(sequence.key(length), length)

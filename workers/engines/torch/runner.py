@@ -1,0 +1,123 @@
+"""Loads a model and runs its steps. All tensor work of the engine is here or below, on the model's thread."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from xxhash import xxh3_128_hexdigest
+
+from transfer.pages.layout import PageTables, Plane
+from transfer.pages.store import PageStore
+from workers.api.config import EngineConfig
+from workers.api.request import Output
+from workers.checkpoint.files import Checkpoint, CheckpointError, check_fits
+from workers.engines.base.sampler import Sampler, sample
+from workers.engines.torch import hardware
+from workers.engines.torch.batch import Batch, Chunk, Table, to_device
+from workers.engines.torch.models import model_class
+from workers.engines.torch.paging import fresh_span, step_span
+from workers.engines.torch.weights import Weights
+
+_IRRELEVANT_KEYS = {"_name_or_path", "transformers_version"}
+
+
+@dataclass(frozen=True)
+class Work:
+    """One sequence's part in a step. Nothing changes its tables while the step runs."""
+
+    tokens: Sequence[int]
+    start: int
+    tables: PageTables
+    sampler: Sampler | None = None
+    """Set if a token is to be sampled after these."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        torch.set_num_threads(config.threads)
+        self.options = options = hardware.model_options(config, checkpoint)
+        context = config.max_length or checkpoint.max_length
+        if context > checkpoint.max_length:
+            raise CheckpointError(
+                f"max_length {context} is past the model's {checkpoint.max_length}; lower it"
+            )
+        weights = Weights(checkpoint)
+        memory = hardware.memory(options.device, config.gpu_share)
+        check_fits(checkpoint, weights.elements * options.dtype.itemsize, memory)
+        architecture = model_class(checkpoint.model_type)
+        try:
+            self.layout = architecture.layout(checkpoint.config, options)
+            self.model = architecture(checkpoint.config, weights, options)
+        except KeyError as error:
+            raise CheckpointError(f"{checkpoint.name} lacks {error}; download or save it again") from error
+
+        hardware.return_freed_memory()
+        tokens = hardware.cache_tokens(self.layout, config, options.device, context)
+        self.max_length = min(context, tokens)
+        self.sizes = hardware.pool_sizes(self.layout, tokens, config)
+        self.store = PageStore.allocate(self.layout, self.sizes, options.device)
+        self._cache = {name: segment for name, (segment,) in self.store.segments.items()}
+        settings = {key: value for key, value in checkpoint.config.items() if key not in _IRRELEVANT_KEYS}
+        self.identity = {
+            "engine": "torch",
+            "weights": weights.digest(),
+            "config": xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode()),
+            "dtype": str(options.dtype).removeprefix("torch."),
+            "deterministic": str(options.deterministic),
+        }
+        self._warm_up(checkpoint)
+
+    def _warm_up(self, checkpoint: Checkpoint) -> None:
+        tables = {plane.name: {i: i for i in step_span(plane, 0, 1)} for plane in self.layout.planes}
+        try:
+            with torch.inference_mode():
+                logits = self.model.forward(self._batch([Work([0], 0, tables)], [0]), self._cache)
+        except (RuntimeError, IndexError) as error:
+            cause = str(error).partition("\n")[0]
+            raise CheckpointError(
+                f"{checkpoint.name} fails to run ({cause}); check its config.json"
+            ) from error
+        if logits.shape[1] != checkpoint.vocab_size:
+            raise CheckpointError(f"{checkpoint.name} has {logits.shape[1]} tokens; correct its vocab_size")
+
+    @torch.inference_mode()
+    def step(self, work: Sequence[Work]) -> list[Output]:
+        """Queue a step's writes, and return an output for each sampler."""
+        for plane in self.layout.planes:
+            fresh = [w.tables[plane.name][i] for w in work for i in fresh_span(plane, w.start, w.end)]
+            if fresh:
+                # As words, since filling is done element by element.
+                pool = self._cache[plane.name]
+                words = pool.view(torch.int64) if plane.page_bytes % 8 == 0 else pool
+                words.index_fill_(0, to_device(fresh, self.options.device), 0)
+        ends = np.cumsum([len(w.tokens) for w in work])
+        rows = [int(end) - 1 for w, end in zip(work, ends, strict=True) if w.sampler]
+        logits = self.model.forward(self._batch(work, rows), self._cache)
+        return sample(logits, [w.sampler for w in work if w.sampler]) if rows else []
+
+    def _batch(self, work: Sequence[Work], logit_rows: Sequence[int]) -> Batch:
+        device = self.options.device
+        chunks: list[Chunk] = []
+        columns: tuple[list[int], list[int], list[int]] = [], [], []
+        for number, w in enumerate(work):
+            chunks.append(Chunk(len(columns[0]), w.start, len(w.tokens)))
+            columns[0].extend(w.tokens)
+            columns[1].extend(range(w.start, w.end))
+            columns[2].extend([number] * len(w.tokens))
+        tokens, positions, sequences = to_device(columns, device)
+        tables = {plane.name: _table(plane, work, device) for plane in self.layout.planes}
+        return Batch(tokens, positions, sequences, chunks, tables, to_device(logit_rows, device))
+
+
+def _table(plane: Plane, work: Sequence[Work], device: torch.device) -> Table:
+    spans = [step_span(plane, w.start, w.end) for w in work]
+    pages = np.zeros((len(work), max(1, *map(len, spans))), dtype=np.int64)
+    for row, w, span in zip(pages, work, spans, strict=True):
+        row[: len(span)] = list(map(w.tables[plane.name].__getitem__, span))
+    return Table(to_device(pages, device), to_device([span.start for span in spans], device))

@@ -1,0 +1,131 @@
+"""One tensor-parallel rank's part in handoffs. It has a thread of its own, so it works on an idle engine."""
+
+import asyncio
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Listener
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from transfer.pages.layout import Layout
+from transfer.pages.store import PageStore
+from transfer.protocol.handshake import ShardInfo
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.tasks import Tasks
+from transfer.transports.base import ReadFailed
+from transfer.transports.shard import LocalShard
+from workers.engines.vllm.planes import Layer, segments
+
+_MARKS = 8
+"""More than the steps that can be in flight."""
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    address: str
+    layers: Mapping[str, Layer]
+
+
+class Rank:
+    """Answers one `RankShard`, on a socket in a private folder that is gone once it has connected."""
+
+    def __init__(self, caches: Mapping[str, torch.Tensor], kernels: Mapping[str, str], blocks: int) -> None:
+        self._segments = {name: segments(cache, blocks) for name, cache in caches.items()}
+        self._device = next(iter(caches.values())).device
+        layers = {
+            name: Layer(
+                sum(view.shape[1] for view in self._segments[name]), f"{kernels[name]} {_shape(cache)}"
+            )
+            for name, cache in caches.items()
+        }
+        folder = tempfile.TemporaryDirectory(prefix="baton-rank-")
+        listener = Listener(str(Path(folder.name, "socket")), "AF_UNIX")
+        self.info = RankInfo(str(listener.address), layers)
+        self._marks: deque[tuple[int, torch.cuda.Event | None]] = deque([(0, self._event())], _MARKS)
+        self._marked = threading.Condition()
+        self._shard: LocalShard | None = None
+        threading.Thread(target=self._run, args=(listener, folder), name="baton-rank", daemon=True).start()
+
+    def mark(self, step: int) -> None:
+        """On the model's thread: all of this step's writes, the zeroing of blocks included, are queued."""
+        with self._marked:
+            self._marks.append((step, self._event()))
+            self._marked.notify_all()
+
+    def _event(self) -> torch.cuda.Event | None:
+        if self._device.type != "cuda":
+            return None
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _fence(self, step: int) -> None:
+        """The step may still be on its way here, so an event recorded now would come too early."""
+        with self._marked:
+            self._marked.wait_for(lambda: self._marks[-1][0] >= step)
+            event = next(event for number, event in self._marks if number >= step)
+        if event is not None:
+            event.synchronize()
+
+    def _open(
+        self, layout: Layout, layers: Mapping[str, Sequence[str]], settings: HandoffSettings
+    ) -> ShardInfo:
+        views = {
+            plane: [view for name in names for view in self._segments[name]]
+            for plane, names in layers.items()
+        }
+        self._shard = LocalShard(PageStore(layout, views), settings)
+        return self._shard.info
+
+    def _run(self, listener: Listener, folder: tempfile.TemporaryDirectory[str]) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        with folder, listener:
+            connection = listener.accept()
+        with connection:
+            asyncio.run(self._serve(connection))
+
+    async def _serve(self, connection: Connection) -> None:
+        loop, tasks, closed = asyncio.get_running_loop(), Tasks(), asyncio.Event()
+
+        def receive() -> None:
+            try:
+                tasks.spawn(self._answer(connection, *connection.recv()))
+            except (EOFError, OSError):
+                loop.remove_reader(connection)
+                closed.set()
+
+        loop.add_reader(connection, receive)
+        await closed.wait()
+        # Lets go of fences on steps that will never come.
+        self.mark(2**63)
+        await tasks.cancel()
+        if self._shard:
+            self._shard.close()
+
+    async def _answer(self, connection: Connection, number: int, method: str, arguments: Any) -> None:
+        result, failure = None, None
+        try:
+            if method == "open":
+                result = self._open(*arguments)
+            elif method == "fence":
+                await asyncio.to_thread(self._fence, *arguments)
+            else:
+                result = await getattr(self._shard, method)(*arguments)
+        except Exception as error:
+            failure = error if isinstance(error, ReadFailed) else RuntimeError(str(error))
+        with suppress(OSError):
+            connection.send((number, result, failure))
+
+
+def _shape(cache: torch.Tensor) -> str:
+    """A block's type, shape and order in memory, whatever the number of blocks."""
+    sizes, strides = cache.shape[1:], cache.stride()[1:]
+    order = sorted((dim for dim, size in enumerate(sizes) if size > 1), key=lambda dim: -strides[dim])
+    return f"{str(cache.dtype).removeprefix('torch.')}{list(sizes)} order {order}"

@@ -1,0 +1,153 @@
+"""Starts vLLM's engine core with Baton's connector, and refuses what the handoff could not carry."""
+
+import dataclasses
+import difflib
+import hashlib
+import json
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from transfer.protocol.settings import HandoffSettings
+from workers.api.config import EngineConfig
+from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
+from workers.checkpoint.files import Checkpoint, locate
+
+if TYPE_CHECKING:
+    from workers.engines.vllm.engine import VllmEngine
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # A worker's ranks are on one node.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # A forked rank would inherit gRPC's threads' locks.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # A single rank needs no process of its own.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # By default each worker would take all of the cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+_CPU_CACHE_BYTES = 1 << 30
+
+
+def start_engine(config: EngineConfig, settings: HandoffSettings) -> "VllmEngine":
+    """Blocks. Raises `UnsupportedError` or `CheckpointError`, besides what vLLM raises."""
+    check_options(config.vllm_options)
+    checkpoint = locate(config.model, weights=True)
+    _prepare_environment(config)
+    # vLLM reads its variables when it is imported.
+    from workers.engines.vllm.engine import VllmEngine
+
+    vllm_config = configure(config, checkpoint)
+    thread = ThreadPoolExecutor(1, "model")
+    starting = thread.submit(_start_core, vllm_config, config.threads)
+    weights = _digest_weights(checkpoint)
+    core = starting.result()
+    try:
+        return VllmEngine(core, thread, checkpoint, _identity(vllm_config, checkpoint, weights), settings)
+    except BaseException:
+        thread.submit(core.shutdown).result()
+        raise
+
+
+def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
+    """vLLM's config: Baton's defaults, then the pool's options, then what Baton depends on."""
+    from vllm import __version__
+    from vllm.config import KVTransferConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
+
+    from workers.engines.vllm.sampling import uses_v1_runner
+
+    if warning := version_warning(__version__):
+        log.warning(warning)
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in config.vllm_options.keys() - known:
+        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+        raise UnsupportedError(f"vLLM {__version__} has no option {name}{hint}")
+    device = current_platform.device_type
+    if config.device not in ("auto", device):
+        raise UnsupportedError(f"this build of vLLM runs on {device}, not {config.device}; change --device")
+    if config.deterministic and device != "cuda":
+        raise UnsupportedError("vLLM has batch-invariant kernels only for CUDA; drop --deterministic")
+    options: dict[str, Any] = {"dtype": config.dtype, "max_model_len": config.max_length}
+    if device == "cpu":
+        # By default each worker would take most of the memory, and compile for minutes.
+        options |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        if config.dtype == "auto" and not torch.cpu._is_avx512_bf16_supported():
+            options["dtype"] = "float32"
+    if tensor_parallel_size(config.vllm_options) > 1:
+        # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
+        options["distributed_executor_backend"] = "mp"
+    options |= config.vllm_options
+    options |= {
+        "model": str(checkpoint.path),
+        "skip_tokenizer_init": True,
+        "scheduling_policy": "priority",
+        "swa_bounded_replay": False,
+        "kv_transfer_config": KVTransferConfig(
+            kv_connector="BatonConnector",
+            kv_connector_module_path="workers.engines.vllm.connector",
+            kv_role="kv_both",
+        ),
+    }
+    vllm_config = EngineArgs(**options).create_engine_config()
+    # A checkpoint can bring a drafter of its own.
+    check_options({"speculative_config": vllm_config.speculative_config})
+    if uses_v1_runner(vllm_config):
+        vllm_config.model_config.logits_processors = ["workers.engines.vllm.v1_sampler:V1Sampler"]
+    return vllm_config
+
+
+def _prepare_environment(config: EngineConfig) -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if config.deterministic and torch.cuda.device_count():
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
+    if not torch.cuda.device_count():
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    os.environ["OMP_NUM_THREADS"] = str(config.threads)
+
+
+def _start_core(vllm_config: Any, threads: int) -> Any:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.abstract import Executor
+
+    torch.set_num_threads(threads)
+    # The last turns vLLM's own statistics off. Its name differs between releases.
+    return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+
+
+def _digest_weights(checkpoint: Checkpoint) -> str:
+    def digest(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxh3_128).digest()
+
+    with ThreadPoolExecutor(8) as readers:
+        return xxh3_128_hexdigest(b"".join(readers.map(digest, checkpoint.weight_files)))
+
+
+def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[str, str]:
+    from vllm import __version__, envs
+
+    model = vllm_config.model_config
+    settings = json.dumps([checkpoint.config, model.hf_overrides], sort_keys=True, default=str)
+    return {
+        "engine": f"vllm {__version__}",
+        "weights": weights,
+        "config": xxh3_128_hexdigest(settings.encode()),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": str(model.quantization),
+        "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
+        "tensor_parallel_size": str(vllm_config.parallel_config.tensor_parallel_size),
+        "deterministic": str(bool(envs.VLLM_BATCH_INVARIANT)),
+    }

@@ -1,0 +1,90 @@
+"""vLLM's engine loop, split in two: its scheduler stays on the event loop, and its executor on a thread."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+
+from workers.engines.base.grammar import GrammarError, Matcher
+
+T = TypeVar("T")
+
+
+@dataclass
+class Step:
+    number: int
+    plan: Any
+    """vLLM's `SchedulerOutput`."""
+    ends: dict[str, int]
+    """For each job in the step, how many of its tokens are computed after it."""
+    matchers: dict[str, Matcher]
+    """Those of the requests that sample in this step."""
+    results: tuple[Future[Any], ...] = ()
+
+
+class Executor:
+    """Every call into vLLM's executor is made on one thread, in order."""
+
+    def __init__(self, core: Any, thread: ThreadPoolExecutor, vocab_size: int) -> None:
+        self._core = core
+        self._executor = core.model_executor
+        self._thread = thread
+        self._mask_words = -(-vocab_size // 32)
+        self._began: float | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        return 0.0 if self._began is None else time.monotonic() - self._began
+
+    async def forward(self, step: Step) -> None:
+        step.results = (await self._call(lambda: self._executor.execute_model(step.plan, non_block=True)),)
+
+    async def sample(self, step: Step) -> dict[str, str]:
+        """Returns why, for the requests whose grammar cannot go on. Masks are made while the device works."""
+        failures: dict[str, str] = {}
+
+        def queue() -> Any:
+            return self._executor.sample_tokens(self._masks(step.matchers, failures), non_block=True)
+
+        step.results += (await self._call(queue),)
+        return failures
+
+    async def result(self, step: Step) -> Any:
+        return await self._call(lambda: [result.result() for result in step.results][-1])
+
+    def shut_down(self) -> None:
+        self._thread.submit(self._core.shutdown)
+        self._thread.shutdown(wait=False)
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        self._began = time.monotonic()
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        finally:
+            self._began = None
+
+    def _masks(self, matchers: Mapping[str, Matcher], failures: dict[str, str]) -> Any:
+        if not matchers:
+            return None
+        masks = np.full((len(matchers), self._mask_words), -1, dtype=np.int32)
+        for row, (name, matcher) in zip(masks, matchers.items(), strict=True):
+            try:
+                row[:] = np.packbits(~matcher.forbidden(), bitorder="little").view(np.int32)[: len(row)]
+            except GrammarError as error:
+                failures[name] = str(error)
+        return GrammarOutput(list(matchers), masks)
+
+
+def end_load(scheduler: Any, name: str) -> None:
+    """Tell the scheduler now, not with the next step's output, that no more bytes land in a request's blocks.
+
+    It caches them if the request is still there, and frees them uncached if that was aborted.
+    """
+    report = ModelRunnerOutput.with_kv_conn_output_only(KVConnectorOutput(finished_recving={name}))
+    scheduler.update_from_output(SchedulerOutput.make_empty(), report)

@@ -1,0 +1,1 @@
+"""The gRPC worker: a request's life, health and metrics."""

@@ -1,0 +1,115 @@
+"""A worker: an engine, its handoffs, and the gRPC server in front of both. Knows nothing of Ray."""
+
+import asyncio
+import logging
+import os
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry
+
+from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
+from protos.worker_pb2_grpc import add_WorkerServicer_to_server
+from transfer.handoff.handoffs import Handoffs
+from transfer.rpc.channels import open_server
+from transfer.rpc.tasks import Tasks
+from transfer.transports.shard import Shard
+from workers.api.config import WorkerConfig
+from workers.api.engine import Engine
+from workers.api.status import WorkerStatus
+from workers.engines.registry import load_engine
+from workers.server.checkup import CheckupService
+from workers.server.fetching import Fetcher
+from workers.server.lifecycle import Requests
+from workers.server.metrics import WorkerMetrics
+from workers.server.service import WorkerService
+
+log = logging.getLogger(__name__)
+
+
+class Unhealthy(Exception):
+    """The worker must be restarted."""
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig, engine: Engine, shards: Sequence[Shard]) -> None:
+        self.id = f"{config.role}-{uuid.uuid4().hex[:16]}"
+        self._config = config
+        self._engine = engine
+        self._shards = shards
+        registry = CollectorRegistry()
+        self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
+        self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry)
+        self._server, self.address = open_server(config.handoff.host, config.handoff.credentials)
+        self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens, self.address)
+        fetch = Fetcher(engine, self._handoffs).fetch
+        self._handoffs.serve(self._server, working=lambda: self._sickness() is None, fetch=fetch)
+        add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
+        add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
+        self._tasks = Tasks()
+        self._crash: str | None = None
+        self._draining = False
+
+    async def start(self) -> None:
+        self._tasks.spawn(self._run_engine())
+        await self._server.start()
+        log.info("worker %s listens at %s", self.id, self.address)
+
+    async def stop(self, grace_seconds: float = 0.0) -> None:
+        """Wait, for so long at most, until leases have ended and requests have ended or been moved."""
+        self._draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_seconds):
+                while (self._requests or self._handoffs.leases) and self._sickness() is None:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        # Lets the last outputs leave. Sessions never end by themselves.
+        await self._server.stop(grace=min(grace_seconds, 0.2))
+        await self._handoffs.close()
+        await self._tasks.cancel()
+        for shard in self._shards:
+            shard.close()
+
+    def check_health(self) -> None:
+        if sickness := self._sickness():
+            raise Unhealthy(f"worker {self.id} must restart: {sickness}")
+
+    def status(self, metrics: bool = False, cache_cursor: int | None = None) -> WorkerStatus:
+        stats = self._engine.stats()
+        return WorkerStatus(
+            id=self.id,
+            role=self._config.role,
+            pid=os.getpid(),
+            fingerprint=self._handoffs.greeting.fingerprint_hash,
+            max_length=self._engine.max_length,
+            running=stats.running,
+            waiting=stats.waiting + self._requests.pulling,
+            pages=stats.pages,
+            healthy=self._sickness() is None,
+            draining=self._draining,
+            metrics=self._metrics.text() if metrics else "",
+            cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
+        )
+
+    def _sickness(self) -> str | None:
+        if self._crash:
+            return self._crash
+        stats = self._engine.stats()
+        if stats.step_seconds > self._config.hang_seconds:
+            return f"one step has taken {stats.step_seconds:.0f} s"
+        return self._handoffs.sickness
+
+    async def _run_engine(self) -> None:
+        try:
+            await self._engine.run(self._requests.deliver)
+        except Exception as error:
+            log.exception("the engine of worker %s failed", self.id)
+            self._crash = f"its engine failed: {error}"
+            self._requests.fail_all(f"worker {self.id} failed: {error}")
+
+
+async def start_worker(config: WorkerConfig) -> Worker:
+    """Load the model and serve, on the running event loop."""
+    worker = Worker(config, *await asyncio.to_thread(load_engine, config))
+    await worker.start()
+    return worker
