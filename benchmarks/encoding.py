@@ -18,10 +18,10 @@ from unittest import mock
 from tokenizers import Tokenizer
 
 from benchmarks.samples import TOKENIZER_FILE
-from orchestrator import tokenizing
-from orchestrator.conversation import Conversation, Message, Tool, ToolCall
-from orchestrator.deepseek.format import DeepSeekFormat
-from orchestrator.deepseek.profiles import PROFILES
+from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall
+from orchestrator.chat.deepseek.format import DeepSeekFormat
+from orchestrator.chat.deepseek.profiles import PROFILES
+from orchestrator.text import tokenizing
 
 TOOLS = [Tool({"name": "read", "description": "Read a file.", "parameters": {"type": "object"}})]
 FILE_CHARACTERS = 4000

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from benchmarks.ports import free_port
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 from workers.checkpoint.files import Checkpoint, locate
 
 MIB = 2**20

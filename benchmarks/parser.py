@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
-from orchestrator.conversation import Tool
-from orchestrator.dsml.parser import Parser
-from orchestrator.dsml.shortcuts import SHORTCUTS
-from orchestrator.events import CallEnd
+from orchestrator.chat.conversation import Tool
+from orchestrator.chat.events import CallEnd
+from orchestrator.chat.tool_formats.dsml.parser import Parser
+from orchestrator.chat.tool_formats.dsml.shortcuts import SHORTCUTS
 
 KB = 1000
 HTML = "".join(

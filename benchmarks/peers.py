@@ -29,11 +29,11 @@ import typer
 from benchmarks.metrics import total
 from benchmarks.ports import free_port
 from benchmarks.vllm_connector import NIXL, OPTIONS, servers
-from orchestrator.bench.figures import Limits, figures, latencies
-from orchestrator.bench.plot import Series, plot
-from orchestrator.bench.workload import Workload, drive
-from orchestrator.traffic.answer import Answer, Json
-from orchestrator.traffic.client import Client, Target, connect
+from orchestrator.tools.bench.figures import Limits, figures, latencies
+from orchestrator.tools.bench.plot import Series, plot
+from orchestrator.tools.bench.workload import Workload, drive
+from orchestrator.tools.client.answer import Answer, Json
+from orchestrator.tools.client.streaming import Client, Target, connect
 from workers.checkpoint.files import locate
 
 ROOT = Path(__file__).parents[1]

@@ -22,7 +22,7 @@ import typer
 import uvloop
 
 from benchmarks.metrics import total
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.policy import Fleet, Need, Route
 from transfer.rpc.credentials import Credentials

@@ -22,10 +22,10 @@ from tokenizers import Tokenizer
 
 from benchmarks.ports import free_port
 from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
+from orchestrator.chat.deepseek.wording import EOS
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import make_scratch
-from orchestrator.config import Config
-from orchestrator.deepseek.wording import EOS
+from orchestrator.config.settings import Config
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.pages.pool import PageCounts

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from orchestrator.api.errors import ApiError
-from orchestrator.api.settings import ApiSettings
+from orchestrator.config.api import ApiSettings
 
 OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 """Anyone may read these. Every other path needs a key, whether or not it has a route."""

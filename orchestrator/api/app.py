@@ -17,14 +17,14 @@ from orchestrator.api.endpoints import Endpoint, Generate, Query, Service, json_
 from orchestrator.api.errors import ApiError, anthropic_error, as_api_error, openai_error
 from orchestrator.api.fields import Fields
 from orchestrator.api.gate import Gate, error_shape, id_headers, new_id
-from orchestrator.api.model import ServedModel, load_model
 from orchestrator.api.replies.chat import ChatReply
 from orchestrator.api.replies.completions import CompletionsReply
 from orchestrator.api.replies.messages import MessagesReply
 from orchestrator.api.replies.responses import ResponsesReply
 from orchestrator.api.requests import chat, completions, messages, responses
-from orchestrator.api.settings import ApiSettings
-from orchestrator.backend import Backend, Unavailable
+from orchestrator.chat.model import ServedModel, load_model
+from orchestrator.config.api import ApiSettings
+from orchestrator.routing.backend import Backend, Unavailable
 
 Exposition = Callable[[], Awaitable[bytes]]
 

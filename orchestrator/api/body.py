@@ -6,9 +6,9 @@ from typing import Any
 from starlette.requests import Request
 
 from orchestrator.api.errors import ApiError
-from orchestrator.api.settings import ApiSettings
-from orchestrator.conversation import InvalidRequest
-from orchestrator.tokenizing import well_formed
+from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.api import ApiSettings
+from orchestrator.text.tokenizing import well_formed
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

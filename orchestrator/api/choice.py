@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.chat_format import OutputParser
-from orchestrator.detokenizer import Detokenizer, Vocabulary
-from orchestrator.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
-from orchestrator.stop_strings import StopStrings
+from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
+from orchestrator.chat.format import OutputParser
+from orchestrator.text.detokenizer import Detokenizer, Vocabulary
+from orchestrator.text.stop_strings import StopStrings
 from workers.api.request import Finish, Output, Request
 
 Kind = Literal["reasoning", "content", "call"]

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.api import metrics
 from orchestrator.api.choice import Choice
 from orchestrator.api.plan import Plan
-from orchestrator.conversation import Conversation
+from orchestrator.chat.conversation import Conversation
 
 logger = logging.getLogger(__name__)
 

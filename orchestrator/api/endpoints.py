@@ -22,11 +22,11 @@ from orchestrator.api.exchange import EventStream, Exchange, HungUp
 from orchestrator.api.fields import Fields
 from orchestrator.api.gate import id_headers, new_id
 from orchestrator.api.job import Job
-from orchestrator.api.model import ServedModel
 from orchestrator.api.plan import make_plan
 from orchestrator.api.replies.base import Reply
-from orchestrator.api.settings import ApiSettings
-from orchestrator.backend import Backend, Overloaded
+from orchestrator.chat.model import ServedModel
+from orchestrator.config.api import ApiSettings
+from orchestrator.routing.backend import Backend, Overloaded
 from transfer.rpc import tracing
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.backend import Overloaded, Unavailable
-from orchestrator.conversation import InvalidRequest
+from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.routing.backend import Overloaded, Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from orchestrator.api.choice import Choice
 from orchestrator.api.diagnosis import Diagnosis
 from orchestrator.api.errors import ApiError
 from orchestrator.api.replies.base import Reply
-from orchestrator.backend import Generation
+from orchestrator.routing.backend import Generation
 from workers.api.request import Finish
 
 _HEADERS_GRACE_SECONDS = 1.0

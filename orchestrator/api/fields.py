@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from orchestrator.conversation import InvalidRequest
+from orchestrator.chat.conversation import InvalidRequest
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.conversation import Conversation
+from orchestrator.chat.conversation import Conversation
 from workers.api.request import Sampling
 
 RawPrompts = Sequence[str | list[int]]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from orchestrator.api.access import Caller
 from orchestrator.api.choice import Choice
 from orchestrator.api.job import Job
-from orchestrator.api.model import ServedModel
-from orchestrator.conversation import Conversation, InvalidRequest
+from orchestrator.chat.conversation import Conversation, InvalidRequest
+from orchestrator.chat.model import ServedModel
 from workers.api.request import Request
 
 

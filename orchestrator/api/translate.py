@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.api.fields import Fields
 from orchestrator.api.requests import chat, messages, responses
-from orchestrator.conversation import Conversation, InvalidRequest
+from orchestrator.chat.conversation import Conversation, InvalidRequest
 
 # DeepSeek's base URLs have no /v1, or have /beta or /anthropic.
 OPENAI_BASES = ("/v1", "", "/beta")

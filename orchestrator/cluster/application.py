@@ -7,10 +7,10 @@ from typing import Any
 import ray
 from ray import serve
 
-from orchestrator import vllm_settings
 from orchestrator.cluster.environment import REPLICA
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
-from orchestrator.config import Config, config_from_args
+from orchestrator.config import vllm_settings
+from orchestrator.config.settings import Config, config_from_args
 
 NAME = "baton"
 STOP_SECONDS = 5

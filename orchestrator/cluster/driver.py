@@ -21,7 +21,7 @@ from orchestrator.cluster.application import NAME, bind
 from orchestrator.cluster.connect import join_ray, start_ray
 from orchestrator.cluster.report import banner, progress, start_failure
 from orchestrator.cluster.supervisor import kill_session
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 
 POLL_SECONDS = 0.75
 CHECK_SECONDS = 5.0

@@ -10,7 +10,7 @@ from ray._private import ray_constants
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.experimental import internal_kv
 
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 from orchestrator.operations.dashboard import Dashboard
 from orchestrator.operations.planner import Targets
 from orchestrator.operations.scaler import NOTE_KEYS, Scaler

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from orchestrator.api.model import load_model
-from orchestrator.config import Config, ConfigError
+from orchestrator.chat.model import load_model
+from orchestrator.config.settings import Config, ConfigError
 from transfer.rpc.credentials import CredentialsError, load_tls
 from workers.checkpoint.files import check_servable, locate
 

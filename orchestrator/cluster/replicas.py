@@ -16,7 +16,7 @@ from ray.serve._private import replica as serve_replica
 
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.token import cluster_credentials
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 from transfer.rpc import tracing
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import shlex
 from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatusOverview
 
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EXCEPTION = re.compile(r"^[\w.]+(Error|Exception)\b.*", re.MULTILINE)

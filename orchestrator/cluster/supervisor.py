@@ -19,8 +19,8 @@ from types import FrameType
 import psutil
 
 from orchestrator.cluster.environment import embedded_environment
-from orchestrator.config import Config
-from orchestrator.keys import reveal
+from orchestrator.config.keys import reveal
+from orchestrator.config.settings import Config
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 REPEAT_SECONDS = 0.5

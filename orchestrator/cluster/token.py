@@ -4,8 +4,8 @@ import secrets
 
 from ray.experimental import internal_kv
 
-from orchestrator.config import Config
-from orchestrator.keys import reveal
+from orchestrator.config.keys import reveal
+from orchestrator.config.settings import Config
 from transfer.rpc.credentials import Credentials, load_tls
 
 _KEY = b"cluster-token"

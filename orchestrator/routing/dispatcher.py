@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from orchestrator.backend import Generation, Overloaded, Unavailable
+from orchestrator.routing.backend import Generation, Overloaded, Unavailable
 from orchestrator.routing.flight import Attempt, Flight
 from orchestrator.routing.link import Link, Patience
 from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.api.settings import ApiSettings
+from orchestrator.config.api import ApiSettings
 from orchestrator.routing.link import Patience
 from tests.chaos import islands, processes
 from tests.support.cluster import Endpoint, free_port, wait_for

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from orchestrator.traffic.client import Target
-from orchestrator.verify.check import Plan, check
+from orchestrator.tools.client.streaming import Target
+from orchestrator.tools.verify.check import Plan, check
 from tests.chaos.control import congested
 
 # One probe, of about 300 tokens: long enough for V4 to cache a part of it.

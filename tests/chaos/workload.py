@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import aiohttp
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from orchestrator.deepseek.wording import v4_tools
-from orchestrator.dsml.dialects import MARKER, V4
+from orchestrator.chat.deepseek.wording import v4_tools
+from orchestrator.chat.tool_formats.dsml.dialects import MARKER, V4
 from tests.support.deepseek import HEAVY, SPARSE
 from workers.checkpoint.tiny_model import write_tiny_model
 

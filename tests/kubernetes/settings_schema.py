@@ -2,8 +2,8 @@
 
 import json
 
-from orchestrator.config import Config
-from orchestrator.keys import SECRETS
+from orchestrator.config.keys import SECRETS
+from orchestrator.config.settings import Config
 from tests.support.paths import ROOT
 
 SCHEMA = ROOT / "helm" / "baton" / "values.schema.json"

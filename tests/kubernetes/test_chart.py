@@ -11,10 +11,10 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
 from ray.serve.schema import ServeDeploySchema
 
-from orchestrator import vllm_settings
 from orchestrator.cluster import application
 from orchestrator.cluster.environment import embedded_environment
-from orchestrator.config import Config, config_from_args, load_config
+from orchestrator.config import vllm_settings
+from orchestrator.config.settings import Config, config_from_args, load_config
 from tests.kubernetes import settings_schema
 from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
 from tests.support.paths import ROOT

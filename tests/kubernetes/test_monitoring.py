@@ -11,9 +11,9 @@ import pytest
 
 from orchestrator.api import metrics
 from orchestrator.api.app import create_app
+from orchestrator.chat.tool_formats.dsml.faults import Fault
 from orchestrator.cluster.http import HttpServer
-from orchestrator.config import Config
-from orchestrator.dsml.faults import Fault
+from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.kubernetes.chart import EVERYTHING, Release, tool
 from tests.support.cluster import free_port, wait_for

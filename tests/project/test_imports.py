@@ -39,7 +39,7 @@ def test_imports_run_one_way(package):
     ("modules", "absent"),
     [
         pytest.param(
-            "orchestrator.cli, orchestrator.api.app, orchestrator.cluster.application, "
+            "orchestrator.cli.main, orchestrator.api.app, orchestrator.cluster.application, "
             "orchestrator.operations.routes",
             "torch nixl",
             id="router",

@@ -8,9 +8,9 @@ from importlib.resources import files
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from orchestrator.dsml.dialects import V4, V32, V41
-from orchestrator.dsml.replay import Recording
-from orchestrator.events import CallArguments, CallEnd, CallStart, Content, Malformed, Reasoning
+from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Malformed, Reasoning
+from orchestrator.chat.tool_formats.dsml.dialects import V4, V32, V41
+from orchestrator.chat.tool_formats.dsml.replay import Recording
 from tests.support.paths import DATA
 
 DIALECTS = {"v32": V32, "v4": V4, "v41": V41}

@@ -16,8 +16,8 @@ import uvicorn
 from tokenizers import Tokenizer
 
 from orchestrator.api.app import create_app
-from orchestrator.api.settings import ApiSettings
-from orchestrator.backend import Unavailable
+from orchestrator.config.api import ApiSettings
+from orchestrator.routing.backend import Unavailable
 from workers.api.request import Finish, Output
 
 MODEL = "deepseek-v4-flash"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import httpx
 
 from orchestrator.api.app import create_app
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.support.pattern import until
 from transfer.rpc.credentials import THIS_PROCESS

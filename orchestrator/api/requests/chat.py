@@ -18,7 +18,7 @@ from orchestrator.api.requests.common import (
     read_text,
     read_tool,
 )
-from orchestrator.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 _REASONING_LISTS = {"reasoning_details": "text", "thinking_blocks": "thinking"}

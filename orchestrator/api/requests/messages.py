@@ -18,7 +18,7 @@ from orchestrator.api.requests.common import (
     read_text,
     read_tool,
 )
-from orchestrator.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 _TOOL_KEYS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
 

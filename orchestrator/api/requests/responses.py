@@ -17,7 +17,7 @@ from orchestrator.api.requests.common import (
     read_text,
     read_tool,
 )
-from orchestrator.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _MAX_NAMESPACE = 256

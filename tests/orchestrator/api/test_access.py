@@ -9,7 +9,7 @@ from starlette.responses import Response
 from tokenizers import Tokenizer
 
 from orchestrator.api.app import create_app
-from orchestrator.api.settings import ApiSettings
+from orchestrator.config.api import ApiSettings
 from tests.support.scripted import MODEL, ScriptedBackend, scripted_router
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama

@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, processors
 
-from orchestrator.api.model import load_model
-from orchestrator.api.settings import ApiSettings
-from orchestrator.dsml.replay import Recording
+from orchestrator.chat.model import load_model
+from orchestrator.chat.tool_formats.dsml.replay import Recording
+from orchestrator.config.api import ApiSettings
 from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, metric
 from tests.support.scripted import MODEL, eventually, scripted_router
 from workers.checkpoint.files import CheckpointError
@@ -132,7 +132,7 @@ def test_a_raw_text_gets_the_tokenizers_framing_unless_asked_not_to(base_model):
 
 def test_prompts_waiting_to_be_tokenized_are_bounded(base_model, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr("orchestrator.api.model.ServedModel.encode_raw", lambda *_, **__: [release.wait(60)])
+    monkeypatch.setattr("orchestrator.chat.model.ServedModel.encode_raw", lambda *_, **__: [release.wait(60)])
     body = b'{"prompt": "a"}'
     with scripted_router(base_model, max_body_bytes=len(body)) as router, ThreadPoolExecutor(17) as pool:
         posts = [pool.submit(router.http.post, "/tokenize", content=body) for _ in range(17)]

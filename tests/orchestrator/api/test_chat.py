@@ -5,7 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from orchestrator.api.translate import conversation_for
-from orchestrator.conversation import Message, ResponseFormat, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Message, ResponseFormat, ToolCall, ToolChoice
 from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, STRAY_MARKUP, events
 from tests.support.scripted import MODEL, Pause, call_block
 

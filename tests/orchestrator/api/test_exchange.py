@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from orchestrator.deepseek.format import DeepSeekFormat
+from orchestrator.chat.deepseek.format import DeepSeekFormat
 from tests.support.api import BODIES, HI, events, metric
 from tests.support.scripted import Fail, Pause, eventually
 from workers.api.request import Finish

@@ -3,7 +3,7 @@ import pytest
 from anthropic.types import Message
 
 from orchestrator.api.translate import conversation_for
-from orchestrator.conversation import ResponseFormat, ToolChoice
+from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, SCHEMA, STRAY_MARKUP, events
 from tests.support.scripted import MODEL, Pause
 

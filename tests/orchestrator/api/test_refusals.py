@@ -7,8 +7,8 @@ import pytest
 from orchestrator.api.errors import ApiError
 from orchestrator.api.fields import Fields
 from orchestrator.api.requests import chat, completions, messages, responses
-from orchestrator.backend import Overloaded, Unavailable
-from orchestrator.conversation import InvalidRequest
+from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.routing.backend import Overloaded, Unavailable
 from tests.support.api import BODIES, CHAT_TOOLS, HI, SCHEMA
 from tests.support.scripted import Fail
 from workers.api.request import Finish

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.cluster.application import shares, with_gpus
 from orchestrator.cluster.http import url_of
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 
 
 @pytest.mark.parametrize(

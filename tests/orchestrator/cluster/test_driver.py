@@ -4,7 +4,7 @@ import pytest
 from ray.experimental import internal_kv
 
 from orchestrator.cluster import driver
-from orchestrator.config import Config
+from orchestrator.config.settings import Config
 
 
 class Deploying(Exception):

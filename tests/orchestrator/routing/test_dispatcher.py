@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.backend import Overloaded, Unavailable
+from orchestrator.routing.backend import Overloaded, Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.flight import MAX_UNREAD
 from orchestrator.routing.link import Patience

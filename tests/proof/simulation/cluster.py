@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from unittest.mock import patch
 
-from orchestrator.backend import Unavailable
+from orchestrator.routing.backend import Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.link import Patience
 from tests.proof.guards import Machines

@@ -1,0 +1,1 @@
+"""A conversation to a prompt, and a model's output to events."""

@@ -1,0 +1,37 @@
+"""How a family of models is prompted, constrained and read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.events import Event
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: Sequence[int]
+    in_reasoning: bool = False
+    """Whether the answer starts inside the think block."""
+
+
+class OutputParser(Protocol):
+    """Reads one answer. The result does not depend on how the text is split. Never raises."""
+
+    def feed(self, text: str) -> list[Event]: ...
+
+    def finish(self, *, truncated: bool) -> list[Event]:
+        """The text has ended: by the model's own choice, or `truncated` by a limit."""
+
+
+class ChatFormat(Protocol):
+    name: str
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        """Raises `InvalidRequest`. May be called from several threads."""
+
+    def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
+        """The llguidance grammar for the answer, if it needs one. Raises, and is called, like `prompt`."""
+
+    def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser: ...

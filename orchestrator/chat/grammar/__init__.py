@@ -1,0 +1,1 @@
+"""Grammars for JSON Schemas, whatever format frames them."""

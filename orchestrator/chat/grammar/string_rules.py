@@ -1,0 +1,91 @@
+"""A string schema's constraints, as terminals over the string's own characters."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.chat.grammar.lark import ANYTHING, Unenforceable, either, regex
+
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_FOURTH = r"(0[48]|[2468][048]|[13579][26])"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]{1,64}"
+_URI_TEXT = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
+
+
+def _groups(least: int, most: int) -> str:
+    some = f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}})" if most else "()"
+    return some if least else f"{some}?"
+
+
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "-".join(f"{_HEX}{{{digits}}}" for digits in (8, 4, 4, 4, 12)),
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))]),
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]{{0,31}}:{_URI_TEXT}(#{_URI_TEXT})?",
+}
+
+_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+
+
+def bounds(schema: Mapping[str, Any], least: str, most: str) -> tuple[int, int | None]:
+    low, high = schema.get(least, 0), schema.get(most)
+    for bound in (low, 0 if high is None else high):
+        if type(bound) not in (int, float) or not 0 <= bound < 2**63 or bound % 1:
+            raise Unenforceable(f"{least} and {most} must be whole numbers, 0 or more")
+    if high is not None and high < low:
+        raise Unenforceable(f"{least} is above {most}")
+    # Generators of schemas write the largest integer to mean no limit.
+    return int(low), None if high is None or high >= 2**31 - 1 else int(high)
+
+
+def repeat(low: int, high: int | None) -> str:
+    return f"{{{low},{'' if high is None else high}}}"
+
+
+def constraints(schema: Mapping[str, Any]) -> list[str]:
+    """Terminals that the string must all match; none if it is free."""
+    length = bounds(schema, "minLength", "maxLength")
+    terminals = []
+    if "pattern" in schema:
+        terminals.append(either(map(_searching, _alternatives(str(schema["pattern"])))))
+    if "format" in schema:
+        if str(schema["format"]) not in _FORMATS:
+            raise Unenforceable(f"the format {schema['format']!r} is unknown")
+        terminals.append(regex(_FORMATS[schema["format"]]))
+    if length == (0, None) and not terminals:
+        return []
+    return [f"/[^｜]{repeat(*length)}/", *terminals]
+
+
+def _alternatives(pattern: str) -> list[list[str]]:
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and depth == 0:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(piece)
+    return alternatives
+
+
+def _searching(pieces: list[str]) -> str:
+    """A schema's pattern may match anywhere unless it is anchored, and a terminal matches the whole."""
+    at_start, at_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+    inner = pieces[at_start : len(pieces) - at_end]
+    if "^" in inner or "$" in inner:
+        raise Unenforceable("the pattern has an anchor inside a group")
+    body = regex(f"(?:{''.join(inner)})")
+    return f"{'' if at_start else ANYTHING} {body} {'' if at_end else ANYTHING}"

@@ -1,0 +1,68 @@
+"""What a router knows of the model that it serves: all but the weights."""
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.chat.deepseek.format import deepseek_format
+from orchestrator.chat.format import ChatFormat
+from orchestrator.chat.template.format import template_format
+from orchestrator.config.api import ApiSettings
+from orchestrator.text.detokenizer import Vocabulary
+from orchestrator.text.tokenizing import Markup, PromptTokenizer
+from workers.checkpoint.files import CheckpointError, locate
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    prompts: PromptTokenizer
+    framing: tuple[list[int], list[int]]
+    """The special tokens that the tokenizer puts before and after a text."""
+    vocabulary: Vocabulary
+    chat: ChatFormat | None
+    """None for a base model, which only completes text."""
+    stop_tokens: tuple[int, ...]
+    vocab_size: int
+
+    def encode_raw(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The caller writes a raw prompt whole, so its markers are meant."""
+        before, after = self.framing if add_special_tokens else ([], [])
+        return [*before, *self.prompts.prompt([Markup(text)]).tokens, *after]
+
+    def chat_format(self) -> ChatFormat:
+        if self.chat is None:
+            raise InvalidRequest(f"{self.name} has no chat template. Use /v1/completions.", param="messages")
+        return self.chat
+
+
+def load_model(settings: ApiSettings) -> ServedModel:
+    """Raises `CheckpointError`. It is also the check to run before anything is started."""
+    checkpoint = locate(settings.model, weights=False)
+    try:
+        tokenizer = Tokenizer.from_file(str(checkpoint.path / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(
+            f"The tokenizer.json of {settings.model} cannot be read ({error}). Add that file to the model."
+        ) from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    prompts = PromptTokenizer(tokenizer, max_length=checkpoint.max_length)
+    return ServedModel(
+        name=settings.served_model_name or settings.model,
+        prompts=prompts,
+        framing=_framing(tokenizer),
+        vocabulary=Vocabulary(tokenizer),
+        chat=deepseek_format(checkpoint, settings.profile, prompts)
+        or template_format(checkpoint, tokenizer, prompts),
+        stop_tokens=checkpoint.stop_tokens,
+        vocab_size=checkpoint.vocab_size,
+    )
+
+
+def _framing(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    probe = tokenizer.encode("a")
+    added: list[int] = probe.special_tokens_mask
+    start = added.index(0)
+    return probe.ids[:start], probe.ids[start + added.count(0) :]

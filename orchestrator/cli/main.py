@@ -1,0 +1,27 @@
+"""The `baton` command. Each command imports what is heavy only when it runs."""
+
+import typer
+
+from orchestrator.cli.bench import bench
+from orchestrator.cli.doctor import doctor
+from orchestrator.cli.layout import layout
+from orchestrator.cli.parse import parse
+from orchestrator.cli.render import render
+from orchestrator.cli.scale import scale
+from orchestrator.cli.serve import serve
+from orchestrator.cli.status import status
+from orchestrator.cli.tiny_model import tiny_model
+from orchestrator.cli.verify import verify
+
+app = typer.Typer(
+    help="Disaggregated LLM serving on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, status, scale, doctor, verify, bench, render, parse, layout, tiny_model):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="baton")

@@ -1,0 +1,47 @@
+"""`baton serve`, whose flags are made from the config's fields."""
+
+import os
+from inspect import Parameter, Signature
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from orchestrator.config.settings import Config, ConfigError, is_switch, load_config
+
+
+def serve(config: Path | None = None, **flags: Any) -> None:
+    """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
+    from orchestrator.cluster.preflight import preflight
+    from orchestrator.cluster.supervisor import supervise
+    from workers.checkpoint.files import CheckpointError
+
+    try:
+        checked = preflight(load_config(flags, os.environ, config))
+    except (ConfigError, CheckpointError) as error:
+        typer.echo(f"baton: {error}", err=True)
+        raise typer.Exit(2) from None
+    raise typer.Exit(supervise(checked))
+
+
+def _option(name: str, field: FieldInfo) -> Parameter:
+    """An option that is None unless given, and passes its text on for the config to judge."""
+    kind = field.annotation
+    if get_origin(kind) is Literal:
+        metavar = "|".join(get_args(kind))
+    else:
+        metavar = "N" if {kind, *get_args(kind)} & {int, float} else "TEXT"
+    default = "" if field.default is None else f" Default: {field.default}."
+    option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch(field) else metavar)
+    annotation = Annotated[bool | None, option] if is_switch(field) else Annotated[str | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+_FILE = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
+_PARAMETERS = [
+    *(_option(name, field) for name, field in Config.model_fields.items()),
+    Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=_FILE),
+]
+serve.__signature__ = Signature(_PARAMETERS)  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

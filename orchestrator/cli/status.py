@@ -1,0 +1,67 @@
+"""`baton status`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.tools.terminal import give_up
+
+_STATES = ("live", "pinned", "quarantined", "cached", "free")
+
+
+def status(
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the pools, workers, pages, handoffs and latency of a running server."""
+    try:
+        overview = call(url, admin_key, "overview")
+    except NoServer as error:
+        give_up(error)
+    if as_json:
+        typer.echo(json.dumps(overview))
+        return
+    console = Console(markup=False, highlight=False)
+    # At its full width: a terminal may wrap a long line, but a cut id or count is of no use.
+    console.width = max(console.width, 110)
+    console.print("\n".join(_summary(overview)))
+    table = Table("worker", "state", "running", "waiting", *_STATES, box=None, pad_edge=False)
+    for worker in overview["workers"]:
+        state = "unhealthy" if not worker["healthy"] else "leaving" if worker["draining"] else "ready"
+        cells = [
+            worker["id"],
+            state,
+            worker["running"],
+            worker["waiting"],
+            *map(worker["pages"].get, _STATES),
+        ]
+        table.add_row(*(Text(str(cell)) for cell in cells))
+    console.print()
+    console.print(table)
+
+
+def _summary(overview: dict[str, Any]) -> list[str]:
+    pools = [f"{role} {p['ready']} of {p['target']} ready" for role, p in overview.get("pools", {}).items()]
+    handoffs = [f"{count} {outcome}" for outcome, count in overview["handoffs"].items()]
+    moved = [f"{size / 1e6:.1f} MB over {transport}" for transport, size in overview["moved_bytes"].items()]
+    latencies = [
+        f"{total['seconds'] / total['tokens'] * 1e3:.0f} ms {name}"
+        for name, total in (
+            ("to first token", overview["first_token"]),
+            ("between tokens", overview["token_gap"]),
+        )
+        if total["tokens"]
+    ]
+    return [
+        f"model     {overview['model']}",
+        f"pools     {overview.get('scaling_error') or ', '.join(pools)}",
+        f"planner   {overview.get('planner', 'unknown')}",
+        f"handoffs  {', '.join(handoffs + moved) or 'none yet'}",
+        f"latency   {', '.join(latencies) + ' (means since the start)' if latencies else 'no token yet'}",
+    ]

@@ -1,0 +1,1 @@
+"""Every setting, and the errors that all layers raise."""

@@ -1,0 +1,1 @@
+"""A prompt's pieces, tokenizing, detokenizing and stop strings. Knows no model's markers."""
