@@ -6,8 +6,8 @@ from typing import Any
 from starlette.requests import Request
 
 from orchestrator.api.errors import ApiError
-from orchestrator.chat.conversation import InvalidRequest
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import well_formed
 
 

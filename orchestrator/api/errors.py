@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.routing.backend import Overloaded, Unavailable
 
 logger = logging.getLogger(__name__)

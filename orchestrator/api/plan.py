@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from orchestrator.api.access import Caller
 from orchestrator.api.choice import Choice
 from orchestrator.api.job import Job
-from orchestrator.chat.conversation import Conversation, InvalidRequest
+from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.model import ServedModel
+from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Request
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from orchestrator.api.fields import Fields
 from orchestrator.api.requests import chat, messages, responses
-from orchestrator.chat.conversation import Conversation, InvalidRequest
+from orchestrator.chat.conversation import Conversation
+from orchestrator.config.errors import InvalidRequest
 
 # DeepSeek's base URLs have no /v1, or have /beta or /anthropic.
 OPENAI_BASES = ("/v1", "", "/beta")

@@ -5,15 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 
-class InvalidRequest(Exception):
-    """The caller's fault. Each API wraps it in its own error shape, with status 400."""
-
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.code = code
-
-
 @dataclass(frozen=True)
 class Tool:
     function: Mapping[str, Any]

@@ -1,19 +1,10 @@
 """How a family of models is prompted, constrained and read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.events import Event
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    tokens: Sequence[int]
-    in_reasoning: bool = False
-    """Whether the answer starts inside the think block."""
+from orchestrator.text.prompt import Prompt
 
 
 class OutputParser(Protocol):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from orchestrator.chat.conversation import InvalidRequest
 from orchestrator.chat.deepseek.format import deepseek_format
 from orchestrator.chat.format import ChatFormat
 from orchestrator.chat.template.format import template_format
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.detokenizer import Vocabulary
 from orchestrator.text.tokenizing import Markup, PromptTokenizer
 from workers.checkpoint.files import CheckpointError, locate

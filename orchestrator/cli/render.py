@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.chat.conversation import InvalidRequest
 from orchestrator.chat.deepseek.profiles import PROFILES, Profile
+from orchestrator.config.errors import InvalidRequest
 
 
 def render(

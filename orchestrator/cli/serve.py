@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.settings import Config, ConfigError, is_switch, load_config
+from orchestrator.config.errors import ConfigError
+from orchestrator.config.settings import Config, is_switch, load_config
 
 
 def serve(config: Path | None = None, **flags: Any) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from orchestrator.chat.model import load_model
-from orchestrator.config.settings import Config, ConfigError
+from orchestrator.config.errors import ConfigError
+from orchestrator.config.settings import Config
 from transfer.rpc.credentials import CredentialsError, load_tls
 from workers.checkpoint.files import check_servable, locate
 

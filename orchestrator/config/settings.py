@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 
 from orchestrator.config import vllm_settings
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, read_secret, reveal
 from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials
@@ -33,10 +34,6 @@ PREFIX = "BATON_"
 # Kubernetes gives each pod variables for every Service, such as BATON_SERVICE_HOST for one named baton.
 _SERVICE_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
-
-
-class ConfigError(Exception):
-    """The settings cannot be used. The message is one line that says which, and why."""
 
 
 class Config(BaseModel):

@@ -10,7 +10,7 @@ from orchestrator.api.body import parse_json, read_body
 from orchestrator.api.endpoints import json_response
 from orchestrator.api.errors import ApiError, as_api_error
 from orchestrator.api.fields import Fields
-from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.operations.dashboard import DashboardError
 from orchestrator.operations.fleet import Fleet
 from orchestrator.operations.scaler import Scaler

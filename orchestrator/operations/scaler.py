@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
-from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.operations.dashboard import Dashboard
 from orchestrator.operations.overview import Overview, Total
 from orchestrator.operations.planner import TICK_SECONDS, Observation, Pool, Streaks, Targets, plan

@@ -11,8 +11,8 @@ from itertools import groupby
 
 from tokenizers import AddedToken, Tokenizer
 
-from orchestrator.chat.conversation import InvalidRequest
-from orchestrator.chat.format import Prompt
+from orchestrator.config.errors import InvalidRequest
+from orchestrator.text.prompt import Prompt
 
 CACHE_BYTES = 128 << 20
 _ENTRY_BYTES = 100

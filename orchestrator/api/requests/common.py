@@ -7,7 +7,8 @@ from typing import Any
 
 from orchestrator.api.fields import Fields
 from orchestrator.api.job import Options
-from orchestrator.chat.conversation import Effort, InvalidRequest, ResponseFormat, Tool, ToolChoice
+from orchestrator.chat.conversation import Effort, ResponseFormat, Tool, ToolChoice
+from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Sampling
 
 MAX_CHOICES = 128

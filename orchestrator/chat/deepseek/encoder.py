@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from orchestrator.chat.conversation import Conversation, Effort, InvalidRequest, Message, Tool, ToolCall
+from orchestrator.chat.conversation import Conversation, Effort, Message, Tool, ToolCall
 from orchestrator.chat.deepseek import history, wording
 from orchestrator.chat.deepseek.profiles import Profile
 from orchestrator.chat.tool_formats.dsml.dialects import SEPARATOR, THINK_CLOSE, THINK_OPEN, Dialect
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import Markup
 
 DEFAULT_EFFORT: Effort = "high"

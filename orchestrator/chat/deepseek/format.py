@@ -7,10 +7,11 @@ from orchestrator.chat.deepseek import wording
 from orchestrator.chat.deepseek.encoder import encode
 from orchestrator.chat.deepseek.profiles import Profile, choose_profile
 from orchestrator.chat.deepseek.vectors import check_vectors
-from orchestrator.chat.format import OutputParser, Prompt
+from orchestrator.chat.format import OutputParser
 from orchestrator.chat.tool_formats.dsml.dialects import ANSWER_MARKERS
 from orchestrator.chat.tool_formats.dsml.grammar import answer_grammar
 from orchestrator.chat.tool_formats.dsml.parser import Parser
+from orchestrator.text.prompt import Prompt
 from orchestrator.text.tokenizing import PromptTokenizer
 from workers.checkpoint.files import Checkpoint
 

@@ -11,9 +11,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from orchestrator.chat.conversation import Conversation, InvalidRequest
+from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.events import Content, Event, Reasoning
-from orchestrator.chat.format import Prompt
+from orchestrator.config.errors import InvalidRequest
+from orchestrator.text.prompt import Prompt
 from orchestrator.text.stop_strings import StopStrings
 from orchestrator.text.tokenizing import Markup, PromptTokenizer, well_formed
 from workers.checkpoint.files import Checkpoint, CheckpointError

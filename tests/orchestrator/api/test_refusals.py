@@ -7,7 +7,7 @@ import pytest
 from orchestrator.api.errors import ApiError
 from orchestrator.api.fields import Fields
 from orchestrator.api.requests import chat, completions, messages, responses
-from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.routing.backend import Overloaded, Unavailable
 from tests.support.api import BODIES, CHAT_TOOLS, HI, SCHEMA
 from tests.support.scripted import Fail

@@ -1,8 +1,9 @@
 import pytest
 
 from orchestrator.cluster.preflight import preflight
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, reveal
-from orchestrator.config.settings import Config, ConfigError, config_from_args, load_config
+from orchestrator.config.settings import Config, config_from_args, load_config
 
 
 @pytest.fixture

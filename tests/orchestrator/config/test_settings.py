@@ -6,7 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli.main import app
-from orchestrator.config.settings import Config, ConfigError, config_from_args, flag, load_config
+from orchestrator.config.errors import ConfigError
+from orchestrator.config.settings import Config, config_from_args, flag, load_config
 from tests.support.paths import ROOT
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from orchestrator.chat.conversation import InvalidRequest
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.text import tokenizing
 from orchestrator.text.tokenizing import Markup, PromptTokenizer
 from tests.support.prompts import real_tokenizer

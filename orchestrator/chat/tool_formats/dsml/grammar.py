@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.chat.conversation import Conversation, InvalidRequest, ToolChoice
+from orchestrator.chat.conversation import Conversation, ToolChoice
 from orchestrator.chat.grammar.json_rules import JsonRules
 from orchestrator.chat.grammar.lark import (
     Lark,
@@ -22,6 +22,7 @@ from orchestrator.chat.grammar.lark import (
 from orchestrator.chat.tool_formats.dsml.call_rules import NAME, CallRules
 from orchestrator.chat.tool_formats.dsml.dialects import THINK_CLOSE, THINK_OPEN, Dialect
 from orchestrator.chat.tool_formats.dsml.markup import ANY_MARKER, DSML_START, THINK_TAG
+from orchestrator.config.errors import InvalidRequest
 
 _MARKUP = f"{DSML_START}|{THINK_TAG}"
 _BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100

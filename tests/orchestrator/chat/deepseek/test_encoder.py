@@ -2,18 +2,12 @@ import hashlib
 
 import pytest
 
-from orchestrator.chat.conversation import (
-    Conversation,
-    InvalidRequest,
-    Message,
-    ResponseFormat,
-    Tool,
-    ToolChoice,
-)
+from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, Tool, ToolChoice
 from orchestrator.chat.deepseek import wording
 from orchestrator.chat.deepseek.encoder import encode
 from orchestrator.chat.deepseek.profiles import PROFILES, V4, V4_0731, V32, V41
 from orchestrator.chat.deepseek.wording import ASSISTANT, BOS, EOS, USER
+from orchestrator.config.errors import InvalidRequest
 from tests.support.prompts import READ, assistant, call, result, system, user
 
 TWO_TURNS = [user("u1"), assistant("a1", "r1"), user("u2")]

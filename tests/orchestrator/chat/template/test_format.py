@@ -5,11 +5,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.chat.conversation import Conversation, InvalidRequest, Message, ResponseFormat, Tool
+from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, Tool
 from orchestrator.chat.events import Content, Reasoning
 from orchestrator.chat.model import load_model
 from orchestrator.chat.template.format import TemplateFormat, ThinkParser
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import PromptTokenizer
 from workers.checkpoint.files import locate
 

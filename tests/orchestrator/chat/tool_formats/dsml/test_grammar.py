@@ -8,20 +8,13 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.chat.conversation import (
-    Conversation,
-    InvalidRequest,
-    Message,
-    ResponseFormat,
-    Tool,
-    ToolCall,
-    ToolChoice,
-)
+from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall, ToolChoice
 from orchestrator.chat.grammar.schema_shapes import MAX_PROPERTIES
 from orchestrator.chat.tool_formats.dsml.dialects import MARKER, THINK_CLOSE, THINK_OPEN, V4
 from orchestrator.chat.tool_formats.dsml.grammar import answer_grammar
 from orchestrator.chat.tool_formats.dsml.parser import Parser
 from orchestrator.chat.tool_formats.dsml.replay import reading
+from orchestrator.config.errors import InvalidRequest
 from tests.support.dsml import CASES, DIALECTS, block, checked, deepseek_tokenizer
 
 EOS = "<｜end▁of▁sentence｜>"

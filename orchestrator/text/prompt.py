@@ -1,0 +1,12 @@
+"""A prompt, ready for a worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: Sequence[int]
+    in_reasoning: bool = False
+    """Whether the answer starts inside the think block."""
