@@ -11,7 +11,7 @@ from orchestrator.api.choice import Choice
 from orchestrator.api.diagnosis import Diagnosis
 from orchestrator.api.errors import ApiError
 from orchestrator.api.replies.base import Reply
-from orchestrator.routing.backend import Generation
+from orchestrator.routing.backend import OutputStream
 from workers.api.request import Finish
 
 _HEADERS_GRACE_SECONDS = 1.0
@@ -58,7 +58,7 @@ class Exchange:
         # Shared by all choices, so that whichever writes first also writes the stream's opening.
         self._unsent: list[bytes] = []
 
-    async def run(self, generations: Sequence[Generation], receive: Receive) -> None:
+    async def run(self, generations: Sequence[OutputStream], receive: Receive) -> None:
         """Wait for every choice to end. Raises `HungUp`, or the first failure. Closes the generations."""
         pairs = zip(self._reply.plan.choices, generations, strict=True)
         readers = {asyncio.create_task(self._read(choice, generation)) for choice, generation in pairs}
@@ -89,7 +89,7 @@ class Exchange:
             self._started = True
             self._unsent.append(self._reply.start())
 
-    async def _read(self, choice: Choice, generation: Generation) -> None:
+    async def _read(self, choice: Choice, generation: OutputStream) -> None:
         reply, unsent = self._reply, self._unsent
         previous = self._arrived_at
         async for output in generation:
@@ -137,8 +137,8 @@ class Exchange:
     async def _keep_stream_alive(self) -> None:
         stream = self._stream
         while True:
-            patience = self._keep_alive if stream.begun else min(self._keep_alive, _HEADERS_GRACE_SECONDS)
-            wait = stream.written_at + patience - time.monotonic()
+            silence = self._keep_alive if stream.begun else min(self._keep_alive, _HEADERS_GRACE_SECONDS)
+            wait = stream.written_at + silence - time.monotonic()
             if wait > 0:
                 await asyncio.sleep(wait)
             else:

@@ -58,7 +58,7 @@ class RouterReplica:
         from orchestrator.cluster.head import make_scaler
         from orchestrator.cluster.http import HttpServer, url_of
         from orchestrator.cluster.siblings import Siblings
-        from orchestrator.operations.fleet import Fleet
+        from orchestrator.operations.inspector import Inspector
         from orchestrator.operations.routes import add_routes
         from orchestrator.routing.dispatcher import Dispatcher
         from workers.api.client import WorkerClient
@@ -80,11 +80,11 @@ class RouterReplica:
         app = await asyncio.to_thread(
             create_app, self._dispatcher, config.api(), routers=self._siblings.metrics
         )
-        self._fleet = Fleet(credentials, self._siblings.metrics)
+        self._inspector = Inspector(credentials, self._siblings.metrics)
         scaler = make_scaler(config, gpus)
-        add_routes(app, config.served_model_name or config.model, self._fleet, scaler)
+        add_routes(app, config.served_model_name or config.model, self._inspector, scaler)
         self._leads = False
-        self._planner = asyncio.create_task(scaler.run(self._fleet.overview, leads=lambda: self._leads))
+        self._planner = asyncio.create_task(scaler.run(self._inspector.overview, leads=lambda: self._leads))
         self._follower = asyncio.create_task(self._follow(endpoint))
         self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
         self._member = await asyncio.to_thread(
@@ -112,7 +112,7 @@ class RouterReplica:
                 members = await asyncio.to_thread(self._directory.members)
                 self._siblings.ports = [m.metrics_port for m in members if m.address == endpoint]
                 workers = {member.id: member.address for member in members if member.role != "router"}
-                self._fleet.workers = workers
+                self._inspector.workers = workers
                 first = min(((m.address, m.id) for m in members if m.role == "router"), default=None)
                 self._leads = first == (endpoint, str(os.getpid()))
                 await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])

@@ -12,7 +12,7 @@ from orchestrator.api.errors import ApiError, as_api_error
 from orchestrator.api.fields import Fields
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.operations.dashboard import DashboardError
-from orchestrator.operations.fleet import Fleet
+from orchestrator.operations.inspector import Inspector
 from orchestrator.operations.scaler import Scaler
 
 MAX_POOL = 1000
@@ -25,7 +25,7 @@ _POLICY = (
 )
 
 
-def add_routes(app: FastAPI, model: str, fleet: Fleet, scaler: Scaler) -> None:
+def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -> None:
     html = files(__package__).joinpath("page.html").read_bytes()
 
     @app.api_route("/", methods=["GET", "HEAD"])
@@ -38,7 +38,7 @@ def add_routes(app: FastAPI, model: str, fleet: Fleet, scaler: Scaler) -> None:
             scaling = await scaler.state()
         except DashboardError as error:
             scaling = {"scaling_error": str(error)}
-        seen = (await fleet.overview()).as_json()
+        seen = (await inspector.overview()).as_json()
         return json_response({"model": model, "host": socket.gethostname(), **scaling, **seen})
 
     @app.post("/admin/scale")
@@ -56,7 +56,7 @@ def add_routes(app: FastAPI, model: str, fleet: Fleet, scaler: Scaler) -> None:
 
     @app.post("/admin/checkup")
     async def checkup() -> Response:
-        return json_response({"workers": await fleet.examine()})
+        return json_response({"workers": await inspector.examine()})
 
 
 def _sizes(body: Fields) -> dict[str, int]:

@@ -14,7 +14,7 @@ class Unavailable(Exception):
     """No worker can take requests now."""
 
 
-class Generation(Protocol):
+class OutputStream(Protocol):
     """One request's outputs, in order and each once, whichever workers they come from."""
 
     def __aiter__(self) -> AsyncIterator[Output]:
@@ -37,7 +37,7 @@ class Backend(Protocol):
     def max_length(self) -> int:
         """The longest sequence that the workers take, prompt and answer together. Raises `Unavailable`."""
 
-    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+    def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         """Start all of the requests, or none: raises `Overloaded` or `Unavailable` at once."""
 
     async def status(self) -> dict[str, Any]:

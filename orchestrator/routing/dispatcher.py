@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from orchestrator.routing.backend import Generation, Overloaded, Unavailable
+from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
 from orchestrator.routing.flight import Attempt, Flight
-from orchestrator.routing.link import Link, Patience
+from orchestrator.routing.link import Link, Timeouts
 from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of
 from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions, reporter
 from orchestrator.routing.policy import Fleet, Pool, Route
@@ -31,7 +31,7 @@ class Dispatcher:
         max_requests: int,
         pools: Mapping[str, int],
         endpoint: str = "",
-        patience: Patience | None = None,
+        timeouts: Timeouts | None = None,
         connect: Callable[[str], WorkerClient] = WorkerClient,
         fleet: Fleet | None = None,
     ) -> None:
@@ -40,7 +40,7 @@ class Dispatcher:
         self._pools = Counter(pools)
         self._endpoint = endpoint
         self._endpoints = {endpoint}
-        self._patience = patience or Patience()
+        self._timeouts = timeouts or Timeouts()
         self._connect = connect
         self._fleet = fleet or Fleet()
         self._tasks = Tasks()
@@ -65,7 +65,7 @@ class Dispatcher:
                 worker_id,
                 self._connect(address),
                 address,
-                self._patience,
+                self._timeouts,
                 self._fleet,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
@@ -89,7 +89,7 @@ class Dispatcher:
     def max_length(self) -> int:
         return min(self._require_decoders().max_lengths)
 
-    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+    def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         self._require_decoders()
         if len(self._flights) + len(requests) > self._max_requests:
             raise Overloaded(f"The queue is full: this router holds {self._max_requests} requests at most.")
@@ -229,7 +229,7 @@ class Dispatcher:
             if found >= self._pools:
                 self._warm_at = now
             elif found["decode"]:
-                self._warm_at = min(self._warm_at, now + self._patience.warm_up)
+                self._warm_at = min(self._warm_at, now + self._timeouts.warm_up)
         self._place_parked()
 
     def _place_parked(self) -> None:
@@ -247,7 +247,7 @@ class Dispatcher:
         flight, link = attempt.flight, attempt.decode
         flight.failed_on.append(link.id)
         flight.strikes += 1
-        if flight.strikes > SUSPECT or len(flight.failed_on) > self._patience.retries:
+        if flight.strikes > SUSPECT or len(flight.failed_on) > self._timeouts.retries:
             flight.fail(
                 f"The request failed {len(flight.failed_on)} times, last on worker {link.id}: {reason}"
             )
@@ -282,7 +282,7 @@ class Dispatcher:
     def _park(self, flight: Flight) -> None:
         if flight not in self._parked:
             loop = asyncio.get_running_loop()
-            self._parked[flight] = loop.call_later(self._patience.replacement, self._give_up, flight)
+            self._parked[flight] = loop.call_later(self._timeouts.replacement, self._give_up, flight)
 
     def _unpark(self, flight: Flight) -> None:
         if timer := self._parked.pop(flight, None):
@@ -290,7 +290,7 @@ class Dispatcher:
 
     def _give_up(self, flight: Flight) -> None:
         self._unpark(flight)
-        reason = f"No decode worker could take the request within {self._patience.replacement:g} seconds."
+        reason = f"No decode worker could take the request within {self._timeouts.replacement:g} seconds."
         found = {each.status.fingerprint for each in self._fleet.decode.members.values()}
         if found and flight.fingerprint not in (None, *found):
             reason += " Those that are left differ in model or settings from the one that began the answer."

@@ -17,7 +17,7 @@ MAX_UNREAD = 1024
 
 
 class Flight:
-    """Implements `Generation`. Keeps the answer's tokens, from which any worker can go on."""
+    """Implements `OutputStream`. Keeps the answer's tokens, from which any worker can go on."""
 
     def __init__(
         self,

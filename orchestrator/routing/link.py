@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How long a router waits, in seconds, and how often it tries."""
 
     probe_period: float = 1.0
@@ -35,7 +35,7 @@ class Link:
         worker_id: str,
         client: WorkerClient,
         address: str,
-        patience: Patience,
+        timeouts: Timeouts,
         fleet: Fleet,
         *,
         on_outputs: Callable[[list[Output]], None],
@@ -56,7 +56,7 @@ class Link:
         self._heard = False
         self._client = client
         self._session: Session | None = None
-        self._patience = patience
+        self._timeouts = timeouts
         self._on_outputs, self._on_up, self._on_down = on_outputs, on_up, on_down
         self._watcher = asyncio.create_task(self._watch())
 
@@ -102,7 +102,7 @@ class Link:
         await self._client.close()
 
     async def _ask(self, metrics: bool) -> WorkerStatus:
-        async with asyncio.timeout(self._patience.probe_timeout):
+        async with asyncio.timeout(self._timeouts.probe_timeout):
             status = await self._client.status(metrics=metrics)
         if status.id != self.id:
             raise WorkerUnreachable(f"another worker now listens at {self.address}")
@@ -113,7 +113,7 @@ class Link:
     async def _watch(self) -> None:
         while True:
             await self._probe()
-            await asyncio.sleep(self._patience.probe_period)
+            await asyncio.sleep(self._timeouts.probe_period)
 
     async def _probe(self) -> None:
         assigned, self._heard = self.assigned, False
@@ -123,7 +123,7 @@ class Link:
             # A worker that still sends tokens is only busy, as after taking over another's requests.
             self._missed = 1 if self._heard else self._missed + 1
             self._tell_fleet()
-            if self._missed >= self._patience.missed_probes:
+            if self._missed >= self._timeouts.missed_probes:
                 self._drop("it stopped answering")
         except WorkerUnreachable as error:
             self._drop(str(error))

@@ -94,11 +94,11 @@ class Saboteur:
     def go_on(self):
         self._released.set()
 
-    def hang(self, patience):
-        """The model never returns from its next step. The worker bears that for `patience` seconds."""
+    def hang(self, seconds):
+        """The model never returns from its next step. The worker bears that for `seconds` seconds."""
         for config in gc.get_objects():
             if type(config) is WorkerConfig:
-                object.__setattr__(config, "hang_seconds", patience)
+                object.__setattr__(config, "hang_seconds", seconds)
         wrap(Runner, "step")(lambda *_: threading.Event().wait())
 
     def stop(self):

@@ -36,8 +36,8 @@ async def worker(pipe, config, island):
         while True:
             serving.check_health()
             await asyncio.sleep(0.2)
-    except Unhealthy as sickness:
-        pipe.send(("sick", str(sickness)))
+    except Unhealthy as health_problem:
+        pipe.send(("sick", str(health_problem)))
         await asyncio.Event().wait()
 
 

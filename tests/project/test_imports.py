@@ -45,7 +45,8 @@ def test_imports_run_one_way(package):
             id="router",
         ),
         pytest.param(
-            "workers.engines.torch.engine, workers.engines.torch.models.deepseek.v4, transfer.handoff.source_driver",
+            "workers.engines.torch.engine, workers.engines.torch.models.deepseek.v4, "
+            "transfer.handoff.source_driver",
             "ray nixl pydantic google grpc prometheus_client",
             id="engine",
         ),

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager, closing
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.link import Patience
+from orchestrator.routing.link import Timeouts
 from tests.support.engines import Answer
 from tests.support.pattern import until
 from transfer.protocol.settings import HandoffSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.server.worker import start_worker
 
-PATIENCE = Patience(probe_period=0.05, probe_timeout=30)
+TIMEOUTS = Timeouts(probe_period=0.05, probe_timeout=30)
 
 
 def metric(worker, name, **labels):
@@ -41,7 +41,7 @@ class Pools:
         self.router = self.new_router()
 
     def new_router(self):
-        self.routers.append(Dispatcher(max_requests=256, pools={}, patience=PATIENCE))
+        self.routers.append(Dispatcher(max_requests=256, pools={}, timeouts=TIMEOUTS))
         return self.routers[-1]
 
     async def add(self, role):

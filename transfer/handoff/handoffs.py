@@ -16,7 +16,7 @@ from transfer.handoff.metrics import COMMITTED, TransferMetrics
 from transfer.handoff.peer import HandoffFailed, Peer, connect, is_fallback
 from transfer.handoff.peers import Peers
 from transfer.handoff.service import Fetch, HandoffService
-from transfer.handoff.share_queue import Room
+from transfer.handoff.share_queue import ShareQueue
 from transfer.handoff.sink_driver import Consumer, SinkDriver
 from transfer.handoff.source_driver import Producer, SourceDriver
 from transfer.pages.reservations import Committed, Holding, Reservation
@@ -64,7 +64,7 @@ class Handoffs:
             Sink(incarnation, engine.layout), engine, shards, self._peers, settings, self._metrics
         )
         self._shares = Shares(engine.pins, settings.peer_share)
-        self._room = Room(self._shares)
+        self._share_queue = ShareQueue(self._shares)
         self._damaged_by: list[str] = []
 
     def serve(self, server: grpc.aio.Server, working: Callable[[], bool], fetch: Fetch | None = None) -> None:
@@ -80,7 +80,7 @@ class Handoffs:
         return len(self._source.source.leases)
 
     @property
-    def sickness(self) -> str | None:
+    def health_problem(self) -> str | None:
         """Why the worker should be restarted, if it should."""
         if self._source.damaged_in_a_row >= DAMAGED_LIMIT:
             return f"sinks found the pages of its last {self._source.damaged_in_a_row} leases damaged"
@@ -166,7 +166,9 @@ class Handoffs:
         origin: Origin,
     ) -> Committed:
         pages = {plane: len(indexes) for plane, indexes in self._engine.layout.manifest(lacking).items()}
-        async with self._room.enter(peer.terms.source, pages, priority, origin.tenant, lacking) as leave:
+        async with self._share_queue.enter(
+            peer.terms.source, pages, priority, origin.tenant, lacking
+        ) as leave:
             try:
                 if not self._peers.is_current(peer):
                     raise HandoffFailed(Cause.UNREACHABLE, "the connection to the source was closed")

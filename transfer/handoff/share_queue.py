@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from transfer.handoff.peer import HandoffFailed
-from transfer.pages.fair_queue import Turns
+from transfer.pages.fair_queue import FairQueue
 from transfer.protocol.messages import Cause
 from transfer.protocol.shares import Shares
 
@@ -26,10 +26,10 @@ class _Entry:
 class _Line:
     waiting: list[_Entry] = field(default_factory=list)
     running: set[_Entry] = field(default_factory=set)
-    turns: Turns = field(default_factory=lambda: Turns(_FEE_TOKENS))
+    turns: FairQueue = field(default_factory=lambda: FairQueue(_FEE_TOKENS))
 
 
-class Room:
+class ShareQueue:
     """Quarantined pages count against the share too, so that one stopped source cannot fill the pool."""
 
     def __init__(self, shares: Shares) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 
-class Turns:
+class FairQueue:
     """Fair queueing on a clock that counts tokens.
 
     A turn is the time at which the work would end, if each tenant had a server of its own and shared it among

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import grpc
 
 from transfer.rpc.credentials import TLS_NAME, Credentials
-from transfer.rpc.token_check import TOKEN_HEADER, Doorman
+from transfer.rpc.token_check import TOKEN_HEADER, TokenCheck
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def _open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
 def open_server(host: str, credentials: Credentials) -> tuple[grpc.aio.Server, str]:
     """A server, yet to be started, on a free port; and its address."""
     options = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
-    server = grpc.aio.server(options=options, interceptors=[Doorman(credentials.token)])
+    server = grpc.aio.server(options=options, interceptors=[TokenCheck(credentials.token)])
     host = f"[{host}]" if ":" in host else host
     if (tls := credentials.tls) is None:
         port = server.add_insecure_port(f"{host}:0")
@@ -83,13 +83,11 @@ class Outbox(Generic[T]):
         self._items.append(item)
         self._filled.set()
 
-    async def take(self, patience: float | None = None) -> list[T]:
-        """Empty if nothing came within `patience` seconds."""
+    async def take(self, seconds: float | None = None) -> list[T]:
+        """Empty if nothing came within `seconds`."""
         if not self._items:
             timer = (
-                None
-                if patience is None
-                else asyncio.get_running_loop().call_later(patience, self._filled.set)
+                None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._filled.set)
             )
             try:
                 await self._filled.wait()

@@ -16,7 +16,7 @@ _REFUSAL = "the cluster's token is missing or wrong; give every node the same BA
 _LOG_SECONDS = 60
 
 
-class Doorman(grpc.aio.ServerInterceptor):
+class TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token.encode()
         self._logged_at = -math.inf

@@ -12,7 +12,7 @@ from transfer.protocol.messages import Cause
 from transfer.rpc.tasks import Tasks
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
-from workers.server.request_log import CANCELLED, Stay
+from workers.server.request_log import CANCELLED, RequestLog
 from workers.server.retry import next_source
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Requests:
         self._handoffs = handoffs
         self._min_handoff_tokens = min_handoff_tokens
         self._replies: dict[str, Reply] = {}
-        self._stays: dict[str, Stay] = {}
+        self._logs: dict[str, RequestLog] = {}
         self._pulling: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
@@ -49,20 +49,20 @@ class Requests:
             reply(Output(request.id, None, Finish.ERROR, error="the request's id is in use"))
         else:
             self._replies[request.id] = reply
-            self._stays[request.id] = Stay(request)
+            self._logs[request.id] = RequestLog(request)
             self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
 
     def move(self, id: str) -> None:
         """Stop a request that is decoding. It is ours until it is cancelled, so that we stay for it."""
-        if id in self._stays and id not in self._pulling and not self._engine.set_aside(id):
+        if id in self._logs and id not in self._pulling and not self._engine.set_aside(id):
             self._engine.cancel(id)
             self.deliver([Output(id, None, Finish.MOVED)])
 
     def cancel(self, id: str, outcome: str = CANCELLED) -> None:
         if self._replies.pop(id, None) is None:
             return
-        if stay := self._stays.pop(id, None):
-            stay.end(outcome)
+        if request_log := self._logs.pop(id, None):
+            request_log.end(outcome)
         if task := self._pulling.pop(id, None):
             task.cancel()
         else:
@@ -83,7 +83,7 @@ class Requests:
             if reply := replies.get(output.request_id):
                 reply(output)
                 if output.finish:
-                    self._stays.pop(output.request_id).end(output.finish)
+                    self._logs.pop(output.request_id).end(output.finish)
                     if output.finish is not Finish.MOVED:
                         del replies[output.request_id]
 
@@ -103,7 +103,7 @@ class Requests:
     async def _pull(self, request: Request, sources: Sequence[str]) -> Committed | None:
         """None means that the engine computes the prompt."""
         failures: list[tuple[str, Cause]] = []
-        origin = self._stays[request.id].origin
+        origin = self._logs[request.id].origin
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]
             if (lacking := self._engine.uncached(request)) < (1 if kept else self._min_handoff_tokens):

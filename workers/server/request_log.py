@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 CANCELLED = "cancelled"
 
 
-class Stay:
+class RequestLog:
     def __init__(self, request: Request) -> None:
         self._length = len(request.prompt) + len(request.generated)
         self._began = time.monotonic()

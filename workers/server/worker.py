@@ -44,7 +44,7 @@ class Worker:
         self._server, self.address = open_server(config.handoff.host, config.handoff.credentials)
         self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens, self.address)
         fetch = Fetcher(engine, self._handoffs).fetch
-        self._handoffs.serve(self._server, working=lambda: self._sickness() is None, fetch=fetch)
+        self._handoffs.serve(self._server, working=lambda: self._health_problem() is None, fetch=fetch)
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
         add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
         self._tasks = Tasks()
@@ -61,7 +61,7 @@ class Worker:
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_seconds):
-                while (self._requests or self._handoffs.leases) and self._sickness() is None:  # noqa: ASYNC110
+                while (self._requests or self._handoffs.leases) and self._health_problem() is None:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
         # Lets the last outputs leave. Sessions never end by themselves.
         await self._server.stop(grace=min(grace_seconds, 0.2))
@@ -71,8 +71,8 @@ class Worker:
             shard.close()
 
     def check_health(self) -> None:
-        if sickness := self._sickness():
-            raise Unhealthy(f"worker {self.id} must restart: {sickness}")
+        if health_problem := self._health_problem():
+            raise Unhealthy(f"worker {self.id} must restart: {health_problem}")
 
     def status(self, metrics: bool = False, cache_cursor: int | None = None) -> WorkerStatus:
         stats = self._engine.stats()
@@ -85,19 +85,19 @@ class Worker:
             running=stats.running,
             waiting=stats.waiting + self._requests.pulling,
             pages=stats.pages,
-            healthy=self._sickness() is None,
+            healthy=self._health_problem() is None,
             draining=self._draining,
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )
 
-    def _sickness(self) -> str | None:
+    def _health_problem(self) -> str | None:
         if self._crash:
             return self._crash
         stats = self._engine.stats()
         if stats.step_seconds > self._config.hang_seconds:
             return f"one step has taken {stats.step_seconds:.0f} s"
-        return self._handoffs.sickness
+        return self._handoffs.health_problem
 
     async def _run_engine(self) -> None:
         try:

@@ -26,7 +26,7 @@ def said(route: str, text: str) -> Json:
 
 
 @dataclass
-class Manners:
+class Capabilities:
     client: Client
     route: str
     limit_key: str = "max_tokens"

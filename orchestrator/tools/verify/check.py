@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.tools.client.answer import Answer, Json
-from orchestrator.tools.client.capabilities import Manners, prose, said
+from orchestrator.tools.client.capabilities import Capabilities, prose, said
 from orchestrator.tools.client.streaming import CHAT, Client, Target, Unusable, at_once, connect
 from orchestrator.tools.terminal import Stage
 from orchestrator.tools.verify.judge import Problem, chance_of, compare, new_problems, problems
@@ -50,7 +50,7 @@ async def check(target: Target, plan: Plan, stage: Stage, chance: random.Random)
 class _Check:
     def __init__(self, client: Client, plan: Plan, stage: Stage, chance: random.Random) -> None:
         self._client, self._plan, self._stage, self._chance = client, plan, stage, chance
-        self._manners = Manners(client, CHAT)
+        self._capabilities = Capabilities(client, CHAT)
         self._report = Report(client.base, client.model, plan.concurrency)
         self._text_fields: Json = {}
         self._tool_fields: Json | None = None
@@ -80,26 +80,26 @@ class _Check:
         return report
 
     async def _meet(self) -> None:
-        manners, notes = self._manners, self._report.notes
-        if (answer := await manners.greet()).error:
+        capabilities, notes = self._capabilities, self._report.notes
+        if (answer := await capabilities.greet()).error:
             raise self._client.refusal(answer.status, answer.error)
-        await manners.adopt({"stream_options": {"include_usage": True}})
-        if not await manners.adopt({"temperature": 0}):
+        await capabilities.adopt({"stream_options": {"include_usage": True}})
+        if not await capabilities.adopt({"temperature": 0}):
             notes.append("The server refuses temperature 0, so its answers may differ by chance.")
-        await manners.adopt({"cache_salt": self._name()})
-        await manners.measure_words()
+        await capabilities.adopt({"cache_salt": self._name()})
+        await capabilities.measure_words()
         room = (self._client.max_length or 1 << 30) // 2
-        self._words = manners.words(min(self._plan.context, room))
+        self._words = capabilities.words(min(self._plan.context, room))
         self._plan = replace(self._plan, max_tokens=min(self._plan.max_tokens, max(room // 2, 1)))
-        if await manners.accepts({"tools": TOOLS}):
+        if await capabilities.accepts({"tools": TOOLS}):
             # Some servers take tools or logprobs, but not both at once.
-            both = await manners.accepts({"tools": TOOLS, **_LOGPROBS})
+            both = await capabilities.accepts({"tools": TOOLS, **_LOGPROBS})
             self._tool_fields = {"tools": TOOLS, **(_LOGPROBS if both else {})}
             history = [*said(CHAT, "Hello.")["messages"], *called(1, "read_file", {"path": "a"}, "Empty.")]
-            self._replays_reasoning = await manners.accepts({"tools": TOOLS, "messages": history})
+            self._replays_reasoning = await capabilities.accepts({"tools": TOOLS, "messages": history})
         else:
             notes.append("The server refuses tools, so no tool call was checked.")
-        self._text_fields = _LOGPROBS if await manners.accepts(_LOGPROBS) else {}
+        self._text_fields = _LOGPROBS if await capabilities.accepts(_LOGPROBS) else {}
 
     async def _load_first(self, originals: list[Session]) -> None:
         """For a server whose cache may have answered the loaded run: new prompts, under load before alone."""
@@ -140,12 +140,12 @@ class _Check:
         """Push the loaded run's pages out of the server's cache."""
         if not self._plan.evict_tokens:
             return
-        count = math.ceil(self._manners.words(self._plan.evict_tokens) / self._words)
+        count = math.ceil(self._capabilities.words(self._plan.evict_tokens) / self._words)
         step = self._stage("Emptying the cache", count)
 
         async def fill(_: int) -> None:
             text = f"{self._name()} {prose(self._chance, self._words)}"
-            await self._client.ask(CHAT, self._manners.body(1) | said(CHAT, text))
+            await self._client.ask(CHAT, self._capabilities.body(1) | said(CHAT, text))
             step()
 
         await at_once(self._plan.concurrency, fill, range(count))
@@ -159,7 +159,7 @@ class _Check:
 
     async def _converse(self, session: Session, step: Callable[[], None], alone: bool) -> Session:
         probe, held = session.probe, replace(session, answers=[])
-        body = self._manners.body(self._plan.max_tokens)
+        body = self._capabilities.body(self._plan.max_tokens)
         body |= (probe.uses_tools and self._tool_fields) or self._text_fields
         if "cache_salt" in body:
             body["cache_salt"] = self._name()

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.operations import findings
-from orchestrator.operations.fleet import Fleet
+from orchestrator.operations.inspector import Inspector
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.rpc.credentials import THIS_PROCESS
@@ -49,10 +49,10 @@ async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):
         return b""
 
     async with stack(write_tiny_llama(tmp_path), transport="auto") as baton:
-        fleet = Fleet(THIS_PROCESS, routers)
-        fleet.workers = {worker.id: worker.address for worker in (baton.prefill, baton.decode)}
-        decode, prefill = await fleet.examine()
-        overview = await fleet.overview()
+        inspector = Inspector(THIS_PROCESS, routers)
+        inspector.workers = {worker.id: worker.address for worker in (baton.prefill, baton.decode)}
+        decode, prefill = await inspector.examine()
+        overview = await inspector.overview()
     (pair,) = decode["pairs"]
     assert (pair["source"], pair["transport"], pair["error"], prefill["pairs"]) == (
         prefill["id"],

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from orchestrator.api.app import _refuse
 from orchestrator.api.errors import ApiError
 from orchestrator.operations.dashboard import Size
-from orchestrator.operations.fleet import Fleet
+from orchestrator.operations.inspector import Inspector
 from orchestrator.operations.overview import Overview, Total
 from orchestrator.operations.planner import TICKS_TO_GROW, Targets
 from orchestrator.operations.routes import add_routes
@@ -92,7 +92,7 @@ async def test_the_overview_says_whose_latency_totals_it_has():
         return b"baton_time_to_first_token_seconds_sum 3\nbaton_time_to_first_token_seconds_count 2\n"
 
     app = FastAPI()
-    add_routes(app, "model", Fleet(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
+    add_routes(app, "model", Inspector(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         seen = (await http.get("/admin/overview")).json()
     assert (seen["host"], seen["first_token"]) == (socket.gethostname(), {"seconds": 3, "tokens": 2})

@@ -6,14 +6,14 @@ import pytest
 from orchestrator.routing.backend import Overloaded, Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.flight import MAX_UNREAD
-from orchestrator.routing.link import Patience
+from orchestrator.routing.link import Timeouts
 from tests.support.pattern import until
 from transfer.pages.pool import PageCounts
 from workers.api.client import WorkerUnreachable
 from workers.api.request import Finish, Output, Request
 from workers.api.status import WorkerStatus
 
-QUICK = Patience(probe_period=0.005, probe_timeout=0.02, replacement=30, warm_up=30)
+QUICK = Timeouts(probe_period=0.005, probe_timeout=0.02, replacement=30, warm_up=30)
 
 
 class FakeWorker:
@@ -78,12 +78,12 @@ class FakeSession:
 
 
 class World(dict):
-    def __init__(self, pools=None, endpoint="", **patience):
+    def __init__(self, pools=None, endpoint="", **timeouts):
         self.router = Dispatcher(
             max_requests=4,
             pools=pools or {"decode": 1},
             endpoint=endpoint,
-            patience=replace(QUICK, **patience),
+            timeouts=replace(QUICK, **timeouts),
             connect=lambda address: self.setdefault(address, FakeWorker(address)),
         )
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from orchestrator.routing.backend import Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.link import Patience
+from orchestrator.routing.link import Timeouts
 from tests.proof.guards import Machines
 from tests.proof.simulation.chance import RATES, Chance
 from tests.proof.simulation.connection import Client
@@ -19,7 +19,7 @@ from tests.proof.simulation.workers import Worker
 from tests.proof.violation import Invariant, Violation
 from workers.api.request import Finish, Request
 
-PATIENCE = Patience(probe_period=60, probe_timeout=20, missed_probes=1, replacement=1000, retries=2)
+TIMEOUTS = Timeouts(probe_period=60, probe_timeout=20, missed_probes=1, replacement=1000, retries=2)
 DEADLINE = 20_000.0
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
@@ -45,7 +45,7 @@ class Cluster:
         self._router = Dispatcher(
             max_requests=self._requests,
             pools={"decode": decodes},
-            patience=PATIENCE,
+            timeouts=TIMEOUTS,
             connect=partial(Client, self),
         )
 
@@ -156,7 +156,7 @@ class Cluster:
             raise Violation(Invariant.TOKENS, f"{request.id} ends early, with no error")
         if (
             end is Finish.ERROR
-            and sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS)) <= PATIENCE.retries
+            and sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS)) <= TIMEOUTS.retries
         ):
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1

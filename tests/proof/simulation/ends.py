@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.proof.violation import Invariant, Violation
 from transfer.handoff.peer import HandoffFailed
-from transfer.handoff.share_queue import Room
+from transfer.handoff.share_queue import ShareQueue
 from transfer.pages.reservations import Committed, PrefillJob
 from transfer.protocol import sink, source
 from transfer.protocol.messages import Cause, Open
@@ -119,7 +119,7 @@ class SinkEnd(End):
     def __init__(self, worker):
         super().__init__(worker)
         self._sink = self.cluster.machines.sink(worker.id, self.engine.layout)
-        self._room = Room(Shares(self.engine.pins, worker.peer_share))
+        self._share_queue = ShareQueue(Shares(self.engine.pins, worker.peer_share))
         self._terms, self._results, self._on_settled = {}, {}, {}
 
     def _other_end(self, peer):
@@ -142,7 +142,7 @@ class SinkEnd(End):
         if holding:
             await self._invite(self.cluster.workers[address], holding, priority, origin)
         pages = {plane: len(indexes) for plane, indexes in self.engine.layout.manifest(lacking).items()}
-        async with self._room.enter(terms.source, pages, priority, origin.tenant, lacking) as leave:
+        async with self._share_queue.enter(terms.source, pages, priority, origin.tenant, lacking) as leave:
             try:
                 reservation = await reserve()
             except asyncio.CancelledError:

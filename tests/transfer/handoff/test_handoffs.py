@@ -115,13 +115,13 @@ async def test_a_source_that_keeps_failing_digests_asks_for_a_restart(pair, tran
     source, sink = pair
     damage(sink, transport, "kv")
     for _ in range(DAMAGED_LIMIT):
-        assert source.handoffs.sickness is None
+        assert source.handoffs.health_problem is None
         assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.DAMAGED
-    await until(lambda: source.handoffs.sickness)
-    assert sink.handoffs.sickness is None
+    await until(lambda: source.handoffs.health_problem)
+    assert sink.handoffs.health_problem is None
     async with node(transport=transport) as other:
         assert await cause_of(sink.pull(other.address, TOKENS)) is Cause.DAMAGED
-    assert "several sources" in sink.handoffs.sickness
+    assert "several sources" in sink.handoffs.health_problem
 
 
 async def test_a_cancel_at_any_moment_frees_both_ends(pair):
@@ -166,7 +166,7 @@ async def test_reads_that_hang_time_out_and_cannot_fill_the_pool(transport):
         assert Cause.SILENT in causes
         assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.BUSY
         assert 0 < sink.engine.pins["kv"].counts().quarantined <= 32
-        assert sink.handoffs.sickness is None
+        assert sink.handoffs.health_problem is None
         go_on.set()
         await until(sink.engine.is_idle)
         await sink.fetch(source.address, TOKENS)
@@ -176,8 +176,8 @@ async def test_a_full_quarantine_asks_for_a_restart():
     async with node(transport="grpc") as source, node(transport="grpc", silence_seconds=1) as sink:
         intercept(sink.shards[0], "grpc", before=lambda plane, pages: asyncio.Future())
         assert await cause_of(sink.pull(source.address, [7] * 200)) is Cause.SILENT
-        await until(lambda: sink.handoffs.sickness)
-        assert "quarantine" in sink.handoffs.sickness
+        await until(lambda: sink.handoffs.health_problem)
+        assert "quarantine" in sink.handoffs.health_problem
 
 
 async def test_a_slow_sink_cannot_use_up_a_source(transport):

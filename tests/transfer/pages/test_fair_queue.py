@@ -1,19 +1,19 @@
 import asyncio
 
-from transfer.handoff.share_queue import Room
-from transfer.pages.fair_queue import Turns
+from transfer.handoff.share_queue import ShareQueue
+from transfer.pages.fair_queue import FairQueue
 from transfer.pages.pool import PagePool
 from transfer.protocol.shares import Shares
 
 
 def test_like_work_of_one_tenant_keeps_its_order():
-    turns = Turns(fee=10)
+    turns = FairQueue(fee=10)
     taken = [turns.take(number, "", tokens) for number, tokens in enumerate([1000, 900, 1100, 800])]
     assert taken == sorted(taken)
 
 
 def test_a_stream_of_short_work_does_not_starve_long_work():
-    turns, overtaken = Turns(fee=10), 0
+    turns, overtaken = FairQueue(fee=10), 0
     long = turns.take("long", "", 1000)
     while turns.take("short", "", 40) < long:
         turns.serve("short")
@@ -23,7 +23,7 @@ def test_a_stream_of_short_work_does_not_starve_long_work():
 
 
 async def test_handoffs_enter_by_priority_then_fairly_and_short_ones_first():
-    room, order = Room(Shares({"kv": PagePool(10)}, 0.5)), []
+    room, order = ShareQueue(Shares({"kv": PagePool(10)}, 0.5)), []
 
     async def handoff(name, tenant, tokens, priority=0):
         async with room.enter("source", {"kv": 5}, priority, tenant, tokens) as leave:

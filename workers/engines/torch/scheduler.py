@@ -9,7 +9,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from transfer.pages.fair_queue import Turns
+from transfer.pages.fair_queue import FairQueue
 from transfer.pages.reservations import Committed, Reservation
 from workers.engines.torch.paging import Paging
 from workers.engines.torch.sequence import Claim, Entry, Sequence
@@ -36,7 +36,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.line: list[Claim | Sequence] = []
         self.preemptions = 0
-        self._turns = Turns(fee=chunk_tokens)
+        self._turns = FairQueue(fee=chunk_tokens)
         # By `id()`, since a request may have a quarantined reservation and a new one at once.
         self._reserved: dict[int, Claim] = {}
         self._quarantined: dict[int, Claim] = {}

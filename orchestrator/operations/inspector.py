@@ -13,7 +13,7 @@ from workers.api.status import WorkerStatus
 _STATUS_SECONDS = 3.0
 
 
-class Fleet:
+class Inspector:
     def __init__(self, credentials: Credentials, routers: Callable[[], Awaitable[bytes]]) -> None:
         """`routers` gives the routers' own metrics."""
         self.workers: Mapping[str, str] = {}
