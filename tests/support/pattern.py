@@ -12,7 +12,7 @@ from transfer.handoff.handoffs import Handoffs
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.pool import PageCounts, PagePool
 from transfer.pages.prefix import Prefix
-from transfer.pages.reservations import Progress, Reservation
+from transfer.pages.reservations import Busy, Progress, Reservation
 from transfer.pages.store import PageStore
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.channels import open_server
@@ -91,7 +91,7 @@ class PatternEngine:
         try:
             tables = self._allocate(total)
         except MemoryError:
-            return job.on_failure("busy")
+            return job.on_failure(Busy("the pool is full"))
         try:
             for length in [*range(self.chunk_tokens, total, self.chunk_tokens), total]:
                 await self.before_chunk(length)

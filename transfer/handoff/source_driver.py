@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from transfer.pages.layout import Layout
-from transfer.pages.reservations import Pins, PrefillJob, Progress
+from transfer.pages.reservations import Busy, JobFailure, Pins, PrefillJob, Progress
 from transfer.protocol.binding import Contents
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink
@@ -97,8 +97,11 @@ class SourceDriver:
     def _computed(self, lease: LeaseId, progress: Progress) -> None:
         self._run(self.source.computed(lease, progress))
 
-    def _failed(self, lease: LeaseId, reason: str) -> None:
-        self._run(self.source.abort(lease, Cause.BUSY if reason.startswith("busy") else Cause.FAILED, reason))
+    def _failed(self, lease: LeaseId, failure: JobFailure | str) -> None:
+        if isinstance(failure, str):
+            failure = (Busy if failure.startswith("busy") else JobFailure)(failure)
+        cause = Cause.BUSY if isinstance(failure, Busy) else Cause.FAILED
+        self._run(self.source.abort(lease, cause, failure.detail))
 
     async def _seal(self, seal: Seal, fences: Sequence[Awaitable[None]]) -> None:
         try:
@@ -110,7 +113,7 @@ class SourceDriver:
                 self._run(self.source.sealed(seal.lease, offer.number, contents))
         except Exception as error:
             log.exception("lease %s could not be sealed", seal.lease)
-            self._failed(seal.lease, f"the source could not seal its pages: {error}")
+            self._failed(seal.lease, JobFailure(f"the source could not seal its pages: {error}"))
 
     async def _contents(self, offer: Offer, length: int) -> Contents:
         seals, pages, generations = (

@@ -34,6 +34,17 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class JobFailure:
+    """Why an engine gave up a job."""
+
+    detail: str
+
+
+class Busy(JobFailure):
+    """The engine is sound, but its pages are taken. Another source may have some."""
+
+
+@dataclass(frozen=True)
 class PrefillJob:
     """Compute the state of all of `prefix` for a lease; sample nothing.
 
@@ -46,7 +57,7 @@ class PrefillJob:
     prefix: Prefix
     priority: int
     on_progress: Callable[[Progress], None]
-    on_failure: Callable[[str], None]
+    on_failure: Callable[[JobFailure], None]
     tenant: str = ""
 
 

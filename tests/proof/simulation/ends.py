@@ -6,7 +6,7 @@ from functools import partial
 from tests.proof.violation import Invariant, Violation
 from transfer.handoff.peer import HandoffFailed
 from transfer.handoff.share_queue import ShareQueue
-from transfer.pages.reservations import Committed, PrefillJob
+from transfer.pages.reservations import Busy, Committed, PrefillJob
 from transfer.protocol import sink, source
 from transfer.protocol.messages import Cause, Open
 from transfer.protocol.shares import Shares
@@ -104,7 +104,7 @@ class SourceEnd(End):
             self._call(self._source.computed, lease, progress)
 
     def _failed(self, lease, reason):
-        self._call(self._source.abort, lease, Cause.BUSY if reason.startswith("busy") else Cause.FAILED)
+        self._call(self._source.abort, lease, Cause.BUSY if isinstance(reason, Busy) else Cause.FAILED)
 
     def _seal(self, offers):
         for offer in offers:
