@@ -27,6 +27,7 @@ from transfer.protocol.settings import HandoffSettings
 from transfer.protocol.shares import Shares
 from transfer.protocol.sink import Sink
 from transfer.rpc import tracing
+from transfer.rpc.channels import GRPC, Network
 from transfer.rpc.tracing import NO_ORIGIN, Origin
 from transfer.transports.shard import Shard
 
@@ -46,6 +47,7 @@ class Handoffs:
         shards: Sequence[Shard],
         settings: HandoffSettings,
         registry: CollectorRegistry,
+        network: Network = GRPC,
     ) -> None:
         infos = [shard.info for shard in shards]
         ranks = {"digest": infos[0].digest, "shards": str(len(shards))}
@@ -58,7 +60,14 @@ class Handoffs:
         self._metrics = TransferMetrics(registry)
         self._source = SourceDriver(self.greeting, engine, shards, settings.peer_share)
         self._peers = Peers(
-            partial(connect, me=self.greeting, layout=engine.layout, shards=shards, settings=settings)
+            partial(
+                connect,
+                me=self.greeting,
+                layout=engine.layout,
+                shards=shards,
+                settings=settings,
+                network=network,
+            )
         )
         self._sink = SinkDriver(
             Sink(incarnation, engine.layout), engine, shards, self._peers, settings, self._metrics

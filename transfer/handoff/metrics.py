@@ -63,12 +63,12 @@ class ReadClock:
         self._at = 0.0
 
     def begin(self, now: float) -> float:
-        """Returns the mark to pass to `end`."""
+        """Returns the `share_before` to pass to `end`."""
         return self._advance(now, 1)
 
-    def end(self, now: float, mark: float) -> float:
+    def end(self, now: float, share_before: float) -> float:
         """The read's share, in seconds."""
-        return self._advance(now, -1) - mark
+        return self._advance(now, -1) - share_before
 
     def _advance(self, now: float, change: int) -> float:
         if self._reads:

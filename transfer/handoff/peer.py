@@ -14,7 +14,7 @@ from transfer.protocol import wire
 from transfer.protocol.handshake import Greeting, Mismatch, agree, choose_transport
 from transfer.protocol.messages import Cause, Terms
 from transfer.protocol.settings import HandoffSettings
-from transfer.rpc.channels import describe, dial
+from transfer.rpc.channels import Network, describe, dial
 from transfer.transports.base import ReadFailed, Transport
 from transfer.transports.grpc_stream import GrpcTransport
 from transfer.transports.nixl_read import NixlTransport
@@ -39,7 +39,7 @@ class Peer:
     transports: Sequence[Transport]
     """One for each shard."""
     last_read: float = 0.0
-    """When a read from this source last ended, by `time.monotonic`."""
+    """When a read from this source last ended, by the event loop's clock."""
     clock: ReadClock = field(default_factory=ReadClock)
 
     async def close(self) -> None:
@@ -48,10 +48,15 @@ class Peer:
 
 
 async def connect(
-    address: str, me: Greeting, layout: Layout, shards: Sequence[Shard], settings: HandoffSettings
+    address: str,
+    me: Greeting,
+    layout: Layout,
+    shards: Sequence[Shard],
+    settings: HandoffSettings,
+    network: Network,
 ) -> Peer:
     """Shake hands and set up the transport. Raises `HandoffFailed`."""
-    channel, stub = dial(HandoffStub, address, settings.credentials)
+    channel, stub = dial(HandoffStub, address, settings.credentials, network)
     transports: list[Transport] = []
     try:
         source = wire.decode_greeting(

@@ -50,6 +50,10 @@ class _Pull:
     quarantined: Reservation | None = None
     failed_at: float = 0.0
 
+    def now(self) -> float:
+        """Deadlines go by the event loop's clock. Metrics do not, since it may count whole milliseconds."""
+        return self.result.get_loop().time()
+
 
 class SinkDriver:
     def __init__(
@@ -106,10 +110,9 @@ class SinkDriver:
 
     def stuck(self) -> Counter[str]:
         """For each plane, the pages in quarantine behind reads that hang."""
-        long_ago = time.monotonic() - self._settings.silence_seconds
         pages: Counter[str] = Counter()
         for pull in self._pulls.values():
-            if pull.quarantined and pull.failed_at < long_ago:
+            if pull.quarantined and pull.now() - pull.failed_at > self._settings.silence_seconds:
                 pages.update({plane: len(table) for plane, table in pull.quarantined.empty.items()})
         return pages
 
@@ -139,7 +142,7 @@ class SinkDriver:
                 case Quarantine(_, reservation):
                     self._engine.quarantine(reservation)
                     self._metrics.trips.labels(QUARANTINE).inc()
-                    pull.quarantined, pull.failed_at = reservation, time.monotonic()
+                    pull.quarantined, pull.failed_at = reservation, pull.now()
                 case Release(lease, reservation):
                     self._engine.release(reservation)
                     self._pulls.pop(lease).on_settled()
@@ -157,19 +160,19 @@ class SinkDriver:
     async def _read(self, read: Read, pull: _Pull) -> None:
         offer, peer = read.offer, pull.peer
         if not pull.reads:
-            pull.reading_since = time.monotonic()
+            pull.reading_since = pull.now()
         pull.reads += 1
-        mark = peer.clock.begin(time.monotonic())
+        share_before = peer.clock.begin(time.monotonic())
         # One shard's failure does not end its siblings' reads, so wait for all.
         reads = (transport.read(offer, read.pages) for transport in peer.transports)
         errors = [
             error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None
         ]
         pull.reads -= 1
-        peer.last_read = time.monotonic()
+        peer.last_read = pull.now()
         plane = self._engine.layout[offer.plane]
         self._metrics.read_seconds.labels(plane.role, peer.transport).inc(
-            peer.clock.end(peer.last_read, mark)
+            peer.clock.end(time.monotonic(), share_before)
         )
         if not errors:
             moved = len(read.pages) * plane.page_bytes * len(self._shards)
@@ -202,12 +205,8 @@ class SinkDriver:
                 try:
                     while (received := await call.read()) is not grpc.aio.EOF:
                         # Heartbeats do not make up for reads that hang.
-                        hung = (
-                            time.monotonic() - max(pull.reading_since, pull.peer.last_read)
-                            if pull.reads
-                            else 0
-                        )
-                        silence.reschedule(asyncio.get_running_loop().time() + seconds - hung)
+                        progress = max(pull.reading_since, pull.peer.last_read) if pull.reads else pull.now()
+                        silence.reschedule(progress + seconds)
                         for message in wire.decode_to_sink(lease, received):
                             self._run(self._sink.receive(message), pull)
                         if received.HasField("abort"):

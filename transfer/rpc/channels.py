@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import grpc
 
@@ -22,18 +22,6 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 15_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-
-
-def dial(
-    make_stub: Callable[[grpc.aio.Channel], T], address: str, credentials: Credentials
-) -> tuple[grpc.aio.Channel, T]:
-    """A channel to a worker, and a stub on it whose every call shows the token."""
-    channel = _open_channel(address, credentials)
-    stub = make_stub(channel)
-    # An interceptor would do the same, but stands in the way of each message.
-    for name, method in vars(stub).items():
-        setattr(stub, name, partial(method, metadata=((TOKEN_HEADER, credentials.token),)))
-    return channel, stub
 
 
 def _open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
@@ -66,6 +54,31 @@ def open_server(host: str, credentials: Credentials) -> tuple[grpc.aio.Server, s
         )
         port = server.add_secure_port(f"{host}:0", mutual)
     return server, f"{host}:{port}"
+
+
+class Network(NamedTuple):
+    """How a process reaches others and is reached. The simulation has one of its own."""
+
+    open_channel: Callable[[str, Credentials], grpc.aio.Channel]
+    open_server: Callable[[str, Credentials], tuple[grpc.aio.Server, str]]
+
+
+GRPC = Network(_open_channel, open_server)
+
+
+def dial(
+    make_stub: Callable[[grpc.aio.Channel], T],
+    address: str,
+    credentials: Credentials,
+    network: Network = GRPC,
+) -> tuple[grpc.aio.Channel, T]:
+    """A channel to a worker, and a stub on it whose every call shows the token."""
+    channel = network.open_channel(address, credentials)
+    stub = make_stub(channel)
+    # An interceptor would do the same, but stands in the way of each message.
+    for name, method in vars(stub).items():
+        setattr(stub, name, partial(method, metadata=((TOKEN_HEADER, credentials.token),)))
+    return channel, stub
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:
