@@ -1,5 +1,8 @@
 """The `baton` command. Each command imports what is heavy only when it runs."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from orchestrator.cli.bench import bench
@@ -21,6 +24,20 @@ app = typer.Typer(
 )
 for command in (serve, status, scale, doctor, verify, bench, render, parse, layout, tiny_model):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"baton {version('baton-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -9,16 +9,23 @@ import typer
 from pydantic.fields import FieldInfo
 
 from orchestrator.config.errors import ConfigError
-from orchestrator.config.settings import Config, is_switch, load_config
+from orchestrator.config.settings import Config, is_switch
+from orchestrator.config.sources import load_config
 
 
-def serve(config: Path | None = None, **flags: Any) -> None:
+def serve(model_argument: str | None = None, config: Path | None = None, **flags: Any) -> None:
     """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
     from orchestrator.cluster.preflight import preflight
     from orchestrator.cluster.supervisor import supervise
     from workers.checkpoint.files import CheckpointError
 
     try:
+        if model_argument is not None:
+            if flags["model"] not in (None, model_argument):
+                raise ConfigError(
+                    f"the model is given as {model_argument!r} and as {flags['model']!r}; keep one"
+                )
+            flags["model"] = model_argument
         checked = preflight(load_config(flags, os.environ, config))
     except (ConfigError, CheckpointError) as error:
         typer.echo(f"baton: {error}", err=True)
@@ -40,7 +47,9 @@ def _option(name: str, field: FieldInfo) -> Parameter:
 
 
 _FILE = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
+_MODEL = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")]
 _PARAMETERS = [
+    Parameter("model_argument", Parameter.KEYWORD_ONLY, default=None, annotation=_MODEL),
     *(_option(name, field) for name, field in Config.model_fields.items()),
     Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=_FILE),
 ]

@@ -9,8 +9,8 @@ from ray import serve
 
 from orchestrator.cluster.environment import REPLICA
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
-from orchestrator.config import vllm_settings
-from orchestrator.config.settings import Config, config_from_args
+from orchestrator.config.settings import Config
+from orchestrator.config.sources import config_from_args
 
 NAME = "baton"
 STOP_SECONDS = 5
@@ -24,7 +24,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def bind(config: Config) -> serve.Application:
     gpus, threads = shares(config, ray.cluster_resources())
-    config = with_gpus(config, gpus)
+    config = with_gpu_share(config, gpus)
     pools = [
         deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
         for role, count in config.pools.items()
@@ -38,7 +38,7 @@ def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
     threads = config.threads or max(1, int(resources.get("CPU", 1)) // workers)
     if config.gpus_per_worker is not None:
         return config.gpus_per_worker, threads
-    ranks = vllm_settings.ranks(config)
+    ranks = config.ranks
     # With slots, an autoscaler may add the nodes that have GPUs only once a worker asks for them.
     if config.device == "cpu" or not (resources.get("GPU") or (config.slots and ranks > 1)):
         return 0, threads
@@ -48,11 +48,17 @@ def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
     return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
 
 
-def with_gpus(config: Config, gpus: float) -> Config:
+def with_gpu_share(config: Config, gpus: float) -> Config:
     """Tell the engines of a shared GPU, whose memory Ray does not divide."""
-    if 0 < gpus < 1:
-        config = config.model_copy(update={"gpus_per_worker": gpus})
-    return vllm_settings.with_gpu_share(config, gpus)
+    if not 0 < gpus < 1:
+        return config
+    update: dict[str, Any] = {"gpus_per_worker": gpus}
+    if config.engine == "vllm":  # Left alone, the first vLLM would take nearly all of the memory.
+        update["vllm_options"] = {
+            "gpu_memory_utilization": round(0.9 * gpus, 3),
+            **(config.vllm_options or {}),
+        }
+    return config.model_copy(update=update)
 
 
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:

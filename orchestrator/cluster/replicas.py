@@ -17,6 +17,7 @@ from ray.serve._private import replica as serve_replica
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.token import cluster_credentials
 from orchestrator.config.settings import Config
+from orchestrator.config.sources import with_secrets
 from transfer.rpc import tracing
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class WorkerReplica:
         self._drain_seconds = config.drain_seconds
         self._directory = Directory(config.model)
         threads = min(threads, os.cpu_count() or 1)
-        credentials = await asyncio.to_thread(cluster_credentials, config.with_secrets(os.environ))
+        credentials = await asyncio.to_thread(cluster_credentials, with_secrets(config, os.environ))
         self._worker = await start_worker(
             config.worker(role, host=node, threads=threads, credentials=credentials)
         )
@@ -64,7 +65,7 @@ class RouterReplica:
         from workers.api.client import WorkerClient
 
         node = _prepare_process("router")
-        config = config.with_secrets(os.environ)
+        config = with_secrets(config, os.environ)
         self._url = url_of(config.host, config.port, node)
         endpoint = f"{node}:{config.port}"
         self._directory = Directory(config.model)
@@ -124,7 +125,10 @@ class RouterReplica:
 def _prepare_process(role: str) -> str:
     """Returns the node's address."""
     _show_logs()
-    tracing.start(f"baton-{role}", os.environ)
+    if tracing.is_requested(os.environ):
+        from transfer.rpc.otel import OtlpExporter  # Slow to import.
+
+        tracing.start(OtlpExporter(f"baton-{role}", os.environ))
     node: str = ray.util.get_node_ip_address()
     if node == "127.0.0.1":
         _keep_serve_on_loopback()

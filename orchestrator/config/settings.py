@@ -1,20 +1,13 @@
-"""The settings of a deployment, from flags, then `BATON_*` variables, then a YAML file."""
+"""The settings of a deployment: their names, defaults and checks."""
 
-import difflib
 import json
-import re
-from collections.abc import Mapping
-from datetime import date
-from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     SecretStr,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -29,11 +22,9 @@ from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials
 from transfer.rpc.host import is_loopback
 from workers.api.config import DType, EngineConfig, IndexDType, WorkerConfig
+from workers.api.vllm_options import tensor_parallel_size
 
 PREFIX = "BATON_"
-# Kubernetes gives each pod variables for every Service, such as BATON_SERVICE_HOST for one named baton.
-_SERVICE_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
-_SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
 
 
 class Config(BaseModel):
@@ -195,7 +186,7 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _vllm_can_serve(self) -> Self:
-        vllm_settings.check(self)
+        vllm_settings.check(self._given(), self.pools)
         return self
 
     @model_validator(mode="after")
@@ -211,9 +202,7 @@ class Config(BaseModel):
                 raise ValueError(
                     "the planner scales through the dashboard; drop planner_gpus or turn that on"
                 )
-            if self.planner_gpus < (
-                least := len(self.pools) * (self.gpus_per_worker or 1) * vllm_settings.ranks(self)
-            ):
+            if self.planner_gpus < (least := len(self.pools) * (self.gpus_per_worker or 1) * self.ranks):
                 raise ValueError(
                     f"planner_gpus is {self.planner_gpus}, but one worker in each pool takes {least:g}"
                 )
@@ -223,6 +212,17 @@ class Config(BaseModel):
     def pools(self) -> dict[str, int]:
         """The size of each pool that exists: Serve has no deployments of no replicas."""
         return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
+
+    @property
+    def ranks(self) -> int:
+        """The tensor-parallel size of every worker."""
+        return tensor_parallel_size(self.pool_vllm_options("decode"))
+
+    def pool_vllm_options(self, role: str) -> dict[str, Any]:
+        return vllm_settings.pool_options(self._given(), role)
+
+    def _given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
 
     def api(self) -> ApiSettings:
         """Raises `ConfigError` for an API that would be open to the network by oversight."""
@@ -239,12 +239,6 @@ class Config(BaseModel):
             on_loopback=on_loopback,
         )
 
-    def with_secrets(self, environ: Mapping[str, str]) -> Self:
-        """Takes the secrets that are not set from a replica's variables. Raises `ConfigError`."""
-        names = {PREFIX + key.upper() for key in SECRETS if getattr(self, key) is None}
-        found = load_config({}, {name: environ[name] for name in names & environ.keys()})
-        return self.model_copy(update={key: getattr(found, key) for key in found.model_fields_set})
-
     def worker(
         self,
         role: Literal["prefill", "decode"],
@@ -257,7 +251,7 @@ class Config(BaseModel):
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
         engine["gpu_share"] = self.gpus_per_worker or 1.0
-        engine["vllm_options"] = vllm_settings.pool_options(self, role)
+        engine["vllm_options"] = self.pool_vllm_options(role)
         return WorkerConfig(
             role=role,
             engine=EngineConfig(**engine),
@@ -266,108 +260,5 @@ class Config(BaseModel):
         )
 
 
-Layer = dict[str, tuple[Any, str]]
-"""For each setting, its value and the words that tell the user where it came from."""
-
-
-def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> Config:
-    """Merge the three sources. A flag that is None was not given."""
-    named = file or environ.get(f"{PREFIX}CONFIG", "").strip()
-    given = {key: (value, flag(key)) for key, value in flags.items() if value is not None}
-    return _validate((_read_file(Path(named)) if named else {}) | _read_variables(environ) | given)
-
-
-def config_from_args(args: Mapping[str, Any]) -> Config:
-    """The config in the `args` of a Serve application, whose keys are those of the file."""
-    layer = _read_keys(list(args.items()), "the application's args")
-    for key in SECRETS:
-        if key in layer:
-            raise ConfigError(
-                f"{key} is in the application's args, which Ray's dashboard shows; "
-                f"set {PREFIX}{key.upper()} on every node instead"
-            )
-    return _validate(layer)
-
-
 def is_switch(field: FieldInfo) -> bool:
     return field.annotation in (bool, bool | None)
-
-
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-def _validate(layer: Layer) -> Config:
-    try:
-        return Config(**{key: value for key, (value, _) in layer.items()})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        if fault["loc"]:
-            value, origin = layer[key := str(fault["loc"][0])]
-            shown = "unusable" if key in SECRETS else repr(value)
-            reason = f"{origin} is {shown}: {reason[0].lower()}{reason[1:]}"
-        raise ConfigError(reason) from None
-
-
-def _read_variables(environ: Mapping[str, str]) -> Layer:
-    known = {PREFIX + key.upper(): key for key in Config.model_fields}
-    layer: Layer = {}
-    for name, value in environ.items():
-        injected = _SERVICE_NAME.fullmatch(name) or _SERVICE_VALUE.fullmatch(value)
-        if not name.startswith(PREFIX) or name == f"{PREFIX}CONFIG" or injected or not value.strip():
-            continue
-        if name not in known:
-            near = _nearest(name.removeprefix(PREFIX).lower())
-            hint = f"did you mean {PREFIX}{near.upper()}?" if near else "unset it"
-            raise ConfigError(f"the variable {name} is not a setting; {hint}")
-        layer[known[name]] = (value.strip(), name)
-    return layer
-
-
-def _read_file(path: Path) -> Layer:
-    try:
-        content = path.expanduser().read_bytes()
-        document, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        # YAML's own message quotes the text, which may hold a key.
-        mark = error.problem_mark
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem = re.sub(r""" ?(['"]).{9,}\1""", "", error.problem or "")
-        raise ConfigError(f"{path} is not valid YAML{place}: {problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if document is None or tree is None:
-        return {}
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} must hold lines of the form `key: value`")
-    # Loading keeps only the last of two equal keys, so take the keys from the syntax tree.
-    items = [(key.value, _as_meant(key.value, document.get(key.value), node)) for key, node in tree.value]
-    return _read_keys(items, str(path))
-
-
-def _as_meant(key: str, value: Any, node: yaml.Node) -> Any:
-    """A name keeps its spelling: YAML reads 3.10 as 3.1, and 0731 as 473."""
-    field = Config.model_fields.get(key.replace("-", "_"))
-    is_text = field is not None and field.annotation in (str, str | None)
-    return node.value if is_text and type(value) in (int, float, date) else value
-
-
-def _read_keys(items: list[tuple[str, Any]], source: str) -> Layer:
-    layer: Layer = {}
-    for spelled, value in items:
-        key = spelled.replace("-", "_")
-        if key not in Config.model_fields:
-            near = _nearest(key.lower())
-            hint = f"did you mean {near}?" if near else "`baton serve --help` lists them"
-            raise ConfigError(f"{spelled!r} in {source} is not a setting; {hint}")
-        if key in layer:
-            raise ConfigError(f"{key} is set twice in {source}; keep one")
-        layer[key] = (value, f"{spelled} in {source}")
-    return {key: entry for key, entry in layer.items() if entry[0] is not None}
-
-
-def _nearest(key: str) -> str | None:
-    return next(iter(difflib.get_close_matches(key, Config.model_fields, n=1)), None)

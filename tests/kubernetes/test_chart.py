@@ -13,8 +13,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.cluster import application
 from orchestrator.cluster.environment import embedded_environment
-from orchestrator.config import vllm_settings
-from orchestrator.config.settings import Config, config_from_args, load_config
+from orchestrator.config.settings import Config
+from orchestrator.config.sources import config_from_args, load_config, with_secrets
 from tests.kubernetes import settings_schema
 from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
 from tests.support.paths import ROOT
@@ -78,7 +78,7 @@ def test_v4_flash_has_the_settings_of_its_config_file(file):
     theirs = load_config({}, {}, ROOT / "configs" / "v4-flash-4p4d.yaml")
     assert (ours.model, ours.max_length) == (theirs.model, theirs.max_length)
     for role in theirs.pools:
-        assert vllm_settings.pool_options(ours, role) == vllm_settings.pool_options(theirs, role)
+        assert ours.pool_vllm_options(role) == theirs.pool_vllm_options(role)
 
 
 def test_the_versions_are_the_projects():
@@ -105,7 +105,7 @@ def test_each_wait_outlasts_the_one_inside_it():
 
 def test_the_default_is_secured():
     release = release_of("values.yaml")
-    config = config_from_args(release.args).with_secrets(release.environment("router"))
+    config = with_secrets(config_from_args(release.args), release.environment("router"))
     assert config.api().api_keys == (release.secret("api_keys"),)
     assert config.api().admin_key == release.secret("admin_key")
     assert config.cluster_token.get_secret_value() == release.secret("cluster_token")

@@ -14,6 +14,7 @@ from tests.support.paths import ROOT
 from tests.support.pattern import until
 from tests.support.stack import stack
 from transfer.rpc import tracing
+from transfer.rpc.otel import OtlpExporter
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 BODY = {"prompt": "my private words " * 3, "max_tokens": 3, "ignore_eos": True}
@@ -25,7 +26,7 @@ def spans(monkeypatch):
     with collector() as (environ, spans):
         for name, value in environ.items():
             monkeypatch.setenv(name, value)
-        tracing.start("baton-test", os.environ)
+        tracing.start(OtlpExporter("baton-test", os.environ))
         yield lambda: tracing.stop() or spans
         tracing.stop()
 
@@ -107,7 +108,7 @@ def test_spans_can_leave_over_grpc(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
     monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
     server.start()
-    tracing.start("baton-router", os.environ)
+    tracing.start(OtlpExporter("baton-router", os.environ))
     tracing.begin("chat", "").end("200", failed=False)
     tracing.stop()
     server.stop(None)
@@ -118,7 +119,7 @@ def test_with_tracing_off_opentelemetry_is_not_imported():
     script = """
 import sys, transfer.handoff.handoffs, workers.server.request_log
 from transfer.rpc import tracing
-tracing.start("baton-decode", {"OTEL_EXPORTER_OTLP_ENDPOINT": ""})
+assert not tracing.is_requested({"OTEL_EXPORTER_OTLP_ENDPOINT": ""})
 assert tracing.begin("decode", "") is tracing.begin("prefill", "")
 assert "opentelemetry" not in sys.modules
 """

@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.ports import free_port as free_port
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import kill_session, make_scratch
-from orchestrator.config.settings import flag
+from orchestrator.config.sources import flag
 from tests.support.network import require_isolation
 
 BATON = str(Path(sys.executable).with_name("baton"))

@@ -31,7 +31,7 @@ class _Span(Span):
         self._span.end()
 
 
-class Exporter:
+class OtlpExporter:
     """Has a provider of its own, since Ray or vLLM may have set the global one."""
 
     def __init__(self, service: str, environ: Mapping[str, str]) -> None:

@@ -1,16 +1,12 @@
 """A request's trace across router, decode and prefill. With tracing off, OpenTelemetry is never imported."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
-
-if TYPE_CHECKING:
-    from transfer.rpc.otel import Exporter
+from typing import Literal, NamedTuple, Protocol
 
 Attribute = str | int
 Kind = Literal["server", "client"]
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_exporter: "Exporter | None" = None
 
 
 class Origin(NamedTuple):
@@ -35,7 +31,14 @@ class Span:
     def end(self, outcome: str, *, failed: bool) -> None: ...
 
 
+class Exporter(Protocol):
+    def begin(self, name: str, traceparent: str, kind: Kind, attributes: Mapping[str, Attribute]) -> Span: ...
+
+    def close(self) -> None: ...
+
+
 _OFF = Span()
+_exporter: Exporter | None = None
 
 
 def begin(name: str, traceparent: str, kind: Kind = "server", **attributes: Attribute) -> Span:
@@ -43,13 +46,14 @@ def begin(name: str, traceparent: str, kind: Kind = "server", **attributes: Attr
     return _exporter.begin(name, traceparent, kind, attributes) if _exporter else _OFF
 
 
-def start(service: str, environ: Mapping[str, str]) -> None:
-    """Trace this process, if OpenTelemetry's variables name a collector."""
-    global _exporter
-    if any(environ.get(name, "").strip() for name in _ENDPOINTS):
-        from transfer.rpc.otel import Exporter
+def is_requested(environ: Mapping[str, str]) -> bool:
+    """Whether OpenTelemetry's variables name a collector."""
+    return any(environ.get(name, "").strip() for name in _ENDPOINTS)
 
-        _exporter = Exporter(service, environ)
+
+def start(exporter: Exporter) -> None:
+    global _exporter
+    _exporter = exporter
 
 
 def stop() -> None:

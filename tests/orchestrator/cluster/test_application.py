@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.cluster.application import shares, with_gpus
+from orchestrator.cluster.application import shares, with_gpu_share
 from orchestrator.cluster.http import url_of
 from orchestrator.config.settings import Config
 
@@ -24,7 +24,9 @@ def test_workers_share_the_cores_and_gpus(settings, resources, expected):
 
 @pytest.mark.parametrize(("gpus", "share"), [(0, 1), (0.5, 0.5), (1, 1)])
 def test_the_engine_learns_its_share_of_a_gpu(gpus, share):
-    assert with_gpus(Config(), gpus).worker("decode", host="127.0.0.1", threads=1).engine.gpu_share == share
+    assert (
+        with_gpu_share(Config(), gpus).worker("decode", host="127.0.0.1", threads=1).engine.gpu_share == share
+    )
 
 
 def test_the_url_is_one_that_a_client_can_use():

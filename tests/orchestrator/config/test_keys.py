@@ -3,7 +3,8 @@ import pytest
 from orchestrator.cluster.preflight import preflight
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, reveal
-from orchestrator.config.settings import Config, config_from_args, load_config
+from orchestrator.config.settings import Config
+from orchestrator.config.sources import config_from_args, load_config, with_secrets
 
 
 @pytest.fixture
@@ -55,8 +56,8 @@ def test_a_secret_comes_from_a_replicas_variables_and_never_from_args(key):
         config_from_args({key: "sk-hunter2"})
     assert "hunter" not in str(caught.value)
     environ = {f"BATON_{key.upper()}": "node\n", "BATON_DECODE": "7", "BATON_UNKNOWN": "1"}
-    assert Config().with_secrets(environ) == Config(**{key: "node"})
-    assert reveal(getattr(Config(**{key: "given"}).with_secrets(environ), key)) == "given"
+    assert with_secrets(Config(), environ) == Config(**{key: "node"})
+    assert reveal(getattr(with_secrets(Config(**{key: "given"}), environ), key)) == "given"
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "0", "localhost.example"])

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from orchestrator.cli.main import app
 from orchestrator.config.errors import ConfigError
-from orchestrator.config.settings import Config, config_from_args, flag, load_config
+from orchestrator.config.settings import Config
+from orchestrator.config.sources import config_from_args, flag, load_config
 from tests.support.paths import ROOT
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from orchestrator.cluster.application import deployment, shares
+from orchestrator.cluster.application import deployment, shares, with_gpu_share
 from orchestrator.cluster.replicas import WorkerReplica
 from orchestrator.config.errors import ConfigError
-from orchestrator.config.settings import Config, load_config
-from orchestrator.config.vllm_settings import with_gpu_share
+from orchestrator.config.settings import Config
+from orchestrator.config.sources import load_config
 from tests.support.paths import ROOT
 from workers.api.vllm_options import version_warning
 
