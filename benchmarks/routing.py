@@ -11,8 +11,8 @@ from collections import Counter, deque
 
 import typer
 
-from orchestrator.routing.marks import SLICE_TOKENS, marks_of
-from orchestrator.routing.policy import Candidate, Fleet, Need
+from orchestrator.routing.policy import Candidate, RouteQuery, RoutingPolicy
+from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents
 from workers.api.status import WorkerStatus
@@ -26,33 +26,33 @@ COLD_SHARE = 0.2
 
 class Simulation:
     def __init__(self, workers: int) -> None:
-        self._random, self._fleet = random.Random(0), Fleet()
+        self._random, self._policy = random.Random(0), RoutingPolicy()
         self._system = [(length, length) for length in range(64, SYSTEM_TOKENS + 1, 64)]
         self._statuses: dict[str, WorkerStatus] = {}
         self._loads: Counter[str] = Counter()
         self._running: deque[str] = deque()
-        self._sessions: list[Need] = []
+        self._sessions: list[RouteQuery] = []
         for number in range(workers // 2):
             self._sessions += (sessions := [self._new_session() for _ in range(SESSIONS_EACH)])
-            events = CacheEvents(1, [mark for need in sessions for _, mark in need.marks])
+            events = CacheEvents(1, [short_hash for query in sessions for _, short_hash in query.hashes])
             for role in ("prefill", "decode"):
                 name = f"{role}-{number}"
                 status = WorkerStatus(name, role, 0, "", 8192, 0, 0, PageCounts(), True, False, cache=events)
                 self._statuses[name] = status
-                self._fleet.hear(status)
+                self._policy.hear(status)
                 self._load(name, 0)
 
     def seconds_each(self, count: int) -> float:
         pick = self._random
-        needs = [
+        queries = [
             self._new_session() if pick.random() < COLD_SHARE else pick.choice(self._sessions)
             for _ in range(count)
         ]
         began = time.process_time()
-        for need in needs:
-            route = self._fleet.route(need)
+        for query in queries:
+            route = self._policy.route(query)
             assert route
-            self._fleet.note(route, need)
+            self._policy.note(route, query)
             for worker in (route.decode, route.sources[0]):
                 self._load(worker, 1)
                 self._running.append(worker)
@@ -60,16 +60,16 @@ class Simulation:
                     self._load(self._running.popleft(), -1)
         return (time.process_time() - began) / count
 
-    def _new_session(self) -> Need:
+    def _new_session(self) -> RouteQuery:
         own = [
             (length, self._random.getrandbits(64))
             for length in range(SYSTEM_TOKENS + 64, PROMPT_TOKENS + 1, 64)
         ]
-        return Need(PROMPT_TOKENS, [*self._system, *own], session=self._random.getrandbits(64))
+        return RouteQuery(PROMPT_TOKENS, [*self._system, *own], session=self._random.getrandbits(64))
 
     def _load(self, worker: str, change: int) -> None:
         self._loads[worker] += change
-        self._fleet.update(worker, Candidate(self._statuses[worker], self._loads[worker]))
+        self._policy.update(worker, Candidate(self._statuses[worker], self._loads[worker]))
 
 
 def main(decisions: int = 1000, rounds: int = 7) -> None:
@@ -81,7 +81,7 @@ def main(decisions: int = 1000, rounds: int = 7) -> None:
     print(f"ratio {many / few:.2f} (target: at most {TARGET})")
     tokens = list(range(1 << 20))
     began = time.process_time()
-    marks_of(tokens, b"")
+    short_hashes(tokens, b"")
     seconds = time.process_time() - began
     each = seconds * SLICE_TOKENS / len(tokens)
     print(f"hashing {len(tokens):,} tokens  {seconds * 1e3:.0f} ms, in slices of {each * 1e3:.2f} ms")

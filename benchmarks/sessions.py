@@ -24,7 +24,7 @@ import uvloop
 from benchmarks.metrics import total
 from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.policy import Fleet, Need, Route
+from orchestrator.routing.policy import Route, RouteQuery, RoutingPolicy
 from transfer.rpc.credentials import Credentials
 from workers.api.client import WorkerClient
 from workers.api.request import Finish, Request, Sampling
@@ -36,17 +36,17 @@ TOOL_SECONDS = 0.5
 """The longest that an agent takes between turns."""
 
 
-class RoundRobin(Fleet):
-    """Takes each pool's workers in turn. They keep their caches, and pages still flow both ways."""
+class RoundRobin(RoutingPolicy):
+    """Cycles through each pool's workers. They keep their caches, and pages still flow both ways."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._turns = itertools.count()
+        self._decisions = itertools.count()
 
-    def route(self, need: Need) -> Route:
-        turn = next(self._turns)
+    def route(self, query: RouteQuery) -> Route:
+        decision = next(self._decisions)
         decode, prefill = (
-            sorted(pool.members)[turn % len(pool.members)] for pool in (self.decode, self.prefill)
+            sorted(pool.members)[decision % len(pool.members)] for pool in (self.decode, self.prefill)
         )
         return Route(decode, (prefill,))
 
@@ -83,9 +83,9 @@ def run_worker(
 
 
 @asynccontextmanager
-async def routing(workers: Mapping[str, str], fleet: Fleet) -> AsyncIterator[Dispatcher]:
+async def routing(workers: Mapping[str, str], policy: RoutingPolicy) -> AsyncIterator[Dispatcher]:
     connect = partial(WorkerClient, credentials=CREDENTIALS)
-    router = Dispatcher(max_requests=256, pools={"prefill": 2, "decode": 2}, connect=connect, fleet=fleet)
+    router = Dispatcher(max_requests=256, pools={"prefill": 2, "decode": 2}, connect=connect, policy=policy)
     try:
         await router.follow(workers)
         while not router.ready:  # noqa: ASYNC110
@@ -101,11 +101,11 @@ def text(length: int, pick: random.Random) -> list[int]:
 
 async def ask(router: Dispatcher, prompt: list[int], salt: str, tokens: int = ANSWER_TOKENS) -> Turn:
     began = time.perf_counter()
-    (generation,) = router.generate(
+    (stream,) = router.generate(
         [Request("turn", prompt, tokens, Sampling(temperature=0), salt=salt.encode())]
     )
-    with closing(generation):
-        heard = [(output, time.perf_counter() - began) async for output in generation]
+    with closing(stream):
+        heard = [(output, time.perf_counter() - began) async for output in stream]
     (first, seconds), (last, _) = heard[0], heard[-1]
     if last.finish is not Finish.LENGTH:
         raise RuntimeError(f"a request failed: {last.error}")
@@ -183,7 +183,7 @@ def main(
 
     async def measure(workers: Mapping[str, str]) -> None:
         workload = prompt, sessions, turns, clients
-        async with routing(workers, Fleet()) as router:
+        async with routing(workers, RoutingPolicy()) as router:
             await next_turn(router, prompt)
             await handoff_share(router, long_prompt, model_seconds)
             if not sessions:

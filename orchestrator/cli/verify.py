@@ -31,10 +31,10 @@ def verify(
 ) -> None:
     """Check that a server answers under load as it does alone. Exits 1 on a fault, 2 if it cannot check."""
     from orchestrator.tools.client.streaming import Target
-    from orchestrator.tools.verify.check import Plan, check
+    from orchestrator.tools.verify.check import VerifyOptions, check
 
     target = Target(url, model, api_key, timeout)
-    plan = Plan(concurrency, probes, rounds, context, max_tokens, tolerance, evict_tokens)
-    report = run(lambda stage: check(target, plan, stage, random.Random()), json_file)
+    options = VerifyOptions(concurrency, probes, rounds, context, max_tokens, tolerance, evict_tokens)
+    report = run(lambda stage: check(target, options, stage, random.Random()), json_file)
     publish(report.lines(), report.as_json(), json_file)
     raise typer.Exit(1 if report.faults else 0)

@@ -8,7 +8,7 @@ TICK_SECONDS = 5.0
 # The hysteresis: a pool grows soon above its target, and shrinks late and only far below it.
 TICKS_TO_GROW = 3
 TICKS_TO_SHRINK = 60
-ROOMY = 0.7
+SPARE_BELOW = 0.7
 """A pool can spare a worker if its pressure would stay below this without it."""
 
 
@@ -21,7 +21,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolLoad:
     size: int
     ready: int
     waiting: int
@@ -32,7 +32,7 @@ class Pool:
 class Observation:
     """One tick. A latency is the mean over the tick, or None if there was no such token."""
 
-    pools: Mapping[str, Pool]
+    pools: Mapping[str, PoolLoad]
     first_token_seconds: float | None
     token_gap_seconds: float | None
 
@@ -76,21 +76,21 @@ def _pressures(seen: Observation, targets: Targets) -> dict[str, float | None]:
     return pressures
 
 
-def _wait_for_decode(prefill: Pool, decode: Pool, gap: float) -> bool:
+def _wait_for_decode(prefill: PoolLoad, decode: PoolLoad, gap: float) -> bool:
     """Whether first tokens wait for room on a decode worker, where more prefill workers would not help."""
     if prefill.waiting or not decode.waiting:
         return False
     # A decode worker whose cache is full steps quickly. Then requests wait while a prefill worker is idle.
-    return gap > ROOMY or prefill.running < min(prefill.size, decode.waiting)
+    return gap > SPARE_BELOW or prefill.running < min(prefill.size, decode.waiting)
 
 
-def _extend(streak: int, pool: Pool, pressure: float | None) -> int:
+def _extend(streak: int, pool: PoolLoad, pressure: float | None) -> int:
     if pool.ready != pool.size:
         return 0  # The last change has not had its effect yet.
     if pressure is None:
         return max(streak, 0)
     if pressure > 1:
         return max(streak, 0) + 1
-    if pool.size > 1 and pressure * pool.size / (pool.size - 1) < ROOMY:
+    if pool.size > 1 and pressure * pool.size / (pool.size - 1) < SPARE_BELOW:
         return min(streak, 0) - 1
     return 0

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.operations.dashboard import Dashboard
 from orchestrator.operations.overview import Overview, Total
-from orchestrator.operations.planner import TICK_SECONDS, Observation, Pool, Streaks, Targets, plan
+from orchestrator.operations.planner import TICK_SECONDS, Observation, PoolLoad, Streaks, Targets, plan
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Scaler:
         if await self._notes.get("held"):
             self._streaks = {}
             return
-        pools = {role: Pool(*size, now.waiting(role), now.running(role)) for role, size in sizes.items()}
+        pools = {role: PoolLoad(*size, now.waiting(role), now.running(role)) for role, size in sizes.items()}
         first_token = _mean(previous.first_token, now.first_token)
         seen = Observation(pools, first_token, _mean(previous.token_gap, now.token_gap))
         wanted, self._streaks = plan(seen, self._streaks, self._targets)

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from orchestrator.routing.marks import Marks
+from orchestrator.routing.short_hashes import ShortHashes
 from workers.api.cache_events import CacheEvents
 
-MAX_MARKS = 1 << 18
+MAX_HASHES = 1 << 18
 """For a pool, in equal parts for its workers."""
 GUESS_REPORTS = 30
 """A guess that this many reports have not confirmed was wrong."""
@@ -16,54 +16,56 @@ GUESS_REPORTS = 30
 
 @dataclass
 class _Cache:
-    marks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """Least recently used first."""
     guesses: OrderedDict[int, int] = field(default_factory=OrderedDict)
-    """The marks that no report has confirmed, each with the number of reports before it."""
+    """The short hashes that no report has confirmed, each with the number of reports before it."""
     reports: int = 0
 
 
 class CacheIndex:
-    def __init__(self, capacity: int = MAX_MARKS) -> None:
+    def __init__(self, capacity: int = MAX_HASHES) -> None:
         self._capacity = capacity
         self._caches: dict[str, _Cache] = {}
         self._holders: dict[int, dict[str, None]] = {}
 
     def __len__(self) -> int:
-        return sum(len(cache.marks) for cache in self._caches.values())
+        return sum(len(cache.hashes) for cache in self._caches.values())
 
     def hear(self, worker: str, events: CacheEvents) -> None:
         if events.reset:
             self.forget(worker)
         cache = self._caches.setdefault(worker, _Cache())
         cache.reports += 1
-        for mark in events.evicted:
-            self._drop(worker, cache, mark)
-        for mark in events.stored:
-            cache.guesses.pop(mark, None)
+        for short_hash in events.evicted:
+            self._drop(worker, cache, short_hash)
+        for short_hash in events.stored:
+            cache.guesses.pop(short_hash, None)
         self._add(worker, cache, events.stored)
         while (
             cache.guesses
-            and cache.guesses[mark := next(iter(cache.guesses))] + GUESS_REPORTS <= cache.reports
+            and cache.guesses[short_hash := next(iter(cache.guesses))] + GUESS_REPORTS <= cache.reports
         ):
-            self._drop(worker, cache, mark)
+            self._drop(worker, cache, short_hash)
 
-    def guess(self, worker: str, marks: Marks) -> None:
+    def guess(self, worker: str, hashes: ShortHashes) -> None:
         """A prompt is on its way to a worker. The next may come before that worker's report does."""
         cache = self._caches.setdefault(worker, _Cache())
-        cache.guesses.update((mark, cache.reports) for _, mark in marks if mark not in cache.marks)
-        self._add(worker, cache, (mark for _, mark in marks))
+        cache.guesses.update(
+            (short_hash, cache.reports) for _, short_hash in hashes if short_hash not in cache.hashes
+        )
+        self._add(worker, cache, (short_hash for _, short_hash in hashes))
 
     def forget(self, worker: str) -> None:
         if cache := self._caches.pop(worker, None):
-            for mark in list(cache.marks):
-                self._drop(worker, cache, mark)
+            for short_hash in list(cache.hashes):
+                self._drop(worker, cache, short_hash)
 
-    def hits(self, marks: Marks, workers: Collection[str], more: int) -> dict[str, int]:
+    def hits(self, hashes: ShortHashes, workers: Collection[str], more: int) -> dict[str, int]:
         """The cached length on each of `workers`, and on up to `more` of those that have the most."""
         hits, unknown = dict.fromkeys(workers, 0), dict.fromkeys(workers)
-        for length, mark in reversed(marks):
-            if holders := self._holders.get(mark):
+        for length, short_hash in reversed(hashes):
+            if holders := self._holders.get(short_hash):
                 # However popular the prefix, only a few of its holders are looked at.
                 found = [
                     *(worker for worker in unknown if worker in holders),
@@ -78,16 +80,16 @@ class CacheIndex:
                     break
         return hits
 
-    def _add(self, worker: str, cache: _Cache, marks: Iterable[int]) -> None:
-        for mark in marks:
-            self._holders.setdefault(mark, {})[worker] = cache.marks[mark] = None
-            cache.marks.move_to_end(mark)
-        while len(cache.marks) > self._capacity // len(self._caches):
-            self._drop(worker, cache, next(iter(cache.marks)))
+    def _add(self, worker: str, cache: _Cache, hashes: Iterable[int]) -> None:
+        for short_hash in hashes:
+            self._holders.setdefault(short_hash, {})[worker] = cache.hashes[short_hash] = None
+            cache.hashes.move_to_end(short_hash)
+        while len(cache.hashes) > self._capacity // len(self._caches):
+            self._drop(worker, cache, next(iter(cache.hashes)))
 
-    def _drop(self, worker: str, cache: _Cache, mark: int) -> None:
-        if mark in cache.marks:
-            del cache.marks[mark], self._holders[mark][worker]
-            cache.guesses.pop(mark, None)
-            if not self._holders[mark]:
-                del self._holders[mark]
+    def _drop(self, worker: str, cache: _Cache, short_hash: int) -> None:
+        if short_hash in cache.hashes:
+            del cache.hashes[short_hash], self._holders[short_hash][worker]
+            cache.guesses.pop(short_hash, None)
+            if not self._holders[short_hash]:
+                del self._holders[short_hash]

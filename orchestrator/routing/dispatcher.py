@@ -11,19 +11,22 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
-from orchestrator.routing.flight import Attempt, Flight
-from orchestrator.routing.link import Link, Timeouts
-from orchestrator.routing.marks import SLICE_TOKENS, mark_slices, marks_of
+from orchestrator.routing.connection import WorkerConnection
+from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers, max_sources
 from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions, reporter
-from orchestrator.routing.policy import Fleet, Pool, Route
-from orchestrator.routing.suspicion import SUSPECT, courts, max_sources
+from orchestrator.routing.policy import Route, RoutingPolicy, WorkerPool
+from orchestrator.routing.request import KeptPages, RoutedRequest
+from orchestrator.routing.request_table import RequestTable
+from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes, short_hashes_by_slice
+from orchestrator.routing.states import BEFORE_OUTPUT, ON_WORKER, State
+from orchestrator.routing.timeouts import Timeouts
 from transfer.rpc.tasks import Tasks
 from workers.api.client import WorkerClient
 from workers.api.request import Finish, Output, Request
 
 
 class Dispatcher:
-    """Implements `Backend`, on one event loop. A flight is hashing, on a worker, parked, paused or ended."""
+    """Implements `Backend`, on one event loop. `states.py` has the states that it takes a request through."""
 
     def __init__(
         self,
@@ -33,7 +36,7 @@ class Dispatcher:
         endpoint: str = "",
         timeouts: Timeouts | None = None,
         connect: Callable[[str], WorkerClient] = WorkerClient,
-        fleet: Fleet | None = None,
+        policy: RoutingPolicy | None = None,
     ) -> None:
         """`pools` has the workers to expect in each role; `endpoint` is where this router listens."""
         self._max_requests = max_requests
@@ -42,48 +45,44 @@ class Dispatcher:
         self._endpoints = {endpoint}
         self._timeouts = timeouts or Timeouts()
         self._connect = connect
-        self._fleet = fleet or Fleet()
+        self._policy = policy or RoutingPolicy()
         self._tasks = Tasks()
-        self._links: dict[str, Link] = {}
-        self._flights: dict[Flight, Attempt | None] = {}
-        self._attempts: dict[str, Attempt] = {}
-        self._parked: dict[Flight, asyncio.TimerHandle] = {}
-        self._left_behind: dict[Flight, Attempt] = {}
-        """The attempt whose pages a leaving worker keeps, until the flight has its next token."""
-        self._trials: dict[str, Attempt] = {}
-        """By decode worker: the attempt of a suspect, until its first output."""
+        self._workers: dict[str, WorkerConnection] = {}
+        self._requests = RequestTable()
         # Unique among routers too, whatever ids the requests have.
         self._attempt_ids = map(f"{secrets.token_hex(4)}.{{}}".format, itertools.count())
         self._warm_at = math.inf
 
-    async def follow(self, workers: Mapping[str, str], endpoints: Collection[str] = ()) -> None:
+    async def follow(self, addresses: Mapping[str, str], endpoints: Collection[str] = ()) -> None:
         """Take the directory's word on the workers (id to address) and on the routers' endpoints."""
         self._endpoints = {self._endpoint, *endpoints}
-        for worker_id in workers.keys() - self._links.keys():
-            address = workers[worker_id]
-            self._links[worker_id] = Link(
+        for worker_id in addresses.keys() - self._workers.keys():
+            address = addresses[worker_id]
+            self._workers[worker_id] = WorkerConnection(
                 worker_id,
                 self._connect(address),
                 address,
                 self._timeouts,
-                self._fleet,
+                self._policy,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
                 on_down=self._on_down,
             )
-        for link in self._links.values():
-            link.set_listed(link.id in workers)
-        for link in [link for link in self._links.values() if not link.listed and not link.assigned]:
-            await self._links.pop(link.id).close()
+        for worker in self._workers.values():
+            worker.set_listed(worker.id in addresses)
+        for worker in [
+            worker for worker in self._workers.values() if not worker.listed and not worker.assigned
+        ]:
+            await self._workers.pop(worker.id).close()
 
     async def close(self) -> None:
-        for flight in list(self._flights):
-            flight.close()
+        for routed in self._requests.in_state(*State):
+            routed.close()
         await self.follow({})
 
     @property
     def ready(self) -> bool:
-        return time.monotonic() >= self._warm_at and bool(self._fleet.decode.members)
+        return time.monotonic() >= self._warm_at and bool(self._policy.decode.members)
 
     @property
     def max_length(self) -> int:
@@ -91,214 +90,221 @@ class Dispatcher:
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         self._require_decoders()
-        if len(self._flights) + len(requests) > self._max_requests:
+        if len(self._requests) + len(requests) > self._max_requests:
             raise Overloaded(f"The queue is full: this router holds {self._max_requests} requests at most.")
-        flights = [Flight(request, on_caught_up=self._place, on_close=self._forget) for request in requests]
-        self._flights.update(dict.fromkeys(flights))
+        batch = [RoutedRequest(each, on_caught_up=self._enqueue, on_close=self._close) for each in requests]
+        for routed in batch:
+            self._requests.add(routed)
         if sum(len(request.prompt) for request in requests) > SLICE_TOKENS:
-            self._tasks.spawn(self._hash_and_place(flights))
+            self._tasks.spawn(self._hash_in_slices(batch))
         else:
-            for flight in flights:
-                flight.marks = marks_of(flight.request.prompt, flight.request.salt)
-                self._place(flight)
-        return list(flights)
+            for routed in batch:
+                routed.hashes = short_hashes(routed.request.prompt, routed.request.salt)
+                self._enqueue(routed)
+        return list(batch)
 
     async def status(self) -> dict[str, Any]:
-        links = [link for link in self._links.values() if link.candidate]
-        answers = await asyncio.gather(*(link.ask() for link in links))
+        workers = [worker for worker in self._workers.values() if worker.candidate]
+        answers = await asyncio.gather(*(worker.ask() for worker in workers))
         found = sorted(filter(None, answers), key=lambda status: (status.role != "prefill", status.id))
         keys = ("id", "role", "pid", "running", "waiting", "pages")
         rows = [asdict(status) for status in found if not status.draining]
         return {"workers": [{key: row[key] for key in keys} for row in rows]}
 
     async def metrics(self) -> bytes:
-        ours = [link for link in self._links.values() if reporter(link.id, self._endpoints) == self._endpoint]
-        answers = await asyncio.gather(*(link.ask(metrics=True) for link in ours if link.status))
+        ours = [
+            worker
+            for worker in self._workers.values()
+            if reporter(worker.id, self._endpoints) == self._endpoint
+        ]
+        answers = await asyncio.gather(*(worker.ask(metrics=True) for worker in ours if worker.status))
         return merge_expositions(status.metrics for status in answers if status).encode()
 
-    def _require_decoders(self) -> Pool:
-        if self._fleet.decode.members:
-            return self._fleet.decode
+    def _require_decoders(self) -> WorkerPool:
+        if self._policy.decode.members:
+            return self._policy.decode
         raise Unavailable("No decode worker is ready. Try again shortly.")
 
-    async def _hash_and_place(self, flights: list[Flight]) -> None:
+    async def _hash_in_slices(self, batch: list[RoutedRequest]) -> None:
         """Other streams go on between the slices."""
-        for flight in flights:
-            marks: list[tuple[int, int]] = []
-            for more in mark_slices(flight.request.prompt, flight.request.salt):
-                marks += more
+        for routed in batch:
+            hashes: list[tuple[int, int]] = []
+            for more in short_hashes_by_slice(routed.request.prompt, routed.request.salt):
+                hashes += more
                 await asyncio.sleep(0)
-                if flight not in self._flights:
+                if routed.state is State.CLOSED:
                     break
             else:
-                flight.marks = marks
-                self._place(flight)
+                routed.hashes = hashes
+                self._enqueue(routed)
 
-    def _place(self, flight: Flight) -> None:
-        suspect, left = flight.strikes >= SUSPECT, self._left_behind.get(flight)
-        chosen = self._route(flight, left.decode if left else None)
-        if chosen is None and left:
+    def _enqueue(self, routed: RoutedRequest) -> None:
+        self._requests.advance(routed, State.QUEUED)
+        self._dispatch(routed)
+
+    def _dispatch_queued(self) -> None:
+        for routed in self._requests.in_state(State.QUEUED):
+            self._dispatch(routed)
+
+    def _dispatch(self, routed: RoutedRequest) -> None:
+        """Start a queued request on a worker, if one will do."""
+        kept = routed.kept
+        if route := self._route(routed, kept.worker if kept else None):
+            self._start_attempt(routed, route)
+        elif kept:
             # Wherever it was to go has gone too, as in a shutdown.
-            chosen = Route(left.decode.id, ())
-            self._let_go(flight)
-            left = None
-        if chosen is None:
-            if suspect and self._trials:
-                self._unpark(flight)  # Its turn will come, so this wait does not count.
-            self._park(flight)
-            return
-        self._unpark(flight)
-        self._fleet.note(chosen, flight.need)
-        sources = [self._links[worker_id] for worker_id in chosen.sources[: max_sources(flight.strikes)]]
-        if left:
-            sources.insert(0, left.decode)
-        attempt_id = f"{flight.request.id}.{next(self._attempt_ids)}"
-        attempt = Attempt(attempt_id, flight, self._links[chosen.decode], sources[0] if sources else None)
-        self._flights[flight] = self._attempts[attempt_id] = attempt
-        if suspect:
-            self._trials[chosen.decode] = attempt
-        for link in (attempt.decode, *sources[:1]):
-            link.assign(1)
-        request = flight.attempt(attempt_id, moved=left is not None)
-        attempt.decode.start(request, [source.address for source in sources])
+            self._release_kept(routed)
+            self._start_attempt(routed, Route(kept.worker.id, ()))
+        else:
+            if routed.needs_isolation and self._requests.in_state(State.ISOLATED):
+                routed.clear_deadline()  # It waits for another request, not for a worker to appear.
+            self._set_deadline(routed)
 
-    def _route(self, flight: Flight, leaving: Link | None) -> Route | None:
-        need, decoders = flight.need, self._fleet.decode.members
-        flight.pool_size = max(flight.pool_size, len(decoders))
-        if flight.strikes >= SUSPECT:
-            need = replace(need, among=courts(decoders, flight.pool_size, self._trials))
+    def _route(self, routed: RoutedRequest, leaving: WorkerConnection | None) -> Route | None:
+        query, decoders = routed.query, self._policy.decode.members
+        routed.pool_size = max(routed.pool_size, len(decoders))
+        if routed.needs_isolation:
+            taken = {other.decode.id for other in self._requests.in_state(State.ISOLATED)}
+            query = replace(query, among=isolation_workers(decoders, routed.pool_size, taken))
         if leaving and leaving.status:
-            request = flight.request
+            request = routed.request
             length = min(len(request.prompt) + request.max_tokens, leaving.status.max_length)
-            need = replace(need, length=length)
-        return self._fleet.route(need)
+            query = replace(query, length=length)
+        return self._policy.route(query)
 
-    def _move_off(self, link: Link) -> None:
-        """Ask a leaving worker to stop each sequence that has somewhere to go. It finishes the others."""
-        for attempt in self._attempts.values():
-            movable = attempt.decode is link and attempt.answered and not attempt.moving
-            if movable and self._route(attempt.flight, link):
-                attempt.moving = True
-                link.move(attempt.id)
+    def _start_attempt(self, routed: RoutedRequest, route: Route) -> None:
+        self._policy.note(route, routed.query)
+        sources = [self._workers[id] for id in route.sources[: max_sources(routed.failures_in_a_row)]]
+        if routed.kept:
+            sources.insert(0, routed.kept.worker)
+        routed.attempt_id = f"{routed.request.id}.{next(self._attempt_ids)}"
+        routed.decode, routed.source = self._workers[route.decode], sources[0] if sources else None
+        self._requests.advance(routed, State.ISOLATED if routed.needs_isolation else State.STARTING)
+        for worker in (routed.decode, *sources[:1]):
+            worker.assign(1)
+        routed.decode.start(routed.remainder(), [source.address for source in sources])
 
-    def _on_moved(self, attempt: Attempt) -> None:
-        self._end(attempt, cancel=False)
-        attempt.decode.assign(1)  # The link must stay open, since its end would free the pages.
-        self._left_behind[attempt.flight] = attempt
-        self._place(attempt.flight)
-
-    def _let_go(self, flight: Flight) -> None:
-        if left := self._left_behind.pop(flight, None):
-            left.decode.assign(-1)
-            left.decode.cancel(left.id)
-
-    def _on_first_output(self, attempt: Attempt) -> None:
-        attempt.answered = True
-        if status := attempt.decode.status:
-            attempt.flight.fingerprint = status.fingerprint
-        self._release_source(attempt)
-        if attempt.flight in self._left_behind:
-            MIGRATIONS.inc()
-            self._let_go(attempt.flight)
+    def _end_attempt(self, routed: RoutedRequest, state: State, *, cancel: bool = False) -> None:
+        self._requests.advance(routed, state)
+        self._release_source(routed)
+        routed.decode.assign(-1)
+        if cancel:
+            routed.decode.cancel(routed.attempt_id)
 
     def _on_outputs(self, outputs: list[Output]) -> None:
         """The path of every token."""
+        by_attempt = self._requests.by_attempt
         for output in outputs:
-            attempt = self._attempts.get(output.request_id)
-            if attempt is None:
+            routed = by_attempt.get(output.request_id)
+            if routed is None:
                 continue  # Its attempt was cancelled or replaced.
-            if output.finish is Finish.ERROR:
-                self._retry(attempt, output.error)
-            elif output.finish is Finish.MOVED:
-                self._on_moved(attempt)
-            else:
-                if not attempt.answered:
-                    self._on_first_output(attempt)
-                if not attempt.flight.deliver(output):
-                    self._end(attempt, cancel=output.finish is None)
-            if self._trials and self._end_trial(attempt):
-                self._place_parked()
+            if output.finish is not None:
+                self._on_last_output(routed, output)
+                continue
+            if routed.state in BEFORE_OUTPUT:
+                self._on_first_output(routed)
+            if not routed.deliver(output):
+                self._end_attempt(routed, State.PAUSED, cancel=True)
 
-    def _on_up(self, link: Link) -> None:
-        if link.assigned and not link.candidate:
-            self._move_off(link)
+    def _on_first_output(self, routed: RoutedRequest) -> None:
+        was_isolated = routed.state is State.ISOLATED
+        self._requests.advance(routed, State.RUNNING)
+        if status := routed.decode.status:
+            routed.fingerprint = status.fingerprint
+        self._release_source(routed)
+        if routed.kept:
+            MIGRATIONS.inc()
+            self._release_kept(routed)
+        if was_isolated:
+            self._dispatch_queued()
+
+    def _on_last_output(self, routed: RoutedRequest, output: Output) -> None:
+        if output.finish is Finish.ERROR:
+            self._retry(routed, output.error)
+        elif output.finish is Finish.MOVED:
+            self._end_attempt(routed, State.QUEUED)
+            routed.decode.assign(1)  # The connection must stay open, since its end would free the pages.
+            routed.kept = KeptPages(routed.decode, routed.attempt_id)
+            self._dispatch(routed)
+        else:
+            if routed.state in BEFORE_OUTPUT:
+                self._on_first_output(routed)
+            routed.deliver(output)
+            self._end_attempt(routed, State.FINISHED)
+
+    def _on_up(self, worker: WorkerConnection) -> None:
+        if worker.assigned and not worker.candidate:
+            self._move_off(worker)
         now = time.monotonic()
         if now < self._warm_at:
             # A new router is not ready until its pools are, or the first prompts would skip the handoff.
-            found = Counter({role: len(pool.members) for role, pool in self._fleet.pools.items()})
+            found = Counter({role: len(pool.members) for role, pool in self._policy.pools.items()})
             if found >= self._pools:
                 self._warm_at = now
             elif found["decode"]:
                 self._warm_at = min(self._warm_at, now + self._timeouts.warm_up)
-        self._place_parked()
+        self._dispatch_queued()
 
-    def _place_parked(self) -> None:
-        for flight in list(self._parked):
-            self._place(flight)
+    def _move_off(self, worker: WorkerConnection) -> None:
+        """Ask a leaving worker to stop each sequence that has somewhere to go. It finishes the others."""
+        for routed in self._requests.in_state(State.RUNNING):
+            if routed.decode is worker and self._route(routed, worker):
+                self._requests.advance(routed, State.MOVING)
+                worker.move(routed.attempt_id)
 
-    def _on_down(self, link: Link, reason: str) -> None:
-        for flight in [flight for flight, left in self._left_behind.items() if left.decode is link]:
-            self._let_go(flight)
-        for attempt in [attempt for attempt in self._attempts.values() if attempt.decode is link]:
-            self._retry(attempt, reason)
+    def _on_down(self, worker: WorkerConnection, reason: str) -> None:
+        for routed in self._requests.in_state(*State):
+            if routed.kept and routed.kept.worker is worker:
+                self._release_kept(routed)
+        for routed in [each for each in self._requests.by_attempt.values() if each.decode is worker]:
+            self._retry(routed, reason)
 
-    def _retry(self, attempt: Attempt, reason: str) -> None:
-        self._end(attempt, cancel=False)
-        flight, link = attempt.flight, attempt.decode
-        flight.failed_on.append(link.id)
-        flight.strikes += 1
-        if flight.strikes > SUSPECT or len(flight.failed_on) > self._timeouts.retries:
-            flight.fail(
-                f"The request failed {len(flight.failed_on)} times, last on worker {link.id}: {reason}"
+    def _retry(self, routed: RoutedRequest, reason: str) -> None:
+        self._end_attempt(routed, State.QUEUED)
+        failed_on, worker_id = routed.failed_on, routed.decode.id
+        failed_on.append(worker_id)
+        routed.failures_in_a_row += 1
+        if routed.failures_in_a_row > ISOLATE_AFTER or len(failed_on) > self._timeouts.retries:
+            self._fail(
+                routed, f"The request failed {len(failed_on)} times, last on worker {worker_id}: {reason}"
             )
             return
         RETRIES.inc()
-        untried = any(worker not in flight.failed_on for worker in self._fleet.decode.members)
-        if untried or flight in self._left_behind:
-            self._place(flight)
+        if routed.kept or any(other not in failed_on for other in self._policy.decode.members):
+            self._dispatch(routed)
         else:
-            self._park(flight)  # Until a probe shows that one of them is still fit.
+            self._set_deadline(routed)  # It waits until a poll shows that one of them is still healthy.
 
-    def _end(self, attempt: Attempt, *, cancel: bool) -> None:
-        del self._attempts[attempt.id]
-        self._flights[attempt.flight] = None
-        self._release_source(attempt)
-        self._end_trial(attempt)
-        attempt.decode.assign(-1)
-        if cancel:
-            attempt.decode.cancel(attempt.id)
-
-    def _end_trial(self, attempt: Attempt) -> bool:
-        """Returns whether the attempt was one."""
-        if on_trial := self._trials.get(attempt.decode.id) is attempt:
-            del self._trials[attempt.decode.id]
-        return on_trial
-
-    def _release_source(self, attempt: Attempt) -> None:
-        if attempt.source is not None:
-            attempt.source.assign(-1)
-            attempt.source = None
-
-    def _park(self, flight: Flight) -> None:
-        if flight not in self._parked:
+    def _set_deadline(self, routed: RoutedRequest) -> None:
+        if routed.deadline is None:
             loop = asyncio.get_running_loop()
-            self._parked[flight] = loop.call_later(self._timeouts.replacement, self._give_up, flight)
+            routed.deadline = loop.call_later(self._timeouts.replacement, self._on_deadline, routed)
 
-    def _unpark(self, flight: Flight) -> None:
-        if timer := self._parked.pop(flight, None):
-            timer.cancel()
-
-    def _give_up(self, flight: Flight) -> None:
-        self._unpark(flight)
+    def _on_deadline(self, routed: RoutedRequest) -> None:
         reason = f"No decode worker could take the request within {self._timeouts.replacement:g} seconds."
-        found = {each.status.fingerprint for each in self._fleet.decode.members.values()}
-        if found and flight.fingerprint not in (None, *found):
+        found = {each.status.fingerprint for each in self._policy.decode.members.values()}
+        if found and routed.fingerprint not in (None, *found):
             reason += " Those that are left differ in model or settings from the one that began the answer."
-        flight.fail(reason)
+        self._fail(routed, reason)
 
-    def _forget(self, flight: Flight) -> None:
-        self._unpark(flight)
-        if attempt := self._flights.get(flight):
-            self._end(attempt, cancel=True)
-        self._let_go(flight)
-        self._flights.pop(flight, None)
+    def _fail(self, routed: RoutedRequest, reason: str) -> None:
+        self._requests.advance(routed, State.FINISHED)
+        routed.deliver(Output(routed.request.id, None, Finish.ERROR, error=reason))
+
+    def _close(self, routed: RoutedRequest) -> None:
+        if routed.state in ON_WORKER:
+            self._end_attempt(routed, State.CLOSED, cancel=True)
+        else:
+            self._requests.advance(routed, State.CLOSED)
+        self._release_kept(routed)
+
+    def _release_source(self, routed: RoutedRequest) -> None:
+        if routed.source is not None:
+            routed.source.assign(-1)
+            routed.source = None
+
+    def _release_kept(self, routed: RoutedRequest) -> None:
+        if kept := routed.kept:
+            routed.kept = None
+            kept.worker.assign(-1)
+            kept.worker.cancel(kept.attempt_id)

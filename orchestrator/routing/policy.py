@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from orchestrator.routing.cache_index import CacheIndex
-from orchestrator.routing.marks import Marks
+from orchestrator.routing.short_hashes import ShortHashes
 from workers.api.status import WorkerStatus
 
 MAX_SOURCES = 3
@@ -19,9 +19,9 @@ MAX_SESSIONS = 1 << 16
 LOAD_TOKENS = {"decode": 32, "prefill": 256}
 """How many cached tokens make up for one more sequence on a worker."""
 SESSION_TOKENS = 128
-"""What a session's last worker is taken to have cached beyond its last mark."""
-CROWD = 4
-"""A worker with this many sequences above twice the lightest load is crowded: no hit makes up for that."""
+"""What a session's last worker is taken to have cached beyond its last short hash."""
+OVERLOAD = 4
+"""A worker with this many sequences above twice the lightest load is overloaded: no hit makes up for that."""
 _HOLDERS = 4
 
 
@@ -31,18 +31,18 @@ class Candidate:
     load: int
     """Sequences running or waiting there."""
     late: bool = False
-    """It did not answer its last probe in time."""
+    """It did not answer its last poll in time."""
 
     @property
-    def place(self) -> tuple[bool, int, str]:
+    def rank(self) -> tuple[bool, int, str]:
         return self.late, self.load, self.status.id
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class RouteQuery:
     length: int
-    """The tokens that a worker must have room for."""
-    marks: Marks = ()
+    """The tokens that a worker must be able to hold."""
+    hashes: ShortHashes = ()
     session: int | None = None
     avoid: Collection[str] = ()
     """Workers of last resort."""
@@ -69,7 +69,7 @@ def takes_requests(status: WorkerStatus) -> bool:
     return status.healthy and not status.draining
 
 
-class Pool:
+class WorkerPool:
     """The workers of one role that take requests."""
 
     def __init__(self, load_tokens: int) -> None:
@@ -83,46 +83,46 @@ class Pool:
     def add(self, candidate: Candidate) -> None:
         self.members[candidate.status.id] = candidate
         self.max_lengths[candidate.status.max_length] += 1
-        insort(self._by_load, candidate.place)
+        insort(self._by_load, candidate.rank)
 
     def discard(self, worker: str) -> None:
         if candidate := self.members.pop(worker, None):
             self.max_lengths[length := candidate.status.max_length] -= 1
             if not self.max_lengths[length]:
                 del self.max_lengths[length]
-            del self._by_load[bisect_left(self._by_load, candidate.place)]
+            del self._by_load[bisect_left(self._by_load, candidate.rank)]
 
-    def best(self, need: Need, count: int) -> list[WorkerStatus]:
+    def best(self, query: RouteQuery, count: int) -> list[WorkerStatus]:
         """Ties always fall the same way, so that a quiet deployment keeps hitting one cache."""
         members = self.members
-        fit = (worker for _, _, worker in self._by_load if need.fits(members[worker].status))
-        lightest = list(islice(fit, count + len(need.avoid)))
+        fit = (worker for _, _, worker in self._by_load if query.fits(members[worker].status))
+        lightest = list(islice(fit, count + len(query.avoid)))
         if not lightest:
             return []
-        crowd = 2 * members[min(lightest, key=need.avoid.__contains__)].load + CROWD
-        last = None if need.session is None else self._sessions.get(need.session)
-        hits = self.cache.hits(need.marks, [*lightest, last] if last else lightest, _HOLDERS)
+        overload = 2 * members[min(lightest, key=query.avoid.__contains__)].load + OVERLOAD
+        last = None if query.session is None else self._sessions.get(query.session)
+        hits = self.cache.hits(query.hashes, [*lightest, last] if last else lightest, _HOLDERS)
 
         def cost(each: Candidate) -> tuple[bool, bool, bool, int, str]:
             worker = each.status.id
             tokens = each.load * self._load_tokens - hits[worker] - SESSION_TOKENS * (worker == last)
-            return worker in need.avoid, each.late, each.load >= crowd, tokens, worker
+            return worker in query.avoid, each.late, each.load >= overload, tokens, worker
 
-        found = [each for worker in hits if (each := members.get(worker)) and need.fits(each.status)]
+        found = [each for worker in hits if (each := members.get(worker)) and query.fits(each.status)]
         return [each.status for each in sorted(found, key=cost)[:count]]
 
-    def note(self, worker: str, need: Need) -> None:
-        self.cache.guess(worker, need.marks)
-        if need.session is not None:
-            self._sessions[need.session] = worker
-            self._sessions.move_to_end(need.session)
+    def note(self, worker: str, query: RouteQuery) -> None:
+        self.cache.guess(worker, query.hashes)
+        if query.session is not None:
+            self._sessions[query.session] = worker
+            self._sessions.move_to_end(query.session)
             if len(self._sessions) > MAX_SESSIONS:
                 self._sessions.popitem(last=False)
 
 
-class Fleet:
+class RoutingPolicy:
     def __init__(self) -> None:
-        self.pools = {role: Pool(tokens) for role, tokens in LOAD_TOKENS.items()}
+        self.pools = {role: WorkerPool(tokens) for role, tokens in LOAD_TOKENS.items()}
         self.decode, self.prefill = self.pools["decode"], self.pools["prefill"]
 
     def update(self, worker: str, candidate: Candidate | None) -> None:
@@ -141,17 +141,17 @@ class Fleet:
             pool.discard(worker)
             pool.cache.forget(worker)
 
-    def route(self, need: Need) -> Route | None:
+    def route(self, query: RouteQuery) -> Route | None:
         """Workers that can hold the request and exchange pages."""
-        for decode in self.decode.best(need, 1):
+        for decode in self.decode.best(query, 1):
             sources = self.prefill.best(
-                replace(need, fingerprint=decode.fingerprint, among=None), MAX_SOURCES
+                replace(query, fingerprint=decode.fingerprint, among=None), MAX_SOURCES
             )
             return Route(decode.id, tuple(source.id for source in sources))
         return None
 
-    def note(self, route: Route, need: Need) -> None:
+    def note(self, route: Route, query: RouteQuery) -> None:
         """Remember where a request went, for those that share its prefix or its session."""
-        self.decode.note(route.decode, need)
+        self.decode.note(route.decode, query)
         if route.sources:
-            self.prefill.note(route.sources[0], need)
+            self.prefill.note(route.sources[0], query)

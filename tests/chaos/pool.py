@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.config.api import ApiSettings
-from orchestrator.routing.link import Timeouts
+from orchestrator.routing.timeouts import Timeouts
 from tests.chaos import islands, processes
 from tests.support.cluster import Endpoint, free_port, wait_for
 from transfer.protocol.settings import HandoffSettings
@@ -28,7 +28,7 @@ CREDENTIALS = Credentials("chaos")
 
 # Serving's time-outs, shortened so that a fault takes seconds.
 HASTY = {"lease_seconds": 4.0, "silence_seconds": 4.0}
-TIMEOUTS = Timeouts(probe_period=0.5, probe_timeout=1.75, missed_probes=2)
+TIMEOUTS = Timeouts(poll_period=0.5, poll_timeout=1.75, missed_polls=2)
 STOP_SECONDS = 5.5
 """A stopped worker wakes after all of those have run out, and finds that it has been given up."""
 

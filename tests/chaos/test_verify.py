@@ -5,11 +5,13 @@ import random
 import pytest
 
 from orchestrator.tools.client.streaming import Target
-from orchestrator.tools.verify.check import Plan, check
+from orchestrator.tools.verify.check import VerifyOptions, check
 from tests.chaos.control import congested
 
 # One probe, of about 300 tokens: long enough for V4 to cache a part of it.
-PLAN = Plan(concurrency=4, probes=1, rounds=1, context=4096, max_tokens=12, tolerance=1.0, evict_tokens=0)
+PLAN = VerifyOptions(
+    concurrency=4, probes=1, rounds=1, context=4096, max_tokens=12, tolerance=1.0, evict_tokens=0
+)
 
 
 @pytest.mark.parametrize("racy", [True, False], ids=["control", "baton"])

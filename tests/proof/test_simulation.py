@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.flight import Flight
+from orchestrator.routing.request import RoutedRequest
 from tests.proof import guards
 from tests.proof.guards import without
 from tests.proof.simulation.chance import RATES
@@ -83,7 +83,7 @@ def test_a_missing_guard_is_found(machines, kinds, invariant):
 
 
 def test_a_router_that_repeats_tokens_is_found(monkeypatch):
-    monkeypatch.setattr(Flight, "attempt", lambda self, id, moved: replace(self.request, id=id))
+    monkeypatch.setattr(RoutedRequest, "remainder", lambda self: replace(self.request, id=self.attempt_id))
     assert first_violation() is Invariant.TOKENS
 
 

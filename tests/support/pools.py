@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager, closing
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.link import Timeouts
+from orchestrator.routing.timeouts import Timeouts
 from tests.support.engines import Answer
 from tests.support.pattern import until
 from transfer.protocol.settings import HandoffSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.server.worker import start_worker
 
-TIMEOUTS = Timeouts(probe_period=0.05, probe_timeout=30)
+TIMEOUTS = Timeouts(poll_period=0.05, poll_timeout=30)
 
 
 def metric(worker, name, **labels):
@@ -23,10 +23,10 @@ def metric(worker, name, **labels):
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-async def read(generation):
-    with closing(generation):
+async def read(stream):
+    with closing(stream):
         async with asyncio.timeout(120):
-            return Answer([output async for output in generation])
+            return Answer([output async for output in stream])
 
 
 class Pools:
@@ -53,7 +53,7 @@ class Pools:
         """Returns once every router has heard from every worker."""
         for router in self.routers:
             await router.follow({worker.id: worker.address for worker in self.workers})
-            await until(lambda: all(router._links[worker.id].status for worker in self.workers))  # noqa: B023
+            await until(lambda: all(router._workers[worker.id].status for worker in self.workers))  # noqa: B023
 
     async def remove(self, *workers):
         """As Serve does it: leave the directory and drain."""

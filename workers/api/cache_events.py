@@ -1,6 +1,6 @@
-"""How a worker tells routers what it has cached. A *mark* names a prefix, salt included, in 64 bits.
+"""How a worker tells routers what it has cached. A *short hash* names a prefix, salt included, in 64 bits.
 
-Marks only steer requests. A wrong one costs only time, since workers look pages up by full hashes.
+Short hashes only steer requests. A wrong one costs only time, since workers look pages up by full hashes.
 """
 
 from collections import deque
@@ -12,12 +12,12 @@ MAX_EVENTS = 1 << 14
 """In a journal, and so in one report."""
 
 
-def mark_spacing(length: int) -> int:
-    """A prefix has a mark if its length is a multiple of this. Long prompts need less precision."""
+def hash_spacing(length: int) -> int:
+    """A prefix has a short hash if its length is a multiple of this. Long prompts need less precision."""
     return 64 if length < 4096 else 256
 
 
-def mark_of(prefix_hash: bytes) -> int:
+def shorten(prefix_hash: bytes) -> int:
     return int.from_bytes(prefix_hash[:8], "little")
 
 
@@ -28,7 +28,7 @@ class CacheEvents:
     stored: Sequence[int] = ()
     evicted: Sequence[int] = ()
     reset: bool = False
-    """The reader has missed events. It must forget what it knew; `stored` has the newest marks."""
+    """The reader has missed events. It must forget what it knew; `stored` has the newest short hashes."""
 
 
 class Journal:
@@ -40,23 +40,25 @@ class Journal:
         self._cursor = 0
 
     def store(self, prefix_hash: bytes, length: int) -> None:
-        if length % mark_spacing(length) == 0 and (mark := mark_of(prefix_hash)) not in self._cached:
-            self._cached[mark] = None
-            self._note(mark)
+        if length % hash_spacing(length) == 0 and (short_hash := shorten(prefix_hash)) not in self._cached:
+            self._cached[short_hash] = None
+            self._note(short_hash)
 
     def evict(self, prefix_hash: bytes) -> None:
-        if (mark := mark_of(prefix_hash)) in self._cached:
-            del self._cached[mark]
-            self._note(mark)
+        if (short_hash := shorten(prefix_hash)) in self._cached:
+            del self._cached[short_hash]
+            self._note(short_hash)
 
     def since(self, cursor: int) -> CacheEvents:
-        """The present state of each mark that has changed, oldest first."""
+        """The present state of each short hash that has changed, oldest first."""
         if not 0 <= (count := self._cursor - cursor) <= len(self._changed):
             return CacheEvents(self._cursor, [*islice(reversed(self._cached), MAX_EVENTS)][::-1], reset=True)
         changed = dict.fromkeys([*islice(reversed(self._changed), count)][::-1])
-        stored = [mark for mark in changed if mark in self._cached]
-        return CacheEvents(self._cursor, stored, [mark for mark in changed if mark not in self._cached])
+        stored = [short_hash for short_hash in changed if short_hash in self._cached]
+        return CacheEvents(
+            self._cursor, stored, [short_hash for short_hash in changed if short_hash not in self._cached]
+        )
 
-    def _note(self, mark: int) -> None:
-        self._changed.append(mark)
+    def _note(self, short_hash: int) -> None:
+        self._changed.append(short_hash)
         self._cursor += 1

@@ -9,7 +9,7 @@ import grpc
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import WorkerStub
 from transfer.protocol.handshake import Mismatch
-from transfer.rpc.channels import Outbox, describe, dial
+from transfer.rpc.channels import GRPC, Network, Outbox, describe, dial
 from transfer.rpc.credentials import THIS_PROCESS, Credentials
 from transfer.rpc.tasks import Tasks
 from workers.api import wire
@@ -92,9 +92,11 @@ class Session:
 
 
 class WorkerClient:
-    def __init__(self, address: str, credentials: Credentials = THIS_PROCESS) -> None:
+    def __init__(
+        self, address: str, credentials: Credentials = THIS_PROCESS, network: Network = GRPC
+    ) -> None:
         self.address = address
-        self._channel, self._stub = dial(WorkerStub, address, credentials)
+        self._channel, self._stub = dial(WorkerStub, address, credentials, network)
         self._tasks = Tasks()
         self._cache_cursor = 0
 

@@ -89,7 +89,7 @@ def decode_step(step: pb.Step) -> list[Output]:
 
 
 def encode_status(status: WorkerStatus) -> pb.StatusReply:
-    # `asdict` would copy the events mark by mark.
+    # `asdict` would copy the events one by one.
     values = asdict(replace(status, cache=None))
     values["cache"] = status.cache and vars(status.cache)
     return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **values)

@@ -37,8 +37,8 @@ class CheckupService(CheckupServicer):
 
     async def _time(self, source: str, address: str) -> pb.Pair:
         """Pull one prompt twice and keep neither: the second time, the source has nothing left to compute."""
-        layout, room = self._engine.layout, min(_PROBE_TOKENS, self._engine.max_length // 2)
-        length = layout.resume_point(room) or max(1, room - 1)
+        layout, limit = self._engine.layout, min(_PROBE_TOKENS, self._engine.max_length // 2)
+        length = layout.resume_point(limit) or max(1, limit - 1)
         salt, began = secrets.token_bytes(16), 0.0
 
         async def reserve() -> Reservation:

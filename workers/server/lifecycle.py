@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 
 from transfer.handoff.handoffs import Handoffs
@@ -10,9 +12,10 @@ from transfer.handoff.peer import HandoffFailed
 from transfer.pages.reservations import Committed, Holding
 from transfer.protocol.messages import Cause
 from transfer.rpc.tasks import Tasks
+from transfer.rpc.tracing import Origin
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
-from workers.server.request_log import CANCELLED, RequestLog
+from workers.server.request_log import CANCELLED, Outcome, RequestLog
 from workers.server.retry import next_source
 
 log = logging.getLogger(__name__)
@@ -20,7 +23,33 @@ log = logging.getLogger(__name__)
 Reply = Callable[[Output], None]
 
 
-class Requests:
+class State(Enum):
+    PULLING = auto()
+    """Its pages are on their way from a source, and the engine does not have it yet."""
+    DECODING = auto()
+    MOVED = auto()
+    """It goes on elsewhere. It is ours until it is cancelled, so that we stay to hand its pages over."""
+    ENDED = auto()
+
+
+TRANSITIONS: dict[State, set[State]] = {
+    State.PULLING: {State.DECODING, State.ENDED},
+    State.DECODING: {State.MOVED, State.ENDED},
+    State.MOVED: {State.ENDED},
+    State.ENDED: set(),
+}
+
+
+@dataclass(slots=True)
+class _Record:
+    request: Request
+    reply: Reply
+    log: RequestLog
+    state: State = State.PULLING
+    pull: asyncio.Task[None] = field(init=False)
+
+
+class RequestHandler:
     """The worker owns a request from its start, so one cancel frees its pages here and on its source."""
 
     def __init__(
@@ -31,79 +60,87 @@ class Requests:
         self._engine = engine
         self._handoffs = handoffs
         self._min_handoff_tokens = min_handoff_tokens
-        self._replies: dict[str, Reply] = {}
-        self._logs: dict[str, RequestLog] = {}
-        self._pulling: dict[str, asyncio.Task[None]] = {}
+        self._records: dict[str, _Record] = {}
         self._tasks = Tasks()
 
     def __len__(self) -> int:
-        return len(self._replies)
+        return len(self._records)
 
     @property
     def pulling(self) -> int:
         """How many requests the engine does not have yet."""
-        return len(self._pulling)
+        return sum(record.state is State.PULLING for record in self._records.values())
 
     def start(self, request: Request, sources: Sequence[str], reply: Reply) -> None:
-        if request.id in self._replies:
+        if request.id in self._records:
             reply(Output(request.id, None, Finish.ERROR, error="the request's id is in use"))
         else:
-            self._replies[request.id] = reply
-            self._logs[request.id] = RequestLog(request)
-            self._pulling[request.id] = self._tasks.spawn(self._admit(request, sources))
+            record = self._records[request.id] = _Record(request, reply, RequestLog(request))
+            record.pull = self._tasks.spawn(self._admit(record, sources))
 
     def move(self, id: str) -> None:
-        """Stop a request that is decoding. It is ours until it is cancelled, so that we stay for it."""
-        if id in self._logs and id not in self._pulling and not self._engine.set_aside(id):
+        """Stop a request that is decoding, for another worker to go on with."""
+        record = self._records.get(id)
+        if record and record.state is State.DECODING and not self._engine.set_aside(id):
             self._engine.cancel(id)
             self.deliver([Output(id, None, Finish.MOVED)])
 
-    def cancel(self, id: str, outcome: str = CANCELLED) -> None:
-        if self._replies.pop(id, None) is None:
-            return
-        if request_log := self._logs.pop(id, None):
-            request_log.end(outcome)
-        if task := self._pulling.pop(id, None):
-            task.cancel()
-        else:
-            self._engine.cancel(id)
+    def cancel(self, id: str) -> None:
+        if record := self._records.get(id):
+            self._abort(record, CANCELLED)
 
     def cancel_all(self, reply: Reply) -> None:
         """Cancel the requests that answer through `reply`."""
-        for id in [id for id, other in self._replies.items() if other == reply]:
+        for id in [id for id, record in self._records.items() if record.reply == reply]:
             self.cancel(id)
 
     def fail_all(self, error: str) -> None:
-        for id in list(self._replies):
-            self._fail(id, error)
+        for record in list(self._records.values()):
+            self._fail(record, error)
 
     def deliver(self, outputs: list[Output]) -> None:
-        replies = self._replies
+        records = self._records
         for output in outputs:
-            if reply := replies.get(output.request_id):
-                reply(output)
+            if record := records.get(output.request_id):
+                record.reply(output)
                 if output.finish:
-                    self._logs.pop(output.request_id).end(output.finish)
-                    if output.finish is not Finish.MOVED:
-                        del replies[output.request_id]
+                    record.log.end(output.finish)
+                    self._advance(record, State.MOVED if output.finish is Finish.MOVED else State.ENDED)
 
-    def _fail(self, id: str, error: str) -> None:
-        self._replies[id](Output(id, None, Finish.ERROR, error=error))
-        self.cancel(id, Finish.ERROR)
+    def _advance(self, record: _Record, state: State) -> None:
+        if state not in TRANSITIONS[record.state]:
+            raise RuntimeError(f"request {record.request.id!r} cannot go from {record.state} to {state}")
+        record.state = state
+        if state is State.ENDED:
+            del self._records[record.request.id]
 
-    async def _admit(self, request: Request, sources: Sequence[str]) -> None:
+    def _fail(self, record: _Record, error: str) -> None:
+        record.reply(Output(record.request.id, None, Finish.ERROR, error=error))
+        self._abort(record, Finish.ERROR)
+
+    def _abort(self, record: _Record, outcome: Outcome) -> None:
+        was = record.state
+        self._advance(record, State.ENDED)
+        if was is not State.MOVED:
+            record.log.end(outcome)
+        if was is State.PULLING:
+            record.pull.cancel()
+        else:
+            self._engine.cancel(record.request.id)
+
+    async def _admit(self, record: _Record, sources: Sequence[str]) -> None:
+        request = record.request
         try:
-            self._engine.add(request, await self._pull(request, sources))
+            self._engine.add(request, await self._pull(request, sources, record.log.origin))
         except Exception as error:
             log.exception("request %r could not start", request.id)
-            self._fail(request.id, f"the worker could not start the request: {error}")
+            self._fail(record, f"the worker could not start the request: {error}")
         else:
-            self._pulling.pop(request.id, None)
+            self._advance(record, State.DECODING)
 
-    async def _pull(self, request: Request, sources: Sequence[str]) -> Committed | None:
+    async def _pull(self, request: Request, sources: Sequence[str], origin: Origin) -> Committed | None:
         """None means that the engine computes the prompt."""
         failures: list[tuple[str, Cause]] = []
-        origin = self._logs[request.id].origin
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]
             if (lacking := self._engine.uncached(request)) < (1 if kept else self._min_handoff_tokens):

@@ -2,13 +2,15 @@
 
 import logging
 import time
+from typing import Final, Literal
 
 from transfer.rpc import tracing
 from workers.api.request import Finish, Request
 
 log = logging.getLogger(__name__)
 
-CANCELLED = "cancelled"
+CANCELLED: Final = "cancelled"
+Outcome = Finish | Literal["cancelled"]
 
 
 class RequestLog:
@@ -18,8 +20,7 @@ class RequestLog:
         self._span = tracing.begin("decode", request.traceparent, request_id=request.id, tokens=self._length)
         self.origin = tracing.Origin(request.id, self._span.traceparent, request.tenant)
 
-    def end(self, outcome: str) -> None:
-        """`outcome` is a `Finish`, or `CANCELLED`."""
+    def end(self, outcome: Outcome) -> None:
         seconds = time.monotonic() - self._began
         log.info(
             "%s decode from %d tokens: %s in %.3f s", self.origin.request_id, self._length, outcome, seconds

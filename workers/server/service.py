@@ -12,11 +12,11 @@ from transfer.rpc.channels import Outbox
 from workers.api import wire
 from workers.api.request import Output
 from workers.api.status import WorkerStatus
-from workers.server.lifecycle import Requests
+from workers.server.lifecycle import RequestHandler
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, requests: Requests, status: Callable[[bool, int | None], WorkerStatus]) -> None:
+    def __init__(self, requests: RequestHandler, status: Callable[[bool, int | None], WorkerStatus]) -> None:
         self._requests = requests
         self._status = status
 

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.handoff.handoffs import Handoffs
-from transfer.rpc.channels import open_server
+from transfer.rpc.channels import GRPC, Network
 from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard
 from workers.api.config import WorkerConfig
@@ -21,7 +21,7 @@ from workers.api.status import WorkerStatus
 from workers.engines.registry import load_engine
 from workers.server.checkup import CheckupService
 from workers.server.fetching import Fetcher
-from workers.server.lifecycle import Requests
+from workers.server.lifecycle import RequestHandler
 from workers.server.metrics import WorkerMetrics
 from workers.server.service import WorkerService
 
@@ -33,16 +33,23 @@ class Unhealthy(Exception):
 
 
 class Worker:
-    def __init__(self, config: WorkerConfig, engine: Engine, shards: Sequence[Shard]) -> None:
-        self.id = f"{config.role}-{uuid.uuid4().hex[:16]}"
+    def __init__(
+        self,
+        config: WorkerConfig,
+        engine: Engine,
+        shards: Sequence[Shard],
+        network: Network = GRPC,
+        id: str | None = None,
+    ) -> None:
+        self.id = id or f"{config.role}-{uuid.uuid4().hex[:16]}"
         self._config = config
         self._engine = engine
         self._shards = shards
         registry = CollectorRegistry()
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
-        self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry)
-        self._server, self.address = open_server(config.handoff.host, config.handoff.credentials)
-        self._requests = Requests(engine, self._handoffs, config.min_handoff_tokens, self.address)
+        self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry, network)
+        self._server, self.address = network.open_server(config.handoff.host, config.handoff.credentials)
+        self._requests = RequestHandler(engine, self._handoffs, config.min_handoff_tokens, self.address)
         fetch = Fetcher(engine, self._handoffs).fetch
         self._handoffs.serve(self._server, working=lambda: self._health_problem() is None, fetch=fetch)
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)

@@ -16,14 +16,14 @@ from orchestrator.tools.client.streaming import CHAT, Client, Target, Unusable, 
 from orchestrator.tools.terminal import Stage
 from orchestrator.tools.verify.judge import Problem, chance_of, compare, new_problems, problems
 from orchestrator.tools.verify.probes import TOOLS, Probe, called, make_probes
-from orchestrator.tools.verify.report import Report, finding
+from orchestrator.tools.verify.report import Report, failed_turn
 
 _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 _FALSE_ALARM = 0.001
 
 
 @dataclass(frozen=True)
-class Plan:
+class VerifyOptions:
     concurrency: int
     probes: int
     rounds: int
@@ -34,38 +34,38 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Session:
-    """A probe under a name. Sessions with the same name send the same prompts."""
+class Transcript:
+    """One run of a probe. Those with the same name send the same prompts."""
 
     probe: Probe
     name: str
     answers: list[Answer] = field(default_factory=list)
 
 
-async def check(target: Target, plan: Plan, stage: Stage, chance: random.Random) -> Report:
+async def check(target: Target, options: VerifyOptions, stage: Stage, chance: random.Random) -> Report:
     async with connect(target) as client:
-        return await _Check(client, plan, stage, chance).run()
+        return await _Check(client, options, stage, chance).run()
 
 
 class _Check:
-    def __init__(self, client: Client, plan: Plan, stage: Stage, chance: random.Random) -> None:
-        self._client, self._plan, self._stage, self._chance = client, plan, stage, chance
+    def __init__(self, client: Client, options: VerifyOptions, stage: Stage, chance: random.Random) -> None:
+        self._client, self._options, self._stage, self._chance = client, options, stage, chance
         self._capabilities = Capabilities(client, CHAT)
-        self._report = Report(client.base, client.model, plan.concurrency)
+        self._report = Report(client.base, client.model, options.concurrency)
         self._text_fields: Json = {}
         self._tool_fields: Json | None = None
         self._replays_reasoning = True
         self._words = 0
 
     async def run(self) -> Report:
-        await self._meet()
-        plan, report = self._plan, self._report
-        probes = make_probes(self._chance, plan.probes, self._words, tools=self._tool_fields is not None)
-        quiet = await self._hold("Alone", [Session(probe, self._name()) for probe in probes])
+        await self._learn_capabilities()
+        options, report = self._options, self._report
+        probes = make_probes(self._chance, options.probes, self._words, tools=self._tool_fields is not None)
+        quiet = await self._run_all("Alone", [Transcript(probe, self._name()) for probe in probes])
         self._grade(quiet)
-        count = max(plan.probes, plan.concurrency) * plan.rounds
+        count = max(options.probes, options.concurrency) * options.rounds
         originals = list(itertools.islice(itertools.cycle(quiet), count))
-        loaded = await self._hold("Under load", originals, plan.concurrency)
+        loaded = await self._run_all("Under load", originals, options.concurrency)
         self._compare(originals, loaded)
         answers = list(_answers(loaded))
         if busy := sum(answer.busy for answer in answers):
@@ -79,7 +79,7 @@ class _Check:
             await self._load_first(originals)
         return report
 
-    async def _meet(self) -> None:
+    async def _learn_capabilities(self) -> None:
         capabilities, notes = self._capabilities, self._report.notes
         if (answer := await capabilities.greet()).error:
             raise self._client.refusal(answer.status, answer.error)
@@ -88,9 +88,9 @@ class _Check:
             notes.append("The server refuses temperature 0, so its answers may differ by chance.")
         await capabilities.adopt({"cache_salt": self._name()})
         await capabilities.measure_words()
-        room = (self._client.max_length or 1 << 30) // 2
-        self._words = capabilities.words(min(self._plan.context, room))
-        self._plan = replace(self._plan, max_tokens=min(self._plan.max_tokens, max(room // 2, 1)))
+        longest = (self._client.max_length or 1 << 30) // 2
+        self._words = capabilities.words(min(self._options.context, longest))
+        self._options = replace(self._options, max_tokens=min(self._options.max_tokens, max(longest // 2, 1)))
         if await capabilities.accepts({"tools": TOOLS}):
             # Some servers take tools or logprobs, but not both at once.
             both = await capabilities.accepts({"tools": TOOLS, **_LOGPROBS})
@@ -101,17 +101,19 @@ class _Check:
             notes.append("The server refuses tools, so no tool call was checked.")
         self._text_fields = _LOGPROBS if await capabilities.accepts(_LOGPROBS) else {}
 
-    async def _load_first(self, originals: list[Session]) -> None:
+    async def _load_first(self, originals: list[Transcript]) -> None:
         """For a server whose cache may have answered the loaded run: new prompts, under load before alone."""
-        plan, report = self._plan, self._report
+        options, report = self._options, self._report
         report.notes.append(
             "The server's cache may have held the prompts, so new ones were also run under load."
         )
-        twins = await self._hold("Under load, new prompts", self._renamed(originals), plan.concurrency)
+        twins = await self._run_all("Under load, new prompts", self._renamed(originals), options.concurrency)
         pairs = enumerate(zip(originals, twins, strict=True))
-        again = [twin for index, (original, twin) in pairs if index < plan.probes or _worse(original, twin)]
+        again = [
+            twin for index, (original, twin) in pairs if index < options.probes or _worse(original, twin)
+        ]
         await self._evict()
-        alone = await self._hold("Those, alone", again)
+        alone = await self._run_all("Those, alone", again)
         self._compare(alone, again)
         await self._weigh(originals, twins)
         if not report.faults and not _computed_anew(alone):
@@ -119,7 +121,7 @@ class _Check:
                 "Rare damage that stays in the cache can go unseen. --evict-tokens empties the cache."
             )
 
-    async def _weigh(self, originals: list[Session], loaded: list[Session]) -> None:
+    async def _weigh(self, originals: list[Transcript], loaded: list[Transcript]) -> None:
         """Judge the wrong answers that may be the model's own: its mistakes do not grow with load."""
         report, count = self._report, len(loaded)
         if report.faults or not (failed := _failures(originals, loaded)):
@@ -129,18 +131,18 @@ class _Check:
                 f"{failed} of {count} conversations went wrong under load: too few to rule out chance."
             )
             return
-        mistakes = _failures(originals, await self._hold("Alone, new prompts", self._renamed(originals)))
+        mistakes = _failures(originals, await self._run_all("Alone, new prompts", self._renamed(originals)))
         report.notes.append(f"Of {count} conversations, {failed} went wrong under load and {mistakes} alone.")
         if chance_of(failed, mistakes, count) <= _FALSE_ALARM:
-            for original, session in zip(originals, loaded, strict=True):
-                for turn, problem in _worse(original, session):
-                    self._blame(original, session, turn, problem)
+            for original, transcript in zip(originals, loaded, strict=True):
+                for turn, problem in _worse(original, transcript):
+                    self._add_fault(original, transcript, turn, problem)
 
     async def _evict(self) -> None:
         """Push the loaded run's pages out of the server's cache."""
-        if not self._plan.evict_tokens:
+        if not self._options.evict_tokens:
             return
-        count = math.ceil(self._capabilities.words(self._plan.evict_tokens) / self._words)
+        count = math.ceil(self._capabilities.words(self._options.evict_tokens) / self._words)
         step = self._stage("Emptying the cache", count)
 
         async def fill(_: int) -> None:
@@ -148,23 +150,25 @@ class _Check:
             await self._client.ask(CHAT, self._capabilities.body(1) | said(CHAT, text))
             step()
 
-        await at_once(self._plan.concurrency, fill, range(count))
+        await at_once(self._options.concurrency, fill, range(count))
 
-    async def _hold(self, title: str, sessions: Sequence[Session], concurrency: int = 1) -> list[Session]:
-        """Each session, held anew. A server that does not even serve one at a time ends the check."""
-        step = self._stage(title, sum(len(session.probe.turns) for session in sessions))
+    async def _run_all(
+        self, title: str, transcripts: Sequence[Transcript], concurrency: int = 1
+    ) -> list[Transcript]:
+        """The same prompts, asked anew. A server that does not even serve one at a time ends the check."""
+        step = self._stage(title, sum(len(transcript.probe.turns) for transcript in transcripts))
         return await at_once(
-            concurrency, lambda session: self._converse(session, step, concurrency == 1), sessions
+            concurrency, lambda transcript: self._converse(transcript, step, concurrency == 1), transcripts
         )
 
-    async def _converse(self, session: Session, step: Callable[[], None], alone: bool) -> Session:
-        probe, held = session.probe, replace(session, answers=[])
-        body = self._capabilities.body(self._plan.max_tokens)
+    async def _converse(self, transcript: Transcript, step: Callable[[], None], alone: bool) -> Transcript:
+        probe, fresh = transcript.probe, replace(transcript, answers=[])
+        body = self._capabilities.body(self._options.max_tokens)
         body |= (probe.uses_tools and self._tool_fields) or self._text_fields
         if "cache_salt" in body:
             body["cache_salt"] = self._name()
         for turn in range(len(probe.turns)):
-            messages = probe.history(turn, session.name)
+            messages = probe.history(turn, transcript.name)
             if not self._replays_reasoning:
                 messages = [
                     {key: each[key] for key in each if key != "reasoning_content"} for each in messages
@@ -172,11 +176,11 @@ class _Check:
             answer = await self._client.ask(CHAT, body | {"messages": messages})
             if alone and (answer.busy or answer.status in (None, 401, 403)):
                 raise self._client.refusal(answer.status, answer.error)
-            held.answers.append(answer)
+            fresh.answers.append(answer)
             step()
-        return held
+        return fresh
 
-    def _grade(self, quiet: list[Session]) -> None:
+    def _grade(self, quiet: list[Transcript]) -> None:
         answers = list(_answers(quiet))
         if all(answer.error and not answer.scored for answer in answers):
             raise self._client.refusal(answers[0].status, answers[0].error)
@@ -186,36 +190,36 @@ class _Check:
             )
         self._report.quiet_answers = len(answers)
         self._report.quiet_failures = [
-            finding(session.probe.name, turn, problem, answer)
-            for session in quiet
-            for turn, answer in enumerate(session.answers)
-            for problem in problems(session.probe.turns[turn], answer)
+            failed_turn(transcript.probe.name, turn, problem, answer)
+            for transcript in quiet
+            for turn, answer in enumerate(transcript.answers)
+            for problem in problems(transcript.probe.turns[turn], answer)
         ]
 
-    def _compare(self, quiet: list[Session], loaded: list[Session]) -> None:
+    def _compare(self, quiet: list[Transcript], loaded: list[Transcript]) -> None:
         for alone, busy in zip(quiet, loaded, strict=True):
             for index, turn in enumerate(alone.probe.turns):
-                comparison = compare(turn, alone.answers[index], busy.answers[index], self._plan.tolerance)
+                comparison = compare(turn, alone.answers[index], busy.answers[index], self._options.tolerance)
                 self._report.count(comparison)
                 for problem in comparison.faults:
-                    self._blame(alone, busy, index, problem)
+                    self._add_fault(alone, busy, index, problem)
 
-    def _blame(self, alone: Session, loaded: Session, turn: int, problem: Problem) -> None:
+    def _add_fault(self, alone: Transcript, loaded: Transcript, turn: int, problem: Problem) -> None:
         answers = alone.answers[turn], loaded.answers[turn]
-        self._report.faults.append(finding(alone.probe.name, turn, problem, *answers))
+        self._report.faults.append(failed_turn(alone.probe.name, turn, problem, *answers))
 
-    def _renamed(self, sessions: list[Session]) -> list[Session]:
-        return [Session(session.probe, self._name()) for session in sessions]
+    def _renamed(self, transcripts: list[Transcript]) -> list[Transcript]:
+        return [Transcript(transcript.probe, self._name()) for transcript in transcripts]
 
     def _name(self) -> str:
         return f"{self._chance.getrandbits(48):012x}"
 
 
-def _answers(sessions: list[Session]) -> Iterable[Answer]:
-    return (answer for session in sessions for answer in session.answers)
+def _answers(transcripts: list[Transcript]) -> Iterable[Answer]:
+    return (answer for transcript in transcripts for answer in transcript.answers)
 
 
-def _worse(quiet: Session, other: Session) -> list[tuple[int, Problem]]:
+def _worse(quiet: Transcript, other: Transcript) -> list[tuple[int, Problem]]:
     return [
         (index, problem)
         for index, turn in enumerate(quiet.probe.turns)
@@ -223,14 +227,14 @@ def _worse(quiet: Session, other: Session) -> list[tuple[int, Problem]]:
     ]
 
 
-def _failures(quiet: list[Session], others: list[Session]) -> int:
+def _failures(quiet: list[Transcript], others: list[Transcript]) -> int:
     return sum(bool(_worse(*pair)) for pair in zip(quiet, others, strict=True))
 
 
-def _computed_anew(sessions: list[Session]) -> bool:
+def _computed_anew(transcripts: list[Transcript]) -> bool:
     """Whether the server's own counts show that its cache did not hold these conversations beforehand."""
     # A server that never counts a hit, not even in a later turn, may just not be counting.
-    counts_hits = any(answer.cached_tokens for answer in _answers(sessions))
-    openings = [session.answers[0] for session in sessions]
+    counts_hits = any(answer.cached_tokens for answer in _answers(transcripts))
+    openings = [transcript.answers[0] for transcript in transcripts]
     hits = sum((answer.cached_tokens or 0) * 2 > (answer.prompt_tokens or 0) for answer in openings)
     return counts_hits and hits * 10 <= len(openings)

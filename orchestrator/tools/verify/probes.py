@@ -40,10 +40,10 @@ class Probe:
     def uses_tools(self) -> bool:
         return any(turn.tool for turn in self.turns)
 
-    def history(self, turn: int, session: str) -> list[Json]:
-        """The session's name comes first, so that two sessions share no prefix that a server could cache."""
+    def history(self, turn: int, name: str) -> list[Json]:
+        """The name comes first, so that two runs share no prefix that a server could cache."""
         first, *rest = (message for each in self.turns[: turn + 1] for message in each.messages)
-        return [_user(f"{session} is this session's name.\n{first['content']}"), *rest]
+        return [_user(f"{name} is this session's name.\n{first['content']}"), *rest]
 
 
 def make_probes(chance: random.Random, count: int, words: int, *, tools: bool) -> list[Probe]:

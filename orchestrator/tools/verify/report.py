@@ -18,7 +18,7 @@ _AGREEMENTS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class FailedTurn:
     probe: str
     turn: int
     kind: str
@@ -36,8 +36,8 @@ class Report:
     answers: Counter[str] = field(default_factory=Counter)
     """The loaded answers, by how they agree with the quiet ones."""
     largest_rounding: float = 0.0
-    faults: list[Finding] = field(default_factory=list)
-    quiet_failures: list[Finding] = field(default_factory=list)
+    faults: list[FailedTurn] = field(default_factory=list)
+    quiet_failures: list[FailedTurn] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def count(self, comparison: Comparison) -> None:
@@ -67,9 +67,11 @@ class Report:
         return [*lines, "", f"FAIL: {_tally(self.faults)}." if self.faults else "PASS: no fault under load."]
 
 
-def finding(probe: str, turn: int, problem: Problem, alone: Answer, loaded: Answer | None = None) -> Finding:
+def failed_turn(
+    probe: str, turn: int, problem: Problem, alone: Answer, loaded: Answer | None = None
+) -> FailedTurn:
     under_load = _spell(loaded) if loaded else None
-    return Finding(probe, turn + 1, problem.kind, problem.detail, _spell(alone), under_load)
+    return FailedTurn(probe, turn + 1, problem.kind, problem.detail, _spell(alone), under_load)
 
 
 def _spell(answer: Answer) -> str:
@@ -78,16 +80,14 @@ def _spell(answer: Answer) -> str:
     return " ".join(filter(None, parts))
 
 
-def _tally(findings: list[Finding]) -> str:
-    return ", ".join(
-        f"{count} {kind}" for kind, count in Counter(each.kind for each in findings).most_common()
-    )
+def _tally(turns: list[FailedTurn]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in turns).most_common())
 
 
-def _section(title: str, findings: list[Finding], shown: int) -> list[str]:
-    lines = ["", f"{title}: {_tally(findings)}"] if findings else []
-    for kind in dict.fromkeys(each.kind for each in findings):
-        for each in [each for each in findings if each.kind == kind][:shown]:
+def _section(title: str, turns: list[FailedTurn], shown: int) -> list[str]:
+    lines = ["", f"{title}: {_tally(turns)}"] if turns else []
+    for kind in dict.fromkeys(each.kind for each in turns):
+        for each in [each for each in turns if each.kind == kind][:shown]:
             lines.append(f"  {each.probe}, turn {each.turn}: {kind}: {each.detail}")
             for label, text in (("alone ", each.alone), ("loaded", each.loaded)):
                 if text:

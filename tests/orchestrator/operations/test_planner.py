@@ -5,7 +5,14 @@ from itertools import pairwise
 
 import pytest
 
-from orchestrator.operations.planner import TICKS_TO_GROW, TICKS_TO_SHRINK, Observation, Pool, Targets, plan
+from orchestrator.operations.planner import (
+    TICKS_TO_GROW,
+    TICKS_TO_SHRINK,
+    Observation,
+    PoolLoad,
+    Targets,
+    plan,
+)
 
 TARGETS = Targets(first_token_seconds=2, token_gap_seconds=0.05, workers=12)
 START_TICKS = 12
@@ -21,7 +28,7 @@ def run(trace, targets=TARGETS, start=(1, 1), seed=0):
         load = {
             role: d / ready[role] * noise.uniform(0.9, 1.1) for role, d in zip(sizes, demand, strict=True)
         }
-        pools = {role: Pool(sizes[role], ready[role], int(load[role] > 1), ready[role]) for role in sizes}
+        pools = {role: PoolLoad(sizes[role], ready[role], int(load[role] > 1), ready[role]) for role in sizes}
         seen = Observation(pools, load["prefill"] * 2 or None, load["decode"] * 0.05 or None)
         sizes, streaks = plan(seen, streaks, targets)
         history.append(sizes)
@@ -79,24 +86,24 @@ def test_bursty_traces_keep_the_budget_and_change_seldom(seed):
     ("pools", "first_token", "expected"),
     [
         pytest.param(
-            {"prefill": Pool(1, 1, 0, 1), "decode": Pool(1, 1, 9, 1)},
+            {"prefill": PoolLoad(1, 1, 0, 1), "decode": PoolLoad(1, 1, 9, 1)},
             8,
             {"prefill": 1, "decode": 2},
             id="no room to decode",
         ),
         pytest.param(
-            {"prefill": Pool(1, 1, 9, 1), "decode": Pool(1, 1, 9, 1)},
+            {"prefill": PoolLoad(1, 1, 9, 1), "decode": PoolLoad(1, 1, 9, 1)},
             8,
             {"prefill": 2, "decode": 1},
             id="prefill queues",
         ),
         pytest.param(
-            {"prefill": Pool(3, 3, 9, 3), "decode": Pool(1, 1, 9, 1)},
+            {"prefill": PoolLoad(3, 3, 9, 3), "decode": PoolLoad(1, 1, 9, 1)},
             None,
             {"prefill": 3, "decode": 1},
             id="stalled is not idle",
         ),
-        pytest.param({"decode": Pool(1, 1, 0, 1)}, 8, {"decode": 2}, id="no prefill pool"),
+        pytest.param({"decode": PoolLoad(1, 1, 0, 1)}, 8, {"decode": 2}, id="no prefill pool"),
     ],
 )
 def test_slow_first_tokens_are_laid_at_the_right_pool(pools, first_token, expected):
@@ -116,7 +123,7 @@ def test_slow_first_tokens_are_laid_at_the_right_pool(pools, first_token, expect
     ],
 )
 def test_with_quick_steps_the_queue_tells_which_pool_is_short(waiting, prefilling, expected):
-    pools = {"prefill": Pool(2, 2, 0, prefilling), "decode": Pool(2, 2, waiting, 4)}
+    pools = {"prefill": PoolLoad(2, 2, 0, prefilling), "decode": PoolLoad(2, 2, waiting, 4)}
     streaks = {}
     for _ in range(TICKS_TO_GROW):
         sizes, streaks = plan(Observation(pools, 8, 0.01), streaks, TARGETS)

@@ -1,23 +1,23 @@
 import asyncio
 
 from orchestrator.routing.cache_index import GUESS_REPORTS, CacheIndex
-from orchestrator.routing.marks import SLICE_TOKENS, marks_of
+from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes
 from tests.support.engines import random_tokens, request
 from tests.support.pools import metric, pools, read, until
 from transfer.pages.prefix import Prefix
-from workers.api.cache_events import MAX_EVENTS, CacheEvents, Journal, mark_of
+from workers.api.cache_events import MAX_EVENTS, CacheEvents, Journal, shorten
 
 MARKS = [(64, 1), (128, 2), (192, 3)]
 
 
-def test_a_router_and_a_worker_mark_the_same_prefixes():
+def test_a_router_and_a_worker_hash_the_same_prefixes():
     tokens, journal = random_tokens(2 * SLICE_TOKENS + 300), Journal()
     prefix = Prefix(tokens, b"salt")
     for length in range(16, len(tokens), 16):
         journal.store(prefix.hash(length), length)
-    marks = marks_of(tokens, b"salt")
-    assert [mark for _, mark in marks] == journal.since(0).stored
-    assert all(mark == mark_of(prefix.hash(length)) for length, mark in marks)
+    hashes = short_hashes(tokens, b"salt")
+    assert [short_hash for _, short_hash in hashes] == journal.since(0).stored
+    assert all(short_hash == shorten(prefix.hash(length)) for length, short_hash in hashes)
 
 
 def test_a_reader_gets_the_net_change_or_a_fresh_start():
@@ -75,7 +75,7 @@ async def test_a_new_router_learns_what_is_cached_and_what_is_evicted(model):
         assert answer.cached_tokens >= 192 and not metric(first, "baton_prompt_tokens_total")
         await cluster.router.follow({second.id: second.address})
         await cluster.generate(request(random_tokens(390), 1))
-        await until(lambda: not router._fleet.decode.cache.hits(marks_of(prompt, b""), [], 1))
+        await until(lambda: not router._policy.decode.cache.hits(short_hashes(prompt, b""), [], 1))
 
 
 async def test_other_work_goes_on_while_a_long_prompt_is_hashed(llama):
@@ -83,8 +83,8 @@ async def test_other_work_goes_on_while_a_long_prompt_is_hashed(llama):
         closed, kept = (cluster.start(request([3] * 5 * SLICE_TOKENS)) for _ in range(2))
         closed.close()
         pauses = 0
-        while not kept.marks:
+        while not kept.hashes:
             await asyncio.sleep(0)
             pauses += 1
-        assert pauses >= 5 and not closed.marks
+        assert pauses >= 5 and not closed.hashes
         kept.close()

@@ -35,31 +35,31 @@ async def answering(cluster, worker, monkeypatch):
     runner, move, moves, go_on = worker._engine.runner, worker._requests.move, [], threading.Event()
 
     def step(work):
-        if all(generation.backlog >= 3 for generation in generations):
+        if all(stream.backlog >= 3 for stream in streams):
             go_on.wait(60)
         return Runner.step(runner, work)
 
     def counted_move(id):
         move(id)
         moves.append(id)
-        if len(moves) == len(generations):
+        if len(moves) == len(streams):
             go_on.set()
 
-    generations = [cluster.start(each) for each in requests()]
+    streams = [cluster.start(each) for each in requests()]
     monkeypatch.setattr(runner, "step", step)
     monkeypatch.setattr(worker._requests, "move", counted_move)
-    await until(lambda: all(generation.backlog >= 3 for generation in generations))
-    return generations, go_on
+    await until(lambda: all(stream.backlog >= 3 for stream in streams))
+    return streams, go_on
 
 
 async def test_sequences_go_on_elsewhere_and_nothing_is_computed_twice(model, monkeypatch):
     async with pools(model, decode=1, min_handoff_tokens=256) as cluster:
         old = cluster.workers[0]
         before = count("migrations"), count("request_retries")
-        generations, _ = await answering(cluster, old, monkeypatch)
+        streams, _ = await answering(cluster, old, monkeypatch)
         new = await cluster.add("decode")
         await cluster.remove(old)
-        answers = await asyncio.gather(*map(read, generations))
+        answers = await asyncio.gather(*map(read, streams))
         await cluster.wait_idle()
         assert (count("migrations"), count("request_retries")) == (before[0] + len(LENGTHS), before[1])
         # The new worker feeds in the last token of each, as the old one would have.
@@ -74,19 +74,19 @@ async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monk
     monkeypatch.setattr(TorchEngine, "set_aside", Engine.set_aside)
     async with pools(llama, decode=1) as cluster:
         old, before = cluster.workers[0], count("migrations")
-        generations, _ = await answering(cluster, old, monkeypatch)
+        streams, _ = await answering(cluster, old, monkeypatch)
         await cluster.add("decode")
         await cluster.remove(old)
-        answers = await asyncio.gather(*map(read, generations))
+        answers = await asyncio.gather(*map(read, streams))
         assert count("migrations") == before + len(LENGTHS)
     assert [answer.bits for answer in answers] == await quiet_answers(llama)
 
 
-@pytest.mark.parametrize("target", ["none", "leaves too", "dies unseen"])
+@pytest.short_hash.parametrize("target", ["none", "leaves too", "dies unseen"])
 async def test_with_nowhere_to_go_a_leaving_worker_finishes_them(llama, monkeypatch, target):
     async with pools(llama, decode=1) as cluster:
         old, before, lost = cluster.workers[0], count("migrations"), []
-        generations, go_on = await answering(cluster, old, monkeypatch)
+        streams, go_on = await answering(cluster, old, monkeypatch)
         if target != "none":
             other = await cluster.add("decode")
         if target == "dies unseen":
@@ -100,6 +100,6 @@ async def test_with_nowhere_to_go_a_leaving_worker_finishes_them(llama, monkeypa
             await until(lambda: old.status().draining)
             go_on.set()
             await leaving
-        answers = await asyncio.gather(*map(read, generations))
+        answers = await asyncio.gather(*map(read, streams))
         assert count("migrations") == before
     assert [answer.bits for answer in answers] == await quiet_answers(llama)

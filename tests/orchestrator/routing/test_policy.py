@@ -4,9 +4,9 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from orchestrator.routing.marks import marks_of
 from orchestrator.routing.metrics import merge_expositions, reporter
-from orchestrator.routing.policy import CROWD, Candidate, Fleet, Need, Route
+from orchestrator.routing.policy import OVERLOAD, Candidate, Route, RouteQuery, RoutingPolicy
+from orchestrator.routing.short_hashes import short_hashes
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents
 from workers.api.status import WorkerStatus
@@ -19,22 +19,26 @@ def worker(name, load=0, late=False, **changes):
 
 
 def fleet_of(*workers):
-    fleet = Fleet()
+    policy = RoutingPolicy()
     for each in workers:
-        fleet.update(each.status.id, each)
-    return fleet
+        policy.update(each.status.id, each)
+    return policy
 
 
-def route(workers, length, **need):
-    return fleet_of(*workers).route(Need(length, **need))
+def route(workers, length, **query):
+    return fleet_of(*workers).route(RouteQuery(length, **query))
 
 
-def cache(fleet, name, tokens, salt=b""):
-    fleet.hear(worker(name, cache=CacheEvents(1, [mark for _, mark in marks_of(tokens, salt)])).status)
+def cache(policy, name, tokens, salt=b""):
+    policy.hear(
+        worker(
+            name, cache=CacheEvents(1, [short_hash for _, short_hash in short_hashes(tokens, salt)])
+        ).status
+    )
 
 
-def need(tokens, salt=b"", **fields):
-    return Need(10, marks_of(tokens, salt), **fields)
+def query(tokens, salt=b"", **fields):
+    return RouteQuery(10, short_hashes(tokens, salt), **fields)
 
 
 def test_the_least_loaded_come_first():
@@ -65,50 +69,50 @@ def test_ties_do_not_depend_on_the_order():
 
 
 def test_the_longest_hit_wins_in_both_pools_under_its_own_salt_only():
-    fleet = fleet_of(*(worker(f"{role}{i}", load=i // 8) for role in "dp" for i in range(10)))
+    policy = fleet_of(*(worker(f"{role}{i}", load=i // 8) for role in "dp" for i in range(10)))
     prompt = range(1000)
     for name, length in {"d3": 400, "d9": 900, "p8": 900, "p9": 600}.items():
-        cache(fleet, name, prompt[:length], b"salt")
-    assert fleet.route(need(prompt, b"salt")) == Route("d9", ("p8", "p9", "p0"))
-    assert fleet.route(need(prompt, b"other")) == Route("d0", ("p0", "p1", "p2"))
-    fleet.update("d9", None)
-    assert fleet.route(need(prompt, b"salt")).decode == "d3"
+        cache(policy, name, prompt[:length], b"salt")
+    assert policy.route(query(prompt, b"salt")) == Route("d9", ("p8", "p9", "p0"))
+    assert policy.route(query(prompt, b"other")) == Route("d0", ("p0", "p1", "p2"))
+    policy.update("d9", None)
+    assert policy.route(query(prompt, b"salt")).decode == "d3"
 
 
 def test_a_short_hit_does_not_outweigh_load():
-    fleet = fleet_of(worker("d1", 3), worker("d2"))
-    cache(fleet, "d1", range(1000))
-    assert [fleet.route(need(range(n))).decode for n in (64, 128)] == ["d2", "d1"]
+    policy = fleet_of(worker("d1", 3), worker("d2"))
+    cache(policy, "d1", range(1000))
+    assert [policy.route(query(range(n))).decode for n in (64, 128)] == ["d2", "d1"]
 
 
 def test_a_popular_prefix_spreads():
-    fleet, loads = fleet_of(*(worker(f"d{i}") for i in range(4))), Tally()
+    policy, loads = fleet_of(*(worker(f"d{i}") for i in range(4))), Tally()
     for number in range(40):
-        wanted = need([*range(20_000), *[number] * 100], session=1)
-        fleet.note(chosen := fleet.route(wanted), wanted)
+        wanted = query([*range(20_000), *[number] * 100], session=1)
+        policy.note(chosen := policy.route(wanted), wanted)
         loads[chosen.decode] += 1
-        fleet.update(chosen.decode, worker(chosen.decode, loads[chosen.decode]))
-        assert number != 4 * CROWD - 1 or set(loads.values()) == {CROWD}
+        policy.update(chosen.decode, worker(chosen.decode, loads[chosen.decode]))
+        assert number != 4 * OVERLOAD - 1 or set(loads.values()) == {OVERLOAD}
     assert max(loads.values()) - min(loads.values()) <= 5, "but for the pull of the session"
 
 
 def test_a_session_returns_to_its_workers_but_yields_to_a_real_hit():
-    fleet = fleet_of(worker("d1"), worker("d2", 2), worker("p1"), worker("p2"))
-    fleet.note(Route("d2", ("p2",)), Need(10, session=5))
-    assert fleet.route(Need(10, session=5)) == Route("d2", ("p2", "p1"))
-    assert fleet.route(Need(10, session=6)) == Route("d1", ("p1", "p2"))
-    cache(fleet, "d1", range(500))
-    assert fleet.route(need(range(500), session=5)).decode == "d1"
+    policy = fleet_of(worker("d1"), worker("d2", 2), worker("p1"), worker("p2"))
+    policy.note(Route("d2", ("p2",)), RouteQuery(10, session=5))
+    assert policy.route(RouteQuery(10, session=5)) == Route("d2", ("p2", "p1"))
+    assert policy.route(RouteQuery(10, session=6)) == Route("d1", ("p1", "p2"))
+    cache(policy, "d1", range(500))
+    assert policy.route(query(range(500), session=5)).decode == "d1"
 
 
 def test_a_decision_looks_at_no_more_workers_among_many(monkeypatch):
     def looks(size):
-        fleet, seen = fleet_of(*(worker(f"{role}{i}", i % 7) for role in "dp" for i in range(size))), []
+        policy, seen = fleet_of(*(worker(f"{role}{i}", i % 7) for role in "dp" for i in range(size))), []
         for role in "dp":
             for i in range(size):
-                cache(fleet, f"{role}{i}", range(200))
-        monkeypatch.setattr(Need, "fits", lambda _, status: not seen.append(status))
-        assert fleet.route(need(range(300)))
+                cache(policy, f"{role}{i}", range(200))
+        monkeypatch.setattr(RouteQuery, "fits", lambda _, status: not seen.append(status))
+        assert policy.route(query(range(300)))
         return len(seen)
 
     assert looks(500) == looks(50)

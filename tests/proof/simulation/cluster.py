@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from orchestrator.routing.backend import Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
-from orchestrator.routing.link import Timeouts
+from orchestrator.routing.timeouts import Timeouts
 from tests.proof.guards import Machines
 from tests.proof.simulation.chance import RATES, Chance
 from tests.proof.simulation.connection import Client
@@ -19,7 +19,7 @@ from tests.proof.simulation.workers import Worker
 from tests.proof.violation import Invariant, Violation
 from workers.api.request import Finish, Request
 
-TIMEOUTS = Timeouts(probe_period=60, probe_timeout=20, missed_probes=1, replacement=1000, retries=2)
+TIMEOUTS = Timeouts(poll_period=60, poll_timeout=20, missed_polls=1, replacement=1000, retries=2)
 DEADLINE = 20_000.0
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
@@ -93,9 +93,9 @@ class Cluster:
         self._tasks.append(self.loop.create_task(self._drain(worker)))
 
     async def _drain(self, worker):
-        """Probes are rare here, so one falls due at once. The worker's time to drain may run out."""
-        if link := self._router._links.get(worker.id):
-            await link._probe()
+        """Polls are rare here, so one falls due at once. The worker's time to drain may run out."""
+        if connection := self._router._workers.get(worker.id):
+            await connection._poll()
         deadline = self.loop.now + self.chance.pick((4, 100, 100))
         while (worker.requests or worker.source.leases) and self.loop.now < deadline:  # noqa: ASYNC110
             await asyncio.sleep(2)
@@ -188,7 +188,7 @@ class _RaiseErrors(logging.Handler):
 def _strict():
     with ExitStack() as stack:
         # Small enough that a slow reader's request leaves its worker in mid-answer.
-        stack.enter_context(patch("orchestrator.routing.flight.MAX_UNREAD", 2))
+        stack.enter_context(patch("orchestrator.routing.request.MAX_UNREAD", 2))
         stack.enter_context(patch.object(logging.root, "handlers", [_RaiseErrors()]))
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)

@@ -6,7 +6,7 @@ from tests.proof.simulation.ends import SinkEnd, SourceEnd
 from tests.proof.simulation.engine import Engine
 from transfer.protocol.handshake import Greeting
 from workers.server.fetching import Fetcher
-from workers.server.lifecycle import Requests
+from workers.server.lifecycle import RequestHandler
 
 
 class Worker:
@@ -34,7 +34,7 @@ class Worker:
 
     @cached_property
     def requests(self):
-        return Requests(self.engine, self.sink, min_handoff_tokens=1, address=self.address)
+        return RequestHandler(self.engine, self.sink, min_handoff_tokens=1, address=self.address)
 
     @cached_property
     def fetcher(self):

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from orchestrator.routing.policy import Candidate, Fleet, takes_requests
+from orchestrator.routing.policy import Candidate, RoutingPolicy, takes_requests
+from orchestrator.routing.timeouts import Timeouts
 from workers.api.client import Session, WorkerClient, WorkerUnreachable
 from workers.api.request import Output, Request
 from workers.api.status import WorkerStatus
@@ -13,34 +14,18 @@ from workers.api.status import WorkerStatus
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Timeouts:
-    """How long a router waits, in seconds, and how often it tries."""
-
-    probe_period: float = 1.0
-    probe_timeout: float = 3.0
-    missed_probes: int = 3
-    """A worker that misses this many in a row is hung. Counted, not timed, as the router may stall too."""
-    replacement: float = 60.0
-    """For a decode worker to appear, when a running request has lost its own."""
-    warm_up: float = 30.0
-    """For the rest of the pools, once a new router has found a decode worker."""
-    retries: int = 3
-    """Failed decode workers that one request may leave behind."""
-
-
-class Link:
+class WorkerConnection:
     def __init__(
         self,
         worker_id: str,
         client: WorkerClient,
         address: str,
         timeouts: Timeouts,
-        fleet: Fleet,
+        policy: RoutingPolicy,
         *,
         on_outputs: Callable[[list[Output]], None],
-        on_up: Callable[["Link"], None],
-        on_down: Callable[["Link", str], None],
+        on_up: Callable[["WorkerConnection"], None],
+        on_down: Callable[["WorkerConnection", str], None],
     ) -> None:
         self.id = worker_id
         self.address = address
@@ -50,7 +35,7 @@ class Link:
         """False once the worker has left the directory. It may still be finishing requests."""
         self.assigned = 0
         """This router's requests that are there now."""
-        self._fleet = fleet
+        self._policy = policy
         self._foreign = 0
         self._missed = 0
         self._heard = False
@@ -58,7 +43,7 @@ class Link:
         self._session: Session | None = None
         self._timeouts = timeouts
         self._on_outputs, self._on_up, self._on_down = on_outputs, on_up, on_down
-        self._watcher = asyncio.create_task(self._watch())
+        self._poller = asyncio.create_task(self._keep_polling())
 
     @property
     def candidate(self) -> Candidate | None:
@@ -68,12 +53,12 @@ class Link:
 
     def assign(self, change: int) -> None:
         self.assigned += change
-        self._tell_fleet()
+        self._update_policy()
 
     def set_listed(self, listed: bool) -> None:
         if listed != self.listed:
             self.listed = listed
-            self._tell_fleet()
+            self._update_policy()
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         if self._session is None:
@@ -96,34 +81,34 @@ class Link:
             return None
 
     async def close(self) -> None:
-        self._watcher.cancel()
-        self._fleet.forget(self.id)
+        self._poller.cancel()
+        self._policy.forget(self.id)
         self._end_session()
         await self._client.close()
 
     async def _ask(self, metrics: bool) -> WorkerStatus:
-        async with asyncio.timeout(self._timeouts.probe_timeout):
+        async with asyncio.timeout(self._timeouts.poll_timeout):
             status = await self._client.status(metrics=metrics)
         if status.id != self.id:
             raise WorkerUnreachable(f"another worker now listens at {self.address}")
         if self.listed:
-            self._fleet.hear(status)
+            self._policy.hear(status)
         return replace(status, cache=None) if status.cache else status
 
-    async def _watch(self) -> None:
+    async def _keep_polling(self) -> None:
         while True:
-            await self._probe()
-            await asyncio.sleep(self._timeouts.probe_period)
+            await self._poll()
+            await asyncio.sleep(self._timeouts.poll_period)
 
-    async def _probe(self) -> None:
+    async def _poll(self) -> None:
         assigned, self._heard = self.assigned, False
         try:
             status = await self._ask(metrics=False)
         except TimeoutError:
             # A worker that still sends tokens is only busy, as after taking over another's requests.
             self._missed = 1 if self._heard else self._missed + 1
-            self._tell_fleet()
-            if self._missed >= self._timeouts.missed_probes:
+            self._update_policy()
+            if self._missed >= self._timeouts.missed_polls:
                 self._drop("it stopped answering")
         except WorkerUnreachable as error:
             self._drop(str(error))
@@ -134,7 +119,7 @@ class Link:
                 return
             self.status = status
             self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
-            self._tell_fleet()
+            self._update_policy()
             self._on_up(self)
 
     def _hear(self, outputs: list[Output]) -> None:
@@ -145,12 +130,12 @@ class Link:
         if self.assigned and self.status is not None:
             log.warning("Lost worker %s at %s, which had requests: %s", self.id, self.address, reason)
         self.status = None
-        self._tell_fleet()
+        self._update_policy()
         self._end_session()
         self._on_down(self, reason)
 
-    def _tell_fleet(self) -> None:
-        self._fleet.update(self.id, self.candidate)
+    def _update_policy(self) -> None:
+        self._policy.update(self.id, self.candidate)
 
     def _end_session(self) -> None:
         session, self._session = self._session, None
