@@ -19,7 +19,7 @@ from transfer.handoff.service import Fetch, HandoffService
 from transfer.handoff.share_queue import ShareQueue
 from transfer.handoff.sink_driver import Consumer, SinkDriver
 from transfer.handoff.source_driver import Producer, SourceDriver
-from transfer.pages.reservations import Committed, Holding, Reservation
+from transfer.pages.reservations import CachedPrefix, Committed, Reservation
 from transfer.protocol import wire
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Cause
@@ -107,12 +107,12 @@ class Handoffs:
         reserve: Callable[[], Awaitable[Reservation]],
         priority: int = 0,
         origin: Origin = NO_ORIGIN,
-        holding: Holding | None = None,
+        cached: CachedPrefix | None = None,
     ) -> Committed:
         """One attempt to get the pages of about `lacking` tokens from the source at `address`.
 
         Raises `HandoffFailed`. If it fails or is cancelled, the reservation is released in due course.
-        `holding` is what this worker has already, which the source may fetch first.
+        `cached` is what this worker has already, which the source may fetch first.
         """
         outcome: str = Cause.CANCELLED
         span = tracing.begin("handoff", origin.traceparent, "client", source=address, tokens=lacking)
@@ -120,7 +120,7 @@ class Handoffs:
             peer = await self._peers.get(address)
             span.set(transport=peer.transport)
             origin = origin._replace(traceparent=span.traceparent)
-            computed = await self._invite(peer, holding, priority, origin) if holding else 0
+            computed = await self._invite(peer, cached, priority, origin) if cached else 0
             committed = await self._pull(peer, lacking, reserve, priority, origin)
         except HandoffFailed as failure:
             outcome = failure.cause
@@ -143,10 +143,10 @@ class Handoffs:
         await asyncio.gather(self._source.close(), self._sink.close())
         await self._peers.close()
 
-    async def _invite(self, peer: Peer, holding: Holding, priority: int, origin: Origin) -> int:
+    async def _invite(self, peer: Peer, cached: CachedPrefix, priority: int, origin: Origin) -> int:
         """Let the source fetch from this worker. Returns how many tokens that made us compute again."""
         request = pb.FetchRequest(
-            address=holding.address, tokens=holding.tokens, salt=holding.salt, priority=priority
+            address=cached.address, tokens=cached.tokens, salt=cached.salt, priority=priority
         )
         wire.add_origin(request, origin)
         seconds = self._settings.silence_seconds

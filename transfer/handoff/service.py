@@ -14,7 +14,7 @@ from protos.handoff_pb2_grpc import HandoffServicer
 from transfer.handoff.metrics import COMMITTED
 from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.layout import Layout
-from transfer.pages.reservations import Holding
+from transfer.pages.reservations import CachedPrefix
 from transfer.protocol import wire
 from transfer.protocol.handshake import Greeting, Mismatch, agree
 from transfer.protocol.messages import Abort, Cause, LeaseId, ToSink
@@ -26,7 +26,7 @@ from transfer.transports.shard import Shard
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Fetch = Callable[[Holding, int, tracing.Origin], Awaitable[int]]
+Fetch = Callable[[CachedPrefix, int, tracing.Origin], Awaitable[int]]
 _DATA_BYTES = 1 << 20
 
 
@@ -113,13 +113,13 @@ class HandoffService(HandoffServicer):
             outbox.put(Abort(lease, Cause.CANCELLED))
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> pb.FetchReply:
-        holding = Holding(request.address, request.tokens[:], request.salt)
+        cached = CachedPrefix(request.address, request.tokens[:], request.salt)
         origin = tracing.Origin(request.request_id, request.traceparent, request.tenant)
         if self._fetch:
             # Give up well before the caller takes this worker for hung.
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.silence_seconds / 2):
-                    return pb.FetchReply(computed_tokens=await self._fetch(holding, request.priority, origin))
+                    return pb.FetchReply(computed_tokens=await self._fetch(cached, request.priority, origin))
         return pb.FetchReply()
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:

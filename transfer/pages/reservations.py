@@ -62,7 +62,7 @@ class PrefillJob:
 
 
 @dataclass(frozen=True)
-class Holding:
+class CachedPrefix:
     """A prefix that the worker at `address` has cached."""
 
     address: str

@@ -6,7 +6,7 @@ from functools import partial
 
 from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.peer import HandoffFailed
-from transfer.pages.reservations import Holding
+from transfer.pages.reservations import CachedPrefix
 from transfer.rpc.tracing import Origin
 from workers.api.engine import Engine
 from workers.api.request import Request, Sampling
@@ -22,27 +22,27 @@ class Fetcher:
         self._handoffs = handoffs
         self._ids = map("fetch/{}".format, itertools.count())
 
-    async def fetch(self, holding: Holding, priority: int, origin: Origin) -> int:
+    async def fetch(self, cached: CachedPrefix, priority: int, origin: Origin) -> int:
         """Bring a prefix into the cache, if that works. Returns how many tokens its holder had to compute."""
         # A reservation covers all but a request's last token.
         request = Request(
             next(self._ids),
-            [*holding.tokens, 0],
+            [*cached.tokens, 0],
             max_tokens=1,
             sampling=Sampling(temperature=0),
-            salt=holding.salt,
+            salt=cached.salt,
             priority=priority,
             tenant=origin.tenant,
         )
-        useful = self._engine.layout.resume_point(len(holding.tokens))
-        if (lacking := self._engine.uncached(request)) <= len(holding.tokens) - useful:
+        useful = self._engine.layout.resume_point(len(cached.tokens))
+        if (lacking := self._engine.uncached(request)) <= len(cached.tokens) - useful:
             return 0
         try:
             reserve = partial(self._engine.reserve, request)
-            committed = await self._handoffs.pull(holding.address, lacking, reserve, priority, origin)
+            committed = await self._handoffs.pull(cached.address, lacking, reserve, priority, origin)
         except HandoffFailed as failure:
             log.warning(
-                "request %r: the fetch from %s failed: %r", origin.request_id, holding.address, str(failure)
+                "request %r: the fetch from %s failed: %r", origin.request_id, cached.address, str(failure)
             )
             return 0
         self._engine.keep(request, committed)

@@ -9,7 +9,7 @@ from functools import partial
 
 from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.peer import HandoffFailed
-from transfer.pages.reservations import Committed, Holding
+from transfer.pages.reservations import CachedPrefix, Committed
 from transfer.protocol.messages import Cause
 from transfer.rpc.tasks import Tasks
 from transfer.rpc.tracing import Origin
@@ -147,16 +147,16 @@ class RequestHandler:
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
-                holding = None if kept else self._holding(request, lacking)
-                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin, holding)
+                cached = None if kept else self._cached_prefix(request, lacking)
+                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin, cached)
             except HandoffFailed as failure:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
         return None
 
-    def _holding(self, request: Request, lacking: int) -> Holding | None:
+    def _cached_prefix(self, request: Request, lacking: int) -> CachedPrefix | None:
         if not (hit := len(request.prompt) + len(request.generated) - 1 - lacking):
             return None
         # The fetch's job must find this very hit: a window may be cached at no earlier point.
         tokens = [*request.prompt, *request.generated][: hit + self._engine.least_computed]
-        return Holding(self._address, tokens, request.salt)
+        return CachedPrefix(self._address, tokens, request.salt)
