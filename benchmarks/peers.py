@@ -26,9 +26,9 @@ from urllib.request import urlopen
 
 import typer
 
-from benchmarks.metrics import total
 from benchmarks.ports import free_port
 from benchmarks.vllm_connector import NIXL, OPTIONS, servers
+from orchestrator.operations.samples import Samples
 from orchestrator.tools.bench.figures import Limits, figures, latencies
 from orchestrator.tools.bench.plot import Series, plot
 from orchestrator.tools.bench.workload import Workload, drive
@@ -186,8 +186,8 @@ def outside(program: Path, url: str, tokenizer: str, workload: Workload) -> Json
 def server_seconds(url: str) -> list[float]:
     """All requests' times so far by the server's own clock: to the first token, and to the end."""
     with urlopen(f"{url}/metrics") as reply:
-        page = reply.read()
-    return [total(page, f"baton_{name}_seconds_sum") for name in ("time_to_first_token", "request")]
+        samples = Samples(reply.read().decode())
+    return [samples.total(f"baton_{name}_seconds_sum") for name in ("time_to_first_token", "request")]
 
 
 def cross_check(program: Path, url: str, tokenizer: str, workload: Workload) -> None:

@@ -21,8 +21,8 @@ from unittest.mock import patch
 import typer
 import uvloop
 
-from benchmarks.metrics import total
 from orchestrator.config.settings import Config
+from orchestrator.operations.samples import Samples
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.policy import Route, RouteQuery, RoutingPolicy
 from transfer.rpc.credentials import Credentials
@@ -115,7 +115,7 @@ async def ask(router: Dispatcher, prompt: list[int], salt: str, tokens: int = AN
 
 
 async def bytes_moved(router: Dispatcher) -> float:
-    return total(await router.metrics(), "baton_transfer_bytes_total")
+    return Samples((await router.metrics()).decode()).total("baton_transfer_bytes_total")
 
 
 async def next_turn(router: Dispatcher, length: int) -> None:

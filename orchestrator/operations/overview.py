@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from orchestrator.operations.samples import Samples
 from workers.api.status import WorkerStatus
 
 _SHOWN = ("id", "role", "pid", "running", "waiting", "pages", "healthy", "draining")
@@ -48,20 +47,13 @@ class Overview:
 
 def summarise(workers: Sequence[WorkerStatus], routers: str) -> Overview:
     """`routers` is Prometheus text, as is each worker's `metrics`."""
-    texts = [routers, *(worker.metrics for worker in workers)]
-    samples = [s for text in texts for family in text_string_to_metric_families(text) for s in family.samples]
+    samples = Samples(routers, *(worker.metrics for worker in workers))
 
     def total(histogram: str) -> Total:
-        return Total(
-            *(sum(s.value for s in samples if s.name == f"{histogram}_{n}") for n in ("sum", "count"))
-        )
+        return Total(samples.total(f"{histogram}_sum"), samples.total(f"{histogram}_count"))
 
     def by(label: str, name: str) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for sample in samples:
-            if sample.name == name:
-                counts[sample.labels[label]] += int(sample.value)
-        return counts
+        return Counter({value: int(count) for value, count in samples.totals_by(label, name).items()})
 
     return Overview(
         sorted(workers, key=lambda worker: (worker.role != "prefill", worker.id)),

@@ -2,10 +2,10 @@
 
 import asyncio
 import random
-import time
 
 from tests.chaos.faults import steps
 from tests.chaos.pool import STOP_SECONDS
+from tests.support.waiting import until
 
 PLANES = ["window", "sparse_kv", "sparse_tail", "index_k", "index_tail", "heavy_kv", "heavy_tail"]
 STRIKE_SECONDS = 300
@@ -55,7 +55,7 @@ class Mayhem:
             for number, fault in enumerate(faults, 1):
                 await self._strike(*fault)
                 due = first + answers * number / len(faults)
-                await _until(lambda due=due: self._crowd.answered >= due, "answers")
+                await until(lambda due=due: self._crowd.answered >= due, "answers", STRIKE_SECONDS, 0.02)
                 after_fault()
 
         striking = asyncio.create_task(strike_all())
@@ -77,19 +77,22 @@ class Mayhem:
             victim.island.join()
         else:
             victim.tell(fault, *args)
-        await _until(lambda: pool.struck.total() > before, f"{fault} {args} to strike {victim.id}")
+        await until(
+            lambda: pool.struck.total() > before,
+            f"{fault} {args} to strike {victim.id}",
+            STRIKE_SECONDS,
+            0.02,
+        )
         if "SIGKILL" in args:
-            await _until(lambda: victim.doomed, f"{victim.id} to die")
+            await until(lambda: victim.doomed, f"{victim.id} to die", STRIKE_SECONDS, 0.02)
         if fault in ("trap", "partition"):
             # No request has cause to fail while a worker of each role stands, and it loses only one.
             self._losses += role == "decode"
             exposed = set(self._crowd.in_flight if role == "decode" else ())
             await asyncio.to_thread(pool.wait_whole)
-            await _until(lambda: exposed.isdisjoint(self._crowd.in_flight), "the resumed requests")
-
-
-async def _until(condition, what):
-    deadline = time.monotonic() + STRIKE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, f"waited {STRIKE_SECONDS} s for {what}"
-        await asyncio.sleep(0.02)
+            await until(
+                lambda: exposed.isdisjoint(self._crowd.in_flight),
+                "the resumed requests",
+                STRIKE_SECONDS,
+                0.02,
+            )

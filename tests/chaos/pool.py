@@ -16,7 +16,8 @@ import psutil
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.timeouts import Timeouts
 from tests.chaos import islands, processes
-from tests.support.cluster import Endpoint, free_port, wait_for
+from tests.support.cluster import Endpoint, free_port
+from tests.support.waiting import wait_for
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.credentials import Credentials
 from workers.api.client import WorkerClient

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from tests.chaos.workload import Crowd
-from tests.support.cluster import serve, wait_for
+from tests.support.cluster import serve
 from tests.support.completions import complete, prompt_of, streaming
 from tests.support.paths import ROOT
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 

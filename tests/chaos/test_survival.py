@@ -12,8 +12,8 @@ import pytest
 from tests.chaos import islands
 from tests.chaos.pool import pool
 from tests.chaos.workload import Crowd, session
-from tests.support.cluster import wait_for
 from tests.support.completions import body_of, complete, prompt_of, streaming, unanswered
+from tests.support.waiting import wait_for
 
 POISON = 2
 """The padding token, which `prompt_of` never draws."""

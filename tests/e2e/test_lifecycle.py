@@ -14,11 +14,12 @@ import pytest
 import yaml
 
 from orchestrator.cluster.supervisor import session_members
-from tests.support.cluster import Baton, free_port, serve, wait_for
+from tests.support.cluster import Baton, free_port, serve
 from tests.support.completions import complete, prompt_of, streaming
 from tests.support.oracle import assert_greedy
 from tests.support.paths import ROOT
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

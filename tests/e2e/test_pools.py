@@ -7,10 +7,11 @@ import signal
 import psutil
 import pytest
 
-from tests.support.cluster import serve, wait_for
+from tests.support.cluster import serve
 from tests.support.completions import complete, complete_all, prompt_of, streaming
 from tests.support.oracle import assert_greedy
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,10 @@ import httpx
 import pytest
 
 from tests.support.browser import chromium
-from tests.support.cluster import BATON, START_SECONDS, environment, free_port, serve, wait_for
+from tests.support.cluster import BATON, START_SECONDS, environment, free_port, serve
 from tests.support.completions import complete, prompt_of, streaming
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 KEYS = {"BATON_API_KEYS": "user-key", "BATON_ADMIN_KEY": "admin-key"}
 NAME = "<img src=x onerror=alert(1)>"

@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from tests.support.certificates import write_tls
-from tests.support.cluster import environment, free_port, serve, wait_for
+from tests.support.cluster import environment, free_port, serve
 from tests.support.collector import collector
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.full
 

@@ -3,12 +3,11 @@
 import asyncio
 from contextlib import asynccontextmanager, closing
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from orchestrator.operations.samples import Samples
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.timeouts import Timeouts
 from tests.support.engines import Answer
-from tests.support.pattern import until
+from tests.support.waiting import until
 from transfer.protocol.settings import HandoffSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.server.worker import start_worker
@@ -17,10 +16,7 @@ TIMEOUTS = Timeouts(poll_period=0.05, poll_timeout=30)
 
 
 def metric(worker, name, **labels):
-    """The sum of a worker's samples of that name that have these labels."""
-    families = text_string_to_metric_families(worker.status(metrics=True).metrics)
-    samples = [sample for family in families for sample in family.samples if sample.name == name]
-    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+    return Samples(worker.status(metrics=True).metrics).total(name, **labels)
 
 
 async def read(stream):

@@ -9,7 +9,7 @@ import httpx
 from orchestrator.api.app import create_app
 from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
-from tests.support.pattern import until
+from tests.support.waiting import until
 from transfer.rpc.credentials import THIS_PROCESS
 from workers.api.client import WorkerClient
 from workers.server.worker import start_worker
@@ -30,7 +30,7 @@ async def stack(model, credentials=THIS_PROCESS, **settings):
         dispatcher = Dispatcher(max_requests=16, pools=config.pools, connect=connect)
         started.push_async_callback(dispatcher.close)
         await dispatcher.follow({worker.id: worker.address for worker in workers.values()})
-        await until(lambda: dispatcher.ready, 120)
+        await until(lambda: dispatcher.ready, "the router", 120)
         transport = httpx.ASGITransport(create_app(dispatcher, config.api()))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             yield SimpleNamespace(http=http, **workers)

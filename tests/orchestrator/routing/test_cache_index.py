@@ -3,7 +3,8 @@ import asyncio
 from orchestrator.routing.cache_index import GUESS_REPORTS, CacheIndex
 from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes
 from tests.support.engines import random_tokens, request
-from tests.support.pools import metric, pools, read, until
+from tests.support.pools import metric, pools, read
+from tests.support.waiting import until
 from transfer.pages.prefix import Prefix
 from workers.api.cache_events import MAX_EVENTS, CacheEvents, Journal, shorten
 

@@ -7,7 +7,7 @@ from orchestrator.routing.backend import Overloaded, Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.request import MAX_UNREAD
 from orchestrator.routing.timeouts import Timeouts
-from tests.support.pattern import until
+from tests.support.waiting import until
 from transfer.pages.pool import PageCounts
 from workers.api.client import WorkerUnreachable
 from workers.api.request import Finish, Output, Request

@@ -7,7 +7,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from tests.support.engines import random_tokens, request, running
-from tests.support.pools import metric, pools, read, until
+from tests.support.pools import metric, pools, read
+from tests.support.waiting import until
 from workers.api.engine import Engine
 from workers.api.request import Sampling
 from workers.engines.torch.engine import TorchEngine
