@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
-from orchestrator.chat.conversation import Tool
+from orchestrator.chat.conversation import Tool, ToolChoice
 from orchestrator.chat.events import CallEnd
-from orchestrator.chat.tool_formats.dsml.parser import Parser
-from orchestrator.chat.tool_formats.dsml.shortcuts import SHORTCUTS
+from orchestrator.chat.tool_formats.dsml.chunk_cache import CHUNK_CACHE
+from orchestrator.chat.tool_formats.dsml.parser import DsmlParser
 
 KB = 1000
 HTML = "".join(
@@ -27,7 +27,7 @@ HTML = "".join(
 
 
 def baton(tokens: list[str]) -> None:
-    parser = Parser([Tool(FUNCTION)], in_reasoning=True)
+    parser = DsmlParser([Tool(FUNCTION)], ToolChoice(), in_reasoning=True)
     last = None
     for token in tokens:
         last = parser.feed(token) or last
@@ -84,9 +84,9 @@ def main() -> None:
         tokens, other = tokenized(write(text[:size])), tokenized(write(text[size:][-600 * KB :]))
         rounds = []
         for _ in range(5):
-            SHORTCUTS.forget()
+            CHUNK_CACHE.clear()
             fresh = microseconds(baton, tokens)
-            SHORTCUTS.forget()
+            CHUNK_CACHE.clear()
             baton(other)
             theirs = [microseconds(partial(deepseek_recipe, read=read), tokens) for read in (True, False)]
             rounds.append([microseconds(baton, tokens), fresh, *theirs])

@@ -4,6 +4,7 @@ Parsers share text events between requests, so never alter one.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 
 @dataclass(slots=True)
@@ -35,12 +36,30 @@ class CallEnd:
     """The open call is whole. A call that never gets this keeps arguments that do not parse."""
 
 
+class MalformedKind(StrEnum):
+    """Why an answer has no safe reading. The values are the labels of a metric."""
+
+    TRUNCATED = auto()
+    EARLY_STOP = auto()
+    GARBLED = auto()
+    ORPHAN_TAG = auto()
+    EMPTY_BLOCK = auto()
+    UNCLOSED_TAG = auto()
+    INVALID_JSON = auto()
+    AMBIGUOUS_VALUE = auto()
+    DUPLICATE_PARAMETER = auto()
+    UNKNOWN_TOOL = auto()
+    FORBIDDEN_CALL = auto()
+    MISSING_CALL = auto()
+    DRAFT_CALL = auto()
+    INTERNAL = auto()
+
+
 @dataclass(slots=True)
 class Malformed:
-    """The turn has no safe reading from here on. It is the last event."""
+    """The answer has no safe reading from here on. It is the last event."""
 
-    kind: str
-    """One of a small fixed set, fit for a metric's label."""
+    kind: MalformedKind
     in_call: bool
     """Whether a call is left open, which tells the agent by itself."""
 

@@ -18,6 +18,8 @@ class OutputParser(Protocol):
 
 class ChatFormat(Protocol):
     name: str
+    markers: tuple[str, ...]
+    """The added tokens that its parser reads, which therefore keep their text in an answer."""
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Raises `InvalidRequest`. May be called from several threads."""

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from orchestrator.chat.deepseek.format import deepseek_format
 from orchestrator.chat.format import ChatFormat
 from orchestrator.chat.template.format import template_format
+from orchestrator.chat.think import THINK_TAGS
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.detokenizer import Vocabulary
@@ -49,13 +50,15 @@ def load_model(settings: ApiSettings) -> ServedModel:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     prompts = PromptTokenizer(tokenizer, max_length=checkpoint.max_length)
+    chat = deepseek_format(checkpoint, settings.profile, prompts) or template_format(
+        checkpoint, tokenizer, prompts
+    )
     return ServedModel(
         name=settings.served_model_name or settings.model,
         prompts=prompts,
         framing=_framing(tokenizer),
-        vocabulary=Vocabulary(tokenizer),
-        chat=deepseek_format(checkpoint, settings.profile, prompts)
-        or template_format(checkpoint, tokenizer, prompts),
+        vocabulary=Vocabulary(tokenizer, kept=chat.markers if chat else THINK_TAGS),
+        chat=chat,
         stop_tokens=checkpoint.stop_tokens,
         vocab_size=checkpoint.vocab_size,
     )

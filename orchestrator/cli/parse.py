@@ -16,7 +16,7 @@ def parse(
     from pydantic import ValidationError
 
     from orchestrator.chat.events import Malformed
-    from orchestrator.chat.tool_formats.dsml.replay import Recording, reading
+    from orchestrator.chat.tool_formats.recording import Recording, reading
 
     failed = False
     for number, line in enumerate(sys.stdin.buffer, 1):

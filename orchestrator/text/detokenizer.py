@@ -2,10 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Collection
 
 from tokenizers import Tokenizer
-
-from orchestrator.chat.tool_formats.dsml.dialects import ANSWER_MARKERS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -19,13 +18,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Vocabulary:
     """The bytes of each token, worked out on first use."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, kept: Collection[str] = ()) -> None:
+        """`kept` are the markers that a parser reads. They keep their text, even if flagged as special."""
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(
-            token for token, entry in added.items() if entry.special and entry.content not in ANSWER_MARKERS
+            token for token, entry in added.items() if entry.special and entry.content not in kept
         )
-        """The tokens with no text. Some checkpoints flag think tags as special, but parsers need them."""
+        """The tokens with no text."""
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
 
     def bytes_of(self, token: int) -> bytes:

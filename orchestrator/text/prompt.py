@@ -9,4 +9,4 @@ class Prompt:
     text: str
     tokens: Sequence[int]
     in_reasoning: bool = False
-    """Whether the answer starts inside the think block."""
+    """Whether the answer starts with reasoning, whose block the prompt has opened."""

@@ -155,7 +155,7 @@ class _RunCache:
     """The ids of the most recently used runs. The key is the text itself, so a hit is never wrong."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._free_bytes = capacity
         self._largest = capacity // 4
         self._entries: OrderedDict[str, Sequence[int]] = OrderedDict()
         self._lock = threading.Lock()
@@ -176,9 +176,9 @@ class _RunCache:
                 if size > self._largest or run in self._entries:
                     continue
                 self._entries[run] = ids
-                self._room -= size
-                while self._room < 0:
-                    self._room += _size(*self._entries.popitem(last=False))
+                self._free_bytes -= size
+                while self._free_bytes < 0:
+                    self._free_bytes += _size(*self._entries.popitem(last=False))
 
 
 def _size(run: str, ids: Sequence[int]) -> int:

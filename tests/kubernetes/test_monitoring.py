@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.api import metrics
 from orchestrator.api.app import create_app
-from orchestrator.chat.tool_formats.dsml.faults import Fault
+from orchestrator.chat.events import MalformedKind
 from orchestrator.cluster.http import HttpServer
 from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
@@ -104,7 +104,7 @@ def check(router, folder):
 
     # These series begin with their first event, and a random model writes no tool call.
     assert router.get("/v1/models", headers={"x-api-key": "wrong"}).status_code == 401
-    metrics.MALFORMED_TURNS.labels(next(iter(Fault)))
+    metrics.MALFORMED_TURNS.labels(next(iter(MalformedKind)))
 
     with prometheus(folder, release, router.base_url.netloc.decode()) as api:
 

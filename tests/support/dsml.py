@@ -10,7 +10,7 @@ from tokenizers.decoders import DecodeStream
 
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Malformed, Reasoning
 from orchestrator.chat.tool_formats.dsml.dialects import V4, V32, V41
-from orchestrator.chat.tool_formats.dsml.replay import Recording
+from orchestrator.chat.tool_formats.recording import Recording
 from tests.support.paths import DATA
 
 DIALECTS = {"v32": V32, "v4": V4, "v41": V41}

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from orchestrator.chat.conversation import Conversation, Effort, Message, Tool, ToolCall
 from orchestrator.chat.deepseek import history, wording
 from orchestrator.chat.deepseek.profiles import Profile
-from orchestrator.chat.tool_formats.dsml.dialects import SEPARATOR, THINK_CLOSE, THINK_OPEN, Dialect
+from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN
+from orchestrator.chat.tool_formats.dsml.dialects import SEPARATOR, Dialect
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import Markup
 
@@ -17,7 +18,7 @@ _BLANK_LINE = "\n\n"
 _NAME = "\0"
 
 
-class Encoded(NamedTuple):
+class PromptPieces(NamedTuple):
     pieces: list[str]
     in_reasoning: bool
 
@@ -26,7 +27,7 @@ class Encoded(NamedTuple):
         return "".join(self.pieces)
 
 
-def encode(conversation: Conversation, profile: Profile) -> Encoded:
+def encode(conversation: Conversation, profile: Profile) -> PromptPieces:
     """The prompt, which ends inside an answer: a new one, or the last message if that is to be continued."""
     messages = history.arrange(conversation.messages, profile)
     if not conversation.continue_last:
@@ -55,7 +56,7 @@ def encode(conversation: Conversation, profile: Profile) -> Encoded:
         else:
             pieces += (_header(message.role, previous, profile), message.content)
         previous = message.role
-    return Encoded(pieces, in_reasoning=conversation.thinking and not messages[-1].content)
+    return PromptPieces(pieces, in_reasoning=conversation.thinking and not messages[-1].content)
 
 
 def tool_section(tools: Sequence[Tool], profile: Profile) -> list[str]:

@@ -1,6 +1,7 @@
-"""DeepSeek's chat format: the encoder for prompts, and DSML's grammar and parser for answers."""
+"""DeepSeek's chat format: the encoder for prompts, and the profile's tool format for answers."""
 
 import logging
+from functools import lru_cache
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.deepseek import wording
@@ -8,9 +9,9 @@ from orchestrator.chat.deepseek.encoder import encode
 from orchestrator.chat.deepseek.profiles import Profile, choose_profile
 from orchestrator.chat.deepseek.vectors import check_vectors
 from orchestrator.chat.format import OutputParser
-from orchestrator.chat.tool_formats.dsml.dialects import ANSWER_MARKERS
-from orchestrator.chat.tool_formats.dsml.grammar import answer_grammar
-from orchestrator.chat.tool_formats.dsml.parser import Parser
+from orchestrator.chat.grammar.spec import GrammarSpec
+from orchestrator.chat.tool_formats.answer_grammar import answer_spec
+from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
 from orchestrator.text.prompt import Prompt
 from orchestrator.text.tokenizing import PromptTokenizer
 from workers.checkpoint.files import Checkpoint
@@ -23,19 +24,31 @@ class DeepSeekFormat:
         self.name = profile.name
         self._profile = profile
         self._tokenizer = tokenizer
-        self._token_ids = {m: tokenizer.marker_ids[m] for m in ANSWER_MARKERS if m in tokenizer.marker_ids}
+        self._tool_format = TOOL_FORMATS[profile.dialect.name]
+        self.markers = self._tool_format.markers
 
     def prompt(self, conversation: Conversation) -> Prompt:
         pieces, in_reasoning = encode(conversation, self._profile)
         return self._tokenizer.prompt(pieces, in_reasoning=in_reasoning)
 
     def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
-        return answer_grammar(
-            conversation, self._profile.dialect, in_reasoning=prompt.in_reasoning, token_ids=self._token_ids
+        spec = answer_spec(
+            conversation,
+            self._tool_format,
+            in_reasoning=prompt.in_reasoning,
+            marker_ids=self._tokenizer.marker_ids,
         )
+        return _build(spec) if spec else None
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser:
-        return Parser(conversation.tools, conversation.tool_choice, in_reasoning=prompt.in_reasoning)
+        return self._tool_format.parser(
+            conversation.tools, conversation.tool_choice, in_reasoning=prompt.in_reasoning
+        )
+
+
+@lru_cache(maxsize=64)
+def _build(spec: GrammarSpec) -> str:
+    return spec.build()
 
 
 def deepseek_format(
@@ -47,7 +60,8 @@ def deepseek_format(
         return None
     if checked := check_vectors(checkpoint.path / "encoding" / "tests", chosen):
         log.info("The profile matches the model's %d test vectors.", checked)
-    markers = (wording.BOS, wording.EOS, wording.USER, wording.ASSISTANT, chosen.system, *ANSWER_MARKERS)
+    chat = DeepSeekFormat(chosen, tokenizer)
+    markers = (wording.BOS, wording.EOS, wording.USER, wording.ASSISTANT, chosen.system, *chat.markers)
     if missing := [marker for marker in markers if marker and marker not in tokenizer.marker_ids]:
         log.warning(
             "The tokenizer has no token for %s, so the model cannot tell these markers from a user's text. "
@@ -55,4 +69,4 @@ def deepseek_format(
             " ".join(missing),
             chosen.name,
         )
-    return DeepSeekFormat(chosen, tokenizer)
+    return chat

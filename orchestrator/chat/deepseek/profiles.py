@@ -1,4 +1,4 @@
-"""What differs between the generations of DeepSeek's prompt, and which one a checkpoint takes."""
+"""What differs between the releases of DeepSeek's prompt, and which one a checkpoint takes."""
 
 import logging
 from collections.abc import Mapping

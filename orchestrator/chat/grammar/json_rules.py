@@ -5,11 +5,21 @@ the order of members, lets markup into strings, and admits numbers that no doubl
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from orchestrator.chat.grammar.lark import Lark, Unenforceable, check, either, lacking, literal, regex
+from orchestrator.chat.grammar.lark import (
+    Banned,
+    LarkWriter,
+    Unenforceable,
+    check,
+    either,
+    lacking,
+    literal,
+    regex,
+)
 from orchestrator.chat.grammar.schema_shapes import Schema, branches, is_plain_object, self_contained
 from orchestrator.chat.grammar.string_rules import bounds, repeat
 
@@ -27,7 +37,6 @@ _ESCAPE = (
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 _TEXT = rf'([^"\\\x00-\x1f]|{_ESCAPE})*'
-_COUNTED_CHARACTER = rf'([^"\\\x00-\x1f｜]|{_ESCAPE})'
 # One spelling for each key, so that a name that is taken cannot come back as an escape.
 _KEY = r'"([^"\\\x00-\x1f]|\\["\\bfnrt])*"'
 _QUOTE = literal('"')
@@ -35,15 +44,18 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 
 
 class JsonRules:
-    def __init__(self, lark: Lark, root: Any, *, strict: bool, banned: str, think: str | None = None) -> None:
+    def __init__(
+        self, lark: LarkWriter, root: Any, *, strict: bool, banned: Banned, think: str | None = None
+    ) -> None:
         """Unless `strict`, a part of the schema that cannot be enforced is left out.
 
-        `banned` is a pattern kept out of strings, and `think` a rule for the tokens that they may hold too.
+        `banned` is kept out of strings, and `think` is a rule for the tokens that they may hold too.
         """
         self.strict = strict
         self._lark = lark
         self._root = root
-        self._clean = lark.terminal(lacking(banned))
+        self._clean = lark.terminal(lacking(banned.pattern))
+        self._counted_character = rf'([^"\\\x00-\x1f{re.escape(banned.character)}]|{_ESCAPE})'
         self._think = think
         self._rules: dict[int, tuple[Any, str]] = {}
 
@@ -140,7 +152,7 @@ class JsonRules:
     def _string(self, low: int, high: int | None) -> str:
         lark = self._lark
         if (low, high) != (0, None):
-            return lark.terminal(f"{_QUOTE} {regex(_COUNTED_CHARACTER + repeat(low, high))} {_QUOTE}")
+            return lark.terminal(f"{_QUOTE} {regex(self._counted_character + repeat(low, high))} {_QUOTE}")
         text = lark.terminal(f"{regex(_TEXT)} & {self._clean}")
         whole = lark.terminal(f"{_QUOTE} {text} {_QUOTE}")
         if not self._think:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
@@ -16,6 +17,14 @@ class Unenforceable(Exception):
 
 class OverBudget(Exception):
     """Writing the grammar has taken far more than its schemas' size explains."""
+
+
+class Banned(NamedTuple):
+    """The markup that a grammar keeps out of free text."""
+
+    pattern: str
+    character: str
+    """One that the format's own marker cannot do without. Text of a bounded length lacks it instead."""
 
 
 def literal(text: str) -> str:
@@ -34,8 +43,7 @@ def either(options: Iterable[str]) -> str:
 def lacking(pattern: str) -> str:
     """A terminal for any text in which `pattern` does not occur.
 
-    Never intersect it with a counted repeat: the lexer then runs out of fuel in mid-answer. Text of a bounded
-    length keeps the marker out by doing without its bar.
+    Never intersect it with a counted repeat: the lexer then runs out of fuel in mid-answer.
     """
     return f"({ANYTHING} & ~({ANYTHING} {regex(pattern)} {ANYTHING}))"
 
@@ -48,7 +56,7 @@ def check(grammar: str) -> None:
         raise Unenforceable(cause.split("failed to compile JSON schema: ")[-1][:300])
 
 
-class Lark:
+class LarkWriter:
     def __init__(self, budget: int) -> None:
         """`budget` counts the characters of rules, repeated ones too: a `$ref` is written out at each use."""
         self._budget = budget

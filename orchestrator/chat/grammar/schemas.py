@@ -45,25 +45,26 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-class Parameters:
+class DeclaredParameters:
     """What a tool declares about its parameters."""
 
     def __init__(self, schema: Any) -> None:
         self._root = schema
-        self.declared: dict[str, list[Any]] = {}
+        self.schemas: dict[str, list[Any]] = {}
+        """By name, all that the schema says of each."""
         self.required: set[str] = set()
         for part in _parts(schema, schema):
             self.required.update(name for name in _listed(part.get("required")) if isinstance(name, str))
             if isinstance(properties := part.get("properties"), Mapping):
                 for name, member in properties.items():
-                    self.declared.setdefault(name, []).append(member)
+                    self.schemas.setdefault(name, []).append(member)
         for name in sorted(self.required):
-            self.declared.setdefault(name, [])
+            self.schemas.setdefault(name, [])
 
     def types(self, name: str) -> frozenset[str]:
         """The JSON types that the schema names for a parameter; empty if it names none."""
         named: list[Any] = []
-        for part in _parts(self._root, *self.declared.get(name, ())):
+        for part in _parts(self._root, *self.schemas.get(name, ())):
             named += ["number" if kind == "integer" else kind for kind in _listed(part.get("type"))]
             named += map(type_of, [part["const"]] if "const" in part else _listed(part.get("enum")))
         return frozenset(kind for kind in ALL_TYPES if kind in named)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.chat.grammar.lark import ANYTHING, Unenforceable, either, regex
+from orchestrator.chat.grammar.lark import ANYTHING, Banned, Unenforceable, either, regex
 
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _FOURTH = r"(0[48]|[2468][048]|[13579][26])"
@@ -54,7 +54,7 @@ def repeat(low: int, high: int | None) -> str:
     return f"{{{low},{'' if high is None else high}}}"
 
 
-def constraints(schema: Mapping[str, Any]) -> list[str]:
+def constraints(schema: Mapping[str, Any], banned: Banned) -> list[str]:
     """Terminals that the string must all match; none if it is free."""
     length = bounds(schema, "minLength", "maxLength")
     terminals = []
@@ -66,7 +66,7 @@ def constraints(schema: Mapping[str, Any]) -> list[str]:
         terminals.append(regex(_FORMATS[schema["format"]]))
     if length == (0, None) and not terminals:
         return []
-    return [f"/[^｜]{repeat(*length)}/", *terminals]
+    return [regex(f"[^{re.escape(banned.character)}]{repeat(*length)}"), *terminals]
 
 
 def _alternatives(pattern: str) -> list[list[str]]:

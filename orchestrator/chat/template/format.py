@@ -8,27 +8,27 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from orchestrator.chat.conversation import Conversation
-from orchestrator.chat.events import Content, Event, Reasoning
+from orchestrator.chat.template.grammar import json_answer_spec
+from orchestrator.chat.template.parser import ThinkParser
+from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN, THINK_TAGS
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.prompt import Prompt
-from orchestrator.text.stop_strings import StopStrings
 from orchestrator.text.tokenizing import Markup, PromptTokenizer, well_formed
 from workers.checkpoint.files import Checkpoint, CheckpointError
 
-_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 # Well-formed text holds no surrogates, so they can stand in for characters while the template runs.
 _FIRST_STAND_IN = 0xD800
 _END_OF_PREFIX = "\udfff"
-# transformers' own tag, which marks the spans to train on and renders nothing.
+# transformers' own tag, which encloses the spans to train on and renders nothing.
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
 class TemplateFormat:
     name = "template"
+    markers: tuple[str, ...] = THINK_TAGS
 
     def __init__(
         self, source: str, variables: Mapping[str, str], tokenizer: Tokenizer, prompts: PromptTokenizer
@@ -44,7 +44,7 @@ class TemplateFormat:
         )
         self._prompts = prompts
         markers = [entry.content for entry in tokenizer.get_added_tokens_decoder().values()]
-        self._thinks = _THINK_CLOSE in markers
+        self._thinks = THINK_CLOSE in markers
         # With these hidden, no marker can begin in a message, whatever the template puts next to it.
         initials = sorted({marker[0] for marker in markers if not marker[0].isspace()})
         self._stand_ins = {char: chr(_FIRST_STAND_IN + rank) for rank, char in enumerate(initials)}
@@ -52,31 +52,16 @@ class TemplateFormat:
     def prompt(self, conversation: Conversation) -> Prompt:
         _refuse_tools(conversation)
         text = self._render(conversation)
-        in_reasoning = self._thinks and text.rstrip().endswith(_THINK_OPEN)
+        in_reasoning = self._thinks and text.rstrip().endswith(THINK_OPEN)
         if in_reasoning and not _may_think(conversation):  # Some templates open the block regardless.
-            text, in_reasoning = f"{text}{_THINK_CLOSE}\n\n", False
+            text, in_reasoning = f"{text}{THINK_CLOSE}\n\n", False
         return self._prompts.prompt(self._pieces(text), in_reasoning=in_reasoning)
 
     def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
-        if conversation.response_format is None:
-            return None
-        schema = conversation.response_format.schema
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps({"type": "object"} if schema is None else schema),
-                # Given free whitespace, a weak model pads its answer without end.
-                overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
-            problem = LLMatcher.validate_grammar(grammar)
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise InvalidRequest(
-                f"The response schema cannot be enforced: {problem.splitlines()[0]}", param="response_format"
-            )
-        return grammar
+        response = conversation.response_format
+        return json_answer_spec(response).build() if response else None
 
-    def parser(self, conversation: Conversation, prompt: Prompt) -> "ThinkParser":
+    def parser(self, conversation: Conversation, prompt: Prompt) -> ThinkParser:
         return ThinkParser(may_open=self._thinks, in_reasoning=prompt.in_reasoning)
 
     def _render(self, conversation: Conversation) -> str:
@@ -121,41 +106,6 @@ class TemplateFormat:
             yield Markup(marker[0])
             start = marker.end()
         yield self._reveal(text[start:])
-
-
-class ThinkParser:
-    """Reads a think block at the very start of an answer as reasoning, and all else as content."""
-
-    def __init__(self, *, may_open: bool, in_reasoning: bool) -> None:
-        self._opening = "" if may_open and not in_reasoning else None
-        self._block = StopStrings([_THINK_CLOSE]) if in_reasoning else None
-        self._after_tag = False
-
-    def feed(self, text: str) -> list[Event]:
-        if self._opening is not None:
-            text, self._opening = self._opening + text, None
-            if text.startswith(_THINK_OPEN):
-                self._block, self._after_tag = StopStrings([_THINK_CLOSE]), True
-                text = text.removeprefix(_THINK_OPEN)
-            elif _THINK_OPEN.startswith(text):
-                self._opening = text
-                return []
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        if self._block is None:
-            return [Content(text)] if text else []
-        thought = self._block.feed(text)
-        events: list[Event] = [Reasoning(thought)] if thought else []
-        if self._block.found:
-            rest, self._block, self._after_tag = self._block.flush(), None, True
-            events += self.feed(rest)
-        return events
-
-    def finish(self, *, truncated: bool) -> list[Event]:
-        if self._block and (thought := self._block.flush()):
-            return [Reasoning(thought)]
-        return [Content(self._opening)] if self._opening else []
 
 
 def template_format(

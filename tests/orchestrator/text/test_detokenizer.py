@@ -49,6 +49,6 @@ def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes():
 def test_the_markers_that_parsers_read_keep_their_text_even_if_flagged_special():
     tokenizer = Tokenizer(models.BPE({"a": 0}, []))
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(["<think>", "</think>", "｜DSML｜", "<|im_end|>"])
-    vocabulary, tokens = Vocabulary(tokenizer), [1, 0, 2, 3, 4]
-    assert "".join(pieces(vocabulary, tokens)) == vocabulary.decode(tokens) == "<think>a</think>｜DSML｜"
+    tokenizer.add_special_tokens(["<b>", "</b>", "<think>"])
+    vocabulary, tokens = Vocabulary(tokenizer, kept=["<b>", "</b>"]), [1, 0, 2, 3]
+    assert "".join(pieces(vocabulary, tokens)) == vocabulary.decode(tokens) == "<b>a</b>"

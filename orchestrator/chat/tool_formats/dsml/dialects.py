@@ -1,20 +1,18 @@
-"""How each generation of models spells its tags."""
+"""How each release of DeepSeek's models spells its tags."""
 
 from dataclasses import dataclass
 
-MARKER = "｜DSML｜"
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-ANSWER_MARKERS = (MARKER, THINK_OPEN, THINK_CLOSE)
-"""The markers that a parser reads in an answer."""
+BAR = "｜"
+MARKER = f"{BAR}DSML{BAR}"
 SEPARATOR = "\n\n"
 """Stands between an answer's text and its calls, and belongs to neither."""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The names that follow the marker in a tag."""
+    """A tool format's name, then the words that follow the marker in its tags."""
 
+    name: str
     calls: str
     invoke: str
     parameter: str
@@ -42,6 +40,6 @@ class Dialect:
         return f"</{MARKER}{self.parameter}>"
 
 
-V32 = Dialect("function_calls", "invoke", "parameter")
-V4 = Dialect("tool_calls", "invoke", "parameter")
-V41 = Dialect(" calls", " invoke", " parameter")
+V32 = Dialect("dsml-v32", "function_calls", "invoke", "parameter")
+V4 = Dialect("dsml", "tool_calls", "invoke", "parameter")
+V41 = Dialect("dsml-v41", " calls", " invoke", " parameter")

@@ -1,17 +1,15 @@
-"""The grammar that holds a whole answer to its request's tools and response format."""
+"""DSML's frame for a grammar: the rules for a block of calls, and for each call's arguments."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.chat.conversation import Conversation, ToolChoice
+from orchestrator.chat.conversation import Tool
 from orchestrator.chat.grammar.json_rules import JsonRules
 from orchestrator.chat.grammar.lark import (
-    Lark,
-    OverBudget,
+    MAX_UNORDERED,
+    Banned,
+    LarkWriter,
     Unenforceable,
     check,
     either,
@@ -19,103 +17,140 @@ from orchestrator.chat.grammar.lark import (
     literal,
     regex,
 )
-from orchestrator.chat.tool_formats.dsml.call_rules import NAME, CallRules
-from orchestrator.chat.tool_formats.dsml.dialects import THINK_CLOSE, THINK_OPEN, Dialect
-from orchestrator.chat.tool_formats.dsml.markup import ANY_MARKER, DSML_START, THINK_TAG
+from orchestrator.chat.grammar.schema_shapes import OBJECT_KEYWORDS, Schema, is_plain_object
+from orchestrator.chat.grammar.schemas import DeclaredParameters
+from orchestrator.chat.grammar.string_rules import constraints
+from orchestrator.chat.tool_formats.dsml.arguments import ENVELOPES
+from orchestrator.chat.tool_formats.dsml.dialects import BAR, MARKER, Dialect
+from orchestrator.chat.tool_formats.dsml.tags import ANY_MARKER
 from orchestrator.config.errors import InvalidRequest
 
-_MARKUP = f"{DSML_START}|{THINK_TAG}"
-_BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
-_BLANK = r"[ \t\r\n]*"
+_NAME = r'[^"\n｜]{1,256}'
+"""The names that a tag can hold."""
+
+_NEWLINE = literal("\n")
+_BANNED_IN_VALUES = Banned(MARKER, BAR)
 
 
-def answer_grammar(
-    conversation: Conversation, dialect: Dialect, *, in_reasoning: bool, token_ids: Mapping[str, int]
-) -> str | None:
-    """None where there is nothing to enforce. Raises `InvalidRequest`.
+class DsmlFrame:
+    """See `GrammarFrame`."""
 
-    `token_ids` has the ids of the think tags that are single tokens, which llguidance never matches as text.
-    """
-    choice, response = conversation.tool_choice, conversation.response_format
-    tools = [
-        tool for tool in conversation.tools if choice.mode != "none" and choice.name in (None, tool.name)
-    ]
-    if choice.mode == "required" and not tools:
-        raise InvalidRequest("tool_choice demands a call, but no such tool is in tools", param="tool_choice")
-    # Agents ask for titles and summaries without tools, and past calls tempt the model to make another.
-    if not (conversation.tools or response or any(message.calls for message in conversation.messages)):
-        return None
-    if response and conversation.continue_last and conversation.messages[-1].content:
-        raise InvalidRequest(
-            "response_format cannot be enforced on an answer that has already begun; leave one out",
-            param="response_format",
+    def __init__(self, lark: LarkWriter, dialect: Dialect, think: str | None) -> None:
+        self._lark = lark
+        self._dialect = dialect
+        self._think = think
+        self._raw = lark.terminal(lacking(MARKER))
+        self._close = literal(dialect.parameter_close + "\n")
+        self._any_json = self._json_rules({}, strict=False)
+
+    def call(self, tool: Tool, *, enforced: bool) -> str:
+        if not re.fullmatch(_NAME, tool.name):
+            raise InvalidRequest(
+                f"The tool {tool.name[:80]!r} cannot be called: give it a name of 1 to 256 characters, "
+                "with no double quote, line break or full-width bar",
+                param="tools",
+            )
+        dialect, schema = self._dialect, tool.parameters
+        body = (
+            self._fitting_arguments(schema, strict=tool.strict) if enforced else self._any_arguments(schema)
         )
-    schemas = [
-        [(tool.name, tool.parameters, tool.strict) for tool in tools],
-        response and (response.schema or {"type": "object"}),
-    ]
-    think_ids = token_ids.get(THINK_OPEN), token_ids.get(THINK_CLOSE)
-    return _grammar(json.dumps(schemas), choice, dialect, in_reasoning, think_ids)
-
-
-@lru_cache(maxsize=64)
-def _grammar(
-    schemas: str, choice: ToolChoice, dialect: Dialect, in_reasoning: bool, think_ids: tuple[int | None, ...]
-) -> str:
-    tools, response = json.loads(schemas)
-    lark = Lark(_BASE_BUDGET + _BUDGET_PER_CHARACTER * len(schemas))
-    think_open, think_close = (None if token is None else f"<[{token}]>" for token in think_ids)
-    think_tokens = [token for token in (think_open, think_close) if token]
-    text = lark.terminal(lacking(_MARKUP))
-    may_speak = choice.mode != "required"
-
-    answers = []
-    if may_speak and response:
-        with _refusing("the schema of response_format", "response_format"):
-            answers.append(JsonRules(lark, response, strict=True, banned=_MARKUP).value(response))
-    elif may_speak and tools and in_reasoning:
-        # An agent that gets reasoning and nothing else stops without a word.
-        answers.append(lark.terminal(f"{text} & ~{regex(_BLANK)}"))
-    elif may_speak:
-        answers.append(text)
-    if tools:
-        # Prose ends at a marker of any spelling, so that no call gets past the grammar by a slip.
-        lead = f"{text} {regex('<' + ANY_MARKER)} {literal(dialect.calls + '>')}"
-        if response or not may_speak:
-            lead = regex(r"\n{0,2}") + " " + literal(dialect.calls_open)
-        rules = CallRules(lark, dialect, either(think_tokens) if think_tokens else None)
-        call = lark.rule(" | ".join(_call(rules, dialect, *tool, required=not may_speak) for tool in tools))
-        calls = f"{call}+" if choice.parallel and choice.name is None else call
-        answers.append(" ".join([lark.terminal(lead), literal("\n"), calls, literal(dialect.calls_close)]))
-
-    reasoning = ""
-    if in_reasoning:
-        reasoning = (
-            f"{text} {think_close}" if think_close else lark.terminal(f"{text} {literal(THINK_CLOSE)}")
+        return " ".join(
+            [literal(dialect.invoke_open(tool.name) + "\n"), body, literal(dialect.invoke_close + "\n")]
         )
-    grammar = lark.text(f"{reasoning} {either(answers)}")
-    with _refusing("the request's schemas together", "tools" if tools else "response_format"):
-        check(grammar)
-    return grammar
+
+    def block(self, call: str, *, prose: str | None, parallel: bool) -> str:
+        dialect = self._dialect
+        if prose:
+            # Prose ends at a marker of any spelling, so that no misspelled call gets past the grammar.
+            opening = f"{prose} {regex('<' + ANY_MARKER)} {literal(dialect.calls + '>')}"
+        else:
+            opening = regex(r"\n{0,2}") + " " + literal(dialect.calls_open)
+        calls = f"{call}+" if parallel else call
+        return " ".join([self._lark.terminal(opening), _NEWLINE, calls, literal(dialect.calls_close)])
+
+    def _any_arguments(self, schema: Any) -> str:
+        """Any arguments in any order, but none of the first declared parameters twice."""
+        declared = [name for name in DeclaredParameters(schema).schemas if re.fullmatch(_NAME, name)]
+        shape = {"properties": dict.fromkeys(declared[:MAX_UNORDERED], True), "additionalProperties": True}
+        return self._both_forms(self._any_json, shape, reserved=())
+
+    def _fitting_arguments(self, schema: Any, *, strict: bool) -> str:
+        """Arguments that fit `schema`. Raises `Unenforceable` only if `strict`."""
+        rules = self._json_rules(schema, strict=strict)
+        branches = rules.branches(schema or {"properties": {}})
+        objects = [branch | {"type": "object"} for branch in branches if _admits(branch, "object")]
+        if not objects and strict:
+            raise Unenforceable("its parameters are not an object")
+        forms = [self._object(rules, branch) for branch in objects]
+        return either(forms) if forms else self._any_arguments(schema)
+
+    def _json_rules(self, schema: Any, *, strict: bool) -> JsonRules:
+        return JsonRules(self._lark, schema, strict=strict, banned=_BANNED_IN_VALUES, think=self._think)
+
+    def _object(self, rules: JsonRules, schema: Schema) -> str:
+        if not is_plain_object(schema):
+            try:
+                # Constraints across parameters can be enforced only on a body that is one JSON object.
+                return f"{rules.compiled(schema)} {_NEWLINE}"
+            except Unenforceable:
+                if rules.strict:
+                    raise
+            schema = {key: schema[key] for key in OBJECT_KEYWORDS & schema.keys()}
+            if not is_plain_object(schema):
+                return self._any_arguments(schema)
+        if not all(re.fullmatch(_NAME, name) for name in DeclaredParameters(schema).schemas):
+            return f"{rules.object(schema, ENVELOPES)} {_NEWLINE}"
+        return self._both_forms(rules, schema, reserved=ENVELOPES)
+
+    def _both_forms(self, rules: JsonRules, schema: Schema, reserved: Sequence[str]) -> str:
+        lark = self._lark
+        before = f'<{MARKER}{self._dialect.parameter} name="'
+
+        def member(name: str, part: Any) -> str:
+            try:
+                return lark.rule(literal(f'{before}{name}"') + " " + self._flag_and_value(rules, part))
+            except Unenforceable as error:
+                raise Unenforceable(f"parameter {name!r}: {error}") from None
+
+        def extra(taken: Sequence[str], part: Any) -> str:
+            name = regex(_NAME)
+            if names := [*taken, *reserved]:
+                name += f" & ~{either(map(literal, names))}"
+            opening = lark.terminal(" ".join([literal(before), f"({name})", literal('"')]))
+            return lark.rule(f"{opening} {self._flag_and_value(rules, part)}")
+
+        forms = [rules.members(schema, member, extra, ""), f"{rules.object(schema, reserved)} {_NEWLINE}"]
+        return lark.rule(either(forms if schema.get("required") else [*forms, _NEWLINE]))
+
+    def _flag_and_value(self, rules: JsonRules, schema: Any) -> str:
+        forms = [" ".join([literal(' string="false">'), rules.value(schema), self._close])]
+        if raw := [rule for branch in rules.branches(schema) if (rule := self._raw_value(rules, branch))]:
+            forms.append(literal(' string="true">') + " " + either(raw))
+        return self._lark.rule(" | ".join(forms))
+
+    def _raw_value(self, rules: JsonRules, schema: Schema) -> str | None:
+        """The strings that fit, each with its closing tag. Without them, the JSON form still serves."""
+        keywords = schema.keys() - {"type"}
+        if not _admits(schema, "string"):
+            return None
+        if keywords in ({"enum"}, {"const"}):
+            values = schema.get("enum", [schema.get("const")])
+            values = values if isinstance(values, list) else []
+            texts = [literal(text) for text in values if isinstance(text, str) and MARKER not in text]
+            return self._lark.terminal(f"{either(texts)} {self._close}") if texts else None
+        if not keywords <= {"minLength", "maxLength", "pattern", "format"}:
+            return None
+        try:
+            if terminals := constraints(schema, _BANNED_IN_VALUES):
+                check(f"start: VALUE\nVALUE: {' & '.join(terminals)}")
+                return self._lark.terminal(f"({' & '.join(terminals)}) {self._close}")
+        except Unenforceable:
+            if rules.strict:
+                return None
+        end = self._lark.terminal(f"{self._raw} {self._close}")
+        return f"({self._raw} {self._think})* {end}" if self._think else end
 
 
-def _call(rules: CallRules, dialect: Dialect, name: str, schema: Any, strict: bool, *, required: bool) -> str:
-    if not re.fullmatch(NAME, name):
-        raise InvalidRequest(
-            f"The tool {name[:80]!r} cannot be called: give it a name of 1 to 256 characters, "
-            "with no double quote, line break or full-width bar",
-            param="tools",
-        )
-    with _refusing(f"the schema of the tool {name!r}", "tools"):
-        body = rules.held(schema, strict=strict) if strict or required else rules.loose(schema)
-    return " ".join([literal(dialect.invoke_open(name) + "\n"), body, literal(dialect.invoke_close + "\n")])
-
-
-@contextmanager
-def _refusing(subject: str, param: str) -> Iterator[None]:
-    try:
-        yield
-    except (Unenforceable, OverBudget, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        advice = "Simplify it, or turn off strict" if param == "tools" else "Simplify it"
-        raise InvalidRequest(f"Cannot enforce {subject}: {cause}. {advice}.", param=param) from None
+def _admits(schema: Schema, kind: str) -> bool:
+    kinds = schema.get("type", kind)
+    return kind in kinds if isinstance(kinds, list) else bool(kinds == kind)

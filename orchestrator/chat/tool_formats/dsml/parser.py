@@ -7,58 +7,61 @@ from json.encoder import encode_basestring as quoted
 from typing import cast
 
 from orchestrator.chat.conversation import Tool, ToolChoice
-from orchestrator.chat.events import CallArguments, Content, Event, Reasoning
-from orchestrator.chat.tool_formats.dsml import markup
-from orchestrator.chat.tool_formats.dsml.call import Call
-from orchestrator.chat.tool_formats.dsml.dialects import THINK_CLOSE, THINK_OPEN
-from orchestrator.chat.tool_formats.dsml.faults import Fault, Unreadable
-from orchestrator.chat.tool_formats.dsml.json_text import Scanner, load_scanned, skip
-from orchestrator.chat.tool_formats.dsml.shortcuts import SHORTCUTS, Table, Text
-from orchestrator.chat.tool_formats.dsml.turn import Turn
+from orchestrator.chat.events import CallArguments, Content, Event, MalformedKind, Reasoning
+from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN
+from orchestrator.chat.tool_formats.allowed_calls import AllowedCalls
+from orchestrator.chat.tool_formats.dsml import tags
+from orchestrator.chat.tool_formats.dsml.arguments import ArgumentsWriter
+from orchestrator.chat.tool_formats.dsml.chunk_cache import CHUNK_CACHE, Effects, TextEvent
+from orchestrator.chat.tool_formats.dsml.states import TRANSITIONS, ParserState
+from orchestrator.chat.tool_formats.dsml.structure import AnswerStructure
+from orchestrator.chat.tool_formats.errors import MalformedOutput
+from orchestrator.chat.tool_formats.json_text import JsonScanner, load_scanned, skip
 
 logger = logging.getLogger(__name__)
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _MAX_GAP = 64
-_NO_SHORTCUTS: Table = {}
-_PROSE_EVENTS: dict[str, type[Text]] = {"reasoning": Reasoning, "content": Content}
+_UNCACHED: Effects = {}
+# Looking a member up in its class is slow, and these are named at every token of a JSON value.
+_VALUE_END, _AFTER_TAG = ParserState.VALUE_END, ParserState.AFTER_TAG
 _PLAIN = frozenset('<|｜"\\' + "".join(map(chr, range(32)))).isdisjoint
 """Whether a chunk has no character that means anything in prose or in a string."""
 
 
-class Parser:
+class DsmlParser:
     """Reads every dialect. See `OutputParser`.
 
-    A state is a method that takes the text and a position, and returns the position that it reached. It
-    holds back whatever the next chunk could give another meaning, which is why chunking never matters.
+    Each state has a method of its name, which takes the text and an offset, and returns the offset that it
+    reached. It holds back whatever the next chunk could give another meaning, so chunking never matters.
     """
 
-    _call: Call
+    _arguments: ArgumentsWriter
 
-    def __init__(
-        self, tools: Sequence[Tool], tool_choice: ToolChoice | None = None, *, in_reasoning: bool = False
-    ) -> None:
-        self._turn = Turn(tools, tool_choice or ToolChoice(), in_reasoning)
-        self._state: Callable[[str, int], int] = self._start
+    def __init__(self, tools: Sequence[Tool], choice: ToolChoice, *, in_reasoning: bool) -> None:
+        self._answer = AnswerStructure(AllowedCalls(tools, choice), in_reasoning)
+        self._state = ParserState.START
+        self._read_on: Callable[[str, int], int] = self._start
+        """The state's method."""
         self._held = ""
         self._tail = ""
         """The end of the prose sent so far, if it is the start of some markup."""
-        self._within = ""
-        """The kind of text that the last chunk ended in, if shortcuts apply there."""
-        self._shortcuts = _NO_SHORTCUTS
-        self._scanner = Scanner()
+        self._within: type[TextEvent] | None = None
+        """The kind of text that the last chunk ended in, if the cache applies there."""
+        self._effects = _UNCACHED
+        self._scanner = JsonScanner()
         self._gap = ""
         """Whitespace since the last tag: content if prose follows."""
         self._marker = ""
-        """As the open parameter's tag spells it."""
+        """What ends the open value, as its tag spelled it. Empty in prose and in JSON."""
         self._parts: list[str] = []
         """A value that is judged once it is whole."""
 
     def feed(self, text: str) -> list[Event]:
-        step = self._shortcuts.get(text)
-        if step is None:
+        effect = self._effects.get(text)
+        if effect is None:
             return self._read(text)
-        event, self._shortcuts, self._held, self._tail = step
+        event, self._effects, self._held, self._tail = effect
         if event is None:
             return []
         if self._parts:  # Inside a JSON value, which is checked at its end.
@@ -69,51 +72,59 @@ class Parser:
         if not chunk:
             return []
         if self._within and not self._held and _PLAIN(chunk):
-            event = _PROSE_EVENTS.get(self._within, CallArguments)(chunk)
-            SHORTCUTS.learn(self._shortcuts, chunk, (event, self._shortcuts, "", self._tail))
+            event = self._within(chunk)
+            CHUNK_CACHE.add(self._effects, chunk, (event, self._effects, "", self._tail))
             if self._parts:
                 self._parts.append(chunk)
             return [event]
         within, strings = self._within, self._scanner.strings
-        text, self._held, self._within = self._held + chunk, "", ""
+        text, self._held, self._within = self._held + chunk, "", None
         try:
-            at = self._state(text, 0)
-            stayed = within == self._within and at == len(text) and strings == self._scanner.strings
+            at = self._read_on(text, 0)
+            stayed = within is self._within and at == len(text) and strings == self._scanner.strings
             while at < len(text):
-                at = self._state(text, at)
+                at = self._read_on(text, at)
         except Exception as error:
             self._fail(error)
-        events, self._turn.events = self._turn.events, []
-        table, self._shortcuts = self._shortcuts, _NO_SHORTCUTS
+        events, self._answer.events = self._answer.events, []
+        table, self._effects = self._effects, _UNCACHED
         if self._within:
-            self._shortcuts = SHORTCUTS.table((self._within, self._held, self._tail))
+            self._effects = CHUNK_CACHE.at((self._within, self._marker, self._held, self._tail))
             if stayed:
-                sent = cast(Text, events[0]) if events else None
-                SHORTCUTS.learn(table, chunk, (sent, self._shortcuts, self._held, self._tail))
+                sent = cast(TextEvent, events[0]) if events else None
+                CHUNK_CACHE.add(table, chunk, (sent, self._effects, self._held, self._tail))
         return events
 
     def finish(self, *, truncated: bool) -> list[Event]:
-        held, turn = self._held, self._turn
-        if self._state != self._ended:
+        held, answer = self._held, self._answer
+        if self._state is not ParserState.ENDED:
             try:
-                cut = markup.CUT_MARKER.search(held)
-                in_tag = self._state == self._tag or bool(cut and (truncated or cut["letters"]))
-                if self._state == self._between and held:
+                cut = tags.CUT_MARKER.search(held)
+                in_tag = self._state is ParserState.TAG or bool(cut and (truncated or cut["letters"]))
+                if self._state is ParserState.AFTER_TAG and held:
                     in_tag = True
-                elif self._state in (self._start, self._prose) and not in_tag:
+                elif self._state in (ParserState.START, ParserState.PROSE) and not in_tag:
                     self._say(held)
-                turn.end(truncated=truncated, in_tag=in_tag)
+                answer.end(truncated=truncated, in_tag=in_tag)
             except Exception as error:
                 self._fail(error)
-        self._state, self._shortcuts = self._ended, _NO_SHORTCUTS
-        events, turn.events = turn.events, []
+        self._end()
+        events, answer.events = answer.events, []
         return events
 
     def _fail(self, error: Exception) -> None:
-        if not isinstance(error, Unreadable):
-            logger.error("The DSML parser failed; the turn is reported as malformed", exc_info=error)
-        self._turn.fail(error.fault if isinstance(error, Unreadable) else Fault.INTERNAL)
-        self._state = self._ended
+        if not isinstance(error, MalformedOutput):
+            logger.error("The DSML parser failed; the answer is reported as malformed", exc_info=error)
+        self._answer.fail(error.kind if isinstance(error, MalformedOutput) else MalformedKind.INTERNAL)
+        self._end()
+
+    def _enter(self, state: ParserState) -> None:
+        assert state in TRANSITIONS[self._state], (self._state, state)
+        self._state, self._read_on = state, getattr(self, "_" + state)
+
+    def _end(self) -> None:
+        self._state, self._read_on = ParserState.ENDED, self._ended
+        self._within, self._effects = None, _UNCACHED
 
     def _hold(self, text: str, at: int) -> int:
         self._held = text[at:]
@@ -125,159 +136,164 @@ class Parser:
     # Prose
 
     def _start(self, text: str, at: int) -> int:
-        """Until the answer has begun, the model may open a think block."""
         ahead = text[at : at + len(THINK_OPEN)]
         if ahead == THINK_OPEN:
-            self._turn.in_reasoning = True
+            self._answer.in_reasoning = True
             at += len(THINK_OPEN)
         elif THINK_OPEN.startswith(ahead):
             return self._hold(text, at)
-        self._state = self._prose
+        self._enter(ParserState.PROSE)
         return at
 
     def _prose(self, text: str, at: int) -> int:
-        found = markup.PROSE_END.search(text, at)
+        found = tags.PROSE_END.search(text, at)
         if found is None:
-            open_end = markup.PROSE_OPEN_END.search(text, max(at, len(text) - markup.MAX_OPEN_END))
+            open_end = tags.PROSE_OPEN_END.search(text, max(at, len(text) - tags.MAX_OPEN_END))
             end = open_end.start() if open_end else len(text)
             self._say(text[at:end])
-            self._within = "reasoning" if self._turn.in_reasoning else "content"
+            self._within = Reasoning if self._answer.in_reasoning else Content
             return self._hold(text, end)
         self._say(text[at : found.start()])
         if found["dsml"]:
-            self._state = self._tag
+            self._enter(ParserState.TAG)
             return found.start("dsml")
-        if self._turn.in_reasoning and found[0] == THINK_CLOSE:
-            self._turn.close_reasoning()
-            self._tail, self._state = "", self._start
+        if self._answer.in_reasoning and found[0] == THINK_CLOSE:
+            self._answer.close_reasoning()
+            self._tail = ""
+            self._enter(ParserState.START)
         else:
-            self._say(self._seam())
+            self._say(self._spacer())
         return found.end()
 
     def _say(self, text: str) -> None:
         if text:
-            self._turn.events.append(Reasoning(text) if self._turn.in_reasoning else Content(text))
-            open_end = markup.OPEN_END.search((self._tail + text)[-markup.MAX_OPEN_END :])
+            self._answer.events.append(Reasoning(text) if self._answer.in_reasoning else Content(text))
+            open_end = tags.OPEN_END.search((self._tail + text)[-tags.MAX_OPEN_END :])
             self._tail = open_end[0] if open_end else ""
 
-    def _seam(self) -> str:
+    def _spacer(self) -> str:
         """A space, where the texts on either side of dropped markup could join into new markup."""
         return " " if self._tail else ""
 
     # Tags
 
-    def _between(self, text: str, at: int) -> int:
+    def _after_tag(self, text: str, at: int) -> int:
         start = skip(_SPACE, text, at)
         self._gap = (self._gap + text[at:start])[:_MAX_GAP]
-        turn, ahead = self._turn, text[start : start + markup.MAX_OPEN_END]
+        answer, ahead = self._answer, text[start : start + tags.MAX_OPEN_END]
         if ahead.startswith(THINK_CLOSE):
-            if turn.in_reasoning:
+            if answer.in_reasoning:
                 self._gap = self._tail = ""
-            turn.close_reasoning()
+            answer.close_reasoning()
             return start + len(THINK_CLOSE)
-        if (found := markup.PROSE_END.match(ahead)) and found["dsml"]:
-            self._state = self._tag
-        elif not ahead or markup.OPEN_END.match(ahead):
+        if (found := tags.PROSE_END.match(ahead)) and found["dsml"]:
+            self._enter(ParserState.TAG)
+        elif not ahead or tags.OPEN_END.match(ahead):
             return self._hold(text, start)
-        elif ahead[0] == "{" and turn.call and turn.call.empty:
-            self._call, self._scanner, self._state = turn.call, Scanner(), self._json_body
-            self._call.open_body()
+        elif ahead[0] == "{" and answer.arguments and answer.arguments.empty:
+            self._arguments, self._scanner = answer.arguments, JsonScanner()
+            self._arguments.open_body()
+            self._enter(ParserState.JSON_BODY)
         else:
-            turn.resume_prose()
-            self._say(self._gap or self._seam())
-            self._state = self._prose
+            answer.resume_prose()
+            self._say(self._gap or self._spacer())
+            self._enter(ParserState.PROSE)
         return start
 
     def _tag(self, text: str, at: int) -> int:
-        tag = markup.read_tag(text, at)
+        tag = tags.read_tag(text, at)
         if tag is None:
             return self._hold(text, at)
-        call = self._turn.call
-        if call is None or tag.kind != "parameter" or tag.closing or tag.self_closing:
-            self._turn.tag(tag)
-            self._gap, self._state = "", self._between
+        arguments = self._answer.arguments
+        if arguments is None or tag.kind != "parameter" or tag.closing or tag.self_closing:
+            self._answer.tag(tag)
+            self._gap = ""
+            self._enter(ParserState.AFTER_TAG)
             return tag.end
-        self._call, self._marker = call, tag.marker
+        self._arguments, self._marker = arguments, tag.marker
         flag = tag.attributes.get("string")
-        if call.open_parameter(tag.attributes.get("name", ""), flag and flag.lower()):
-            call.write('"')
-            self._state = self._string
+        if arguments.open_parameter(tag.attributes.get("name", ""), flag and flag.lower()):
+            arguments.write('"')
+            self._enter(ParserState.STRING_VALUE)
         else:
-            self._state = self._value_start
+            self._enter(ParserState.VALUE_START)
         return tag.end
 
     def _value_end(self, text: str, at: int) -> int:
         at = skip(_SPACE, text, at)
         if at < len(text) and text[at] != "<":
-            raise Unreadable(Fault.GARBLED)
-        tag = markup.read_tag(text, at)
+            raise MalformedOutput(MalformedKind.GARBLED)
+        tag = tags.read_tag(text, at)
         if tag is None:
             return self._hold(text, at)
         if tag.kind != "parameter" or not tag.closing:
-            raise Unreadable(Fault.UNCLOSED_TAG)
-        self._state = self._between
+            raise MalformedOutput(MalformedKind.UNCLOSED_TAG)
+        self._marker = ""
+        self._enter(ParserState.AFTER_TAG)
         return tag.end
 
     # Values
 
     def _raw_extent(self, text: str, at: int) -> tuple[int, bool]:
         """How far a raw value is sure to reach, and whether its own marker stands there."""
-        while text.find("DSML", at) >= 0 and (found := markup.VALUE_MARKER.search(text, at)):
+        while text.find("DSML", at) >= 0 and (found := tags.VALUE_MARKER.search(text, at)):
             if found.end() == len(text) and text[-2] == "L":
                 break  # Another bar may follow.
             if found["marker"] == self._marker:
                 return found.start(), True
             at = found.end()
-        open_end = markup.VALUE_OPEN_END.search(text, max(at, len(text) - markup.MAX_OPEN_END))
+        open_end = tags.VALUE_OPEN_END.search(text, max(at, len(text) - tags.MAX_OPEN_END))
         return open_end.start() if open_end else len(text), False
 
-    def _string(self, text: str, at: int) -> int:
+    def _string_value(self, text: str, at: int) -> int:
         end, ended = self._raw_extent(text, at)
-        self._call.write(quoted(text[at:end])[1 : None if ended else -1])
+        self._arguments.write(quoted(text[at:end])[1 : None if ended else -1])
         if ended:
-            self._state = self._value_end
+            self._enter(ParserState.VALUE_END)
             return end
-        if self._call.streaming and not self._turn.in_reasoning:
-            self._within = self._marker
+        if self._arguments.streaming and not self._answer.in_reasoning:
+            self._within = CallArguments
         return self._hold(text, end)
 
     def _value_start(self, text: str, at: int) -> int:
         start = skip(_SPACE, text, at)
         self._parts.append(text[at:start])
-        if start < len(text):
-            self._scanner = Scanner()
-            self._state = self._json_value if self._call.opens_json(text[start]) else self._undecided
+        if start == len(text):
+            return start
+        if self._arguments.opens_json(text[start]):
+            self._scanner, self._marker = JsonScanner(), ""
+            self._enter(ParserState.JSON_VALUE)
+        else:
+            self._enter(ParserState.UNDECIDED_VALUE)
         return start
 
-    def _undecided(self, text: str, at: int) -> int:
+    def _undecided_value(self, text: str, at: int) -> int:
         end, ended = self._raw_extent(text, at)
         self._parts.append(text[at:end])
         if not ended:
             return self._hold(text, end)
-        self._call.write_undecided(self._take_parts())
-        self._state = self._value_end
+        self._arguments.write_undecided(self._take_parts())
+        self._enter(ParserState.VALUE_END)
         return end
 
     def _json_value(self, text: str, at: int) -> int:
-        return self._json(text, at, self._call.write, "", self._value_end)
+        return self._json(text, at, self._arguments.write, "", _VALUE_END)
 
     def _json_body(self, text: str, at: int) -> int:
-        return self._json(text, at, self._call.write_body, "}", self._between)
+        return self._json(text, at, self._arguments.write_body, "}", _AFTER_TAG)
 
-    def _json(
-        self, text: str, at: int, write: Callable[[str], None], keep: str, then: Callable[[str, int], int]
-    ) -> int:
+    def _json(self, text: str, at: int, write: Callable[[str], None], keep: str, then: ParserState) -> int:
         end = self._scanner.advance(text, at)
         piece = text[at:end]
         self._parts.append(piece)
         if self._scanner.ended:
             write(piece.removesuffix(keep))
             load_scanned(self._take_parts())
-            self._state = then
+            self._enter(then)
             return end
         write(piece)
-        if self._scanner.in_string and self._call.streaming and not self._turn.in_reasoning:
-            self._within = "json"
+        if self._scanner.in_string and self._arguments.streaming and not self._answer.in_reasoning:
+            self._within = CallArguments
         return self._hold(text, end)
 
     def _take_parts(self) -> str:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from orchestrator.chat.tool_formats.dsml.replay import Recording, reading
+from orchestrator.chat.tool_formats.recording import Recording, reading
 from tests.support.dsml import CASES, checked, token_texts
 
 SPELLINGS = {

@@ -5,10 +5,13 @@ import re
 import pytest
 
 from orchestrator.chat.events import CallArguments, CallEnd, Malformed
-from orchestrator.chat.tool_formats.dsml import call, shortcuts
+from orchestrator.chat.tool_formats.dsml import chunk_cache
+from orchestrator.chat.tool_formats.dsml.arguments import ENVELOPES, ArgumentsWriter
 from orchestrator.chat.tool_formats.dsml.dialects import MARKER, V4
-from orchestrator.chat.tool_formats.dsml.markup import MAX_TAG
-from orchestrator.chat.tool_formats.dsml.replay import Recording, reading
+from orchestrator.chat.tool_formats.dsml.parser import DsmlParser
+from orchestrator.chat.tool_formats.dsml.states import TRANSITIONS
+from orchestrator.chat.tool_formats.dsml.tags import MAX_TAG
+from orchestrator.chat.tool_formats.recording import Recording, reading
 from tests.support.dsml import CASES, DIALECTS, block, checked, recording
 
 TYPES = {"s": "string", "n": "integer", "a": "array", "maybe": ["string", "null"]}
@@ -87,7 +90,7 @@ def test_arguments_with_one_safe_reading(body, arguments):
         ("| DSML | <DSML> a || b <|", False, "", "| DSML | <DSML> a || b <|", 0),
     ],
 )
-def test_turns_with_one_safe_reading(output, thinking, reasoning, content, calls):
+def test_answers_with_one_safe_reading(output, thinking, reasoning, content, calls):
     result = reading(events_of(output, thinking=thinking))
     result["calls"] = len(result["calls"])
     assert result == {"reasoning": reasoning, "content": content, "calls": calls, "outcome": "ok"}
@@ -120,7 +123,7 @@ def test_turns_with_one_safe_reading(output, thinking, reasoning, content, calls
         ("No.", {"tool_choice": "required"}, "missing_call"),
     ],
 )
-def test_turns_with_no_safe_reading(output, fields, kind):
+def test_answers_with_no_safe_reading(output, fields, kind):
     events = events_of(output, **fields)
     assert events[-1].kind == kind
     assert CallEnd() not in events
@@ -131,8 +134,8 @@ def test_a_second_call_is_refused_unless_calls_may_be_parallel():
     assert events[-2:] == [CallEnd(), Malformed("forbidden_call", in_call=False)]
 
 
-def test_a_bug_in_the_parser_is_a_malformed_turn(monkeypatch):
-    monkeypatch.setattr(call.Call, "close", lambda self: 1 / 0)
+def test_a_bug_in_the_parser_is_a_malformed_answer(monkeypatch):
+    monkeypatch.setattr(ArgumentsWriter, "close", lambda self: 1 / 0)
     events = list(recording("", TOOLS).events(block(X) + "more"))
     assert events[-1] == Malformed("internal", in_call=True)
     assert reading(events) == {"content": "", "reasoning": "", "calls": [], "outcome": "malformed"}
@@ -156,7 +159,7 @@ def test_runs_of_near_markup_are_not_held_back(opening, unit):
     assert sent >= 500 * len(unit) - 24
 
 
-def test_an_endless_name_ends_the_turn():
+def test_an_endless_name_ends_the_answer():
     parser = recording("", TOOLS).parser()
     events = [event for char in f'<{MARKER}invoke name="' + "a" * MAX_TAG for event in parser.feed(char)]
     assert events == [Malformed("garbled", in_call=False)]
@@ -191,7 +194,7 @@ def random_value(rng, depth=0):
     return items if kind == 3 else {random_text(rng): item for item in items}
 
 
-def random_turn(rng):
+def random_answer(rng):
     calls = [
         (
             rng.choice("fg"),
@@ -213,7 +216,7 @@ SIZES = pytest.mark.parametrize("rounds", [500, pytest.param(5_000, marks=pytest
 def test_random_calls_survive_being_written_and_read(rounds):
     for seed in range(rounds):
         rng = random.Random(seed)
-        record, expect = random_turn(rng)
+        record, expect = random_answer(rng)
         assert reading(checked(record.events(pieces(rng, record.output)))) == expect, seed
 
 
@@ -222,7 +225,7 @@ def test_mutated_output_never_leaks_and_never_depends_on_chunking(rounds):
     scraps = [*WORDS, MARKER, "|DSML|", "DSML", "</think>", "<think>", V4.invoke_close, V4.parameter_close]
     for seed in range(rounds * 3):
         rng = random.Random(seed)
-        record = Recording(**rng.choice(CASES)) if seed % 2 else random_turn(rng)[0]
+        record = Recording(**rng.choice(CASES)) if seed % 2 else random_answer(rng)[0]
         text = record.output
         for _ in range(rng.randint(1, 4)):
             at, source = rng.randint(0, len(text)), rng.randint(0, len(text))
@@ -234,14 +237,14 @@ def test_mutated_output_never_leaks_and_never_depends_on_chunking(rounds):
         assert checked(record.events(pieces(rng, text))) == checked(record.events([text])), seed
 
 
-def slipshod_turn(rng):
-    """Calls written with any mix of the slips that have one safe reading."""
+def careless_answer(rng):
+    """Calls written with any mix of the mistakes that have one safe reading."""
     dialect, thinking = rng.choice(list(DIALECTS.values())), rng.random() < 0.5
     calls = [{"s": rng.choice(["Port Ellen", "a <b>\n", "港"]), "n": -5} for _ in range(rng.randint(1, 3))]
     lines = rng.choice([[], [dialect.calls_open], [dialect.calls_open] * 2, [f"<{MARKER}toolcall>"]])
     closed = rng.random() < 0.7
     for arguments in calls:
-        text, envelope = json.dumps(arguments), rng.choice(call.ENVELOPES)
+        text, envelope = json.dumps(arguments), rng.choice(ENVELOPES)
         flags = rng.choice(["", " true", " false"]), rng.choice(["", " false"])
         parameters = f"(s{flags[0]}){arguments['s']}(/)(n{flags[1]})-5(/)"
         body = rng.choice([parameters, parameters, text, f"({envelope}{flags[0]}){text}(/)"])
@@ -261,31 +264,40 @@ def slipshod_turn(rng):
 
 
 @SIZES
-def test_slips_are_recovered_in_any_combination(rounds):
+def test_mistakes_are_recovered_in_any_combination(rounds):
     for seed in range(rounds):
         rng = random.Random(seed)
-        record, expect = slipshod_turn(rng)
+        record, expect = careless_answer(rng)
         assert reading(checked(record.events(pieces(rng, record.output)))) == expect, record.output
 
 
-def test_shortcuts_are_bounded_and_forgetting_them_changes_nothing(monkeypatch):
-    monkeypatch.setattr(shortcuts, "MAX_STEPS", 10)
+def test_the_chunk_cache_is_bounded_and_clearing_it_changes_nothing(monkeypatch):
+    monkeypatch.setattr(chunk_cache, "MAX_EFFECTS", 10)
     chunks = [f"{n} " for n in range(100)] * 2
     assert reading(recording("", {}).events(chunks))["content"] == "".join(chunks)
-    assert len(shortcuts.SHORTCUTS.table(("content", "", ""))) <= 10
+    assert sum(map(len, chunk_cache.CHUNK_CACHE._tables.values())) <= 10
 
 
-def test_the_places_of_shortcuts_are_bounded(monkeypatch):
-    monkeypatch.setattr(shortcuts, "MAX_PLACES", 10)
+def test_the_positions_in_the_chunk_cache_are_bounded(monkeypatch):
+    monkeypatch.setattr(chunk_cache, "MAX_POSITIONS", 10)
     chunks = [part for n in range(256) for part in ("\n", f"{n:08b}".translate({48: " ", 49: "\t"}), "a")]
     assert reading(recording("", {}).events(chunks))["content"] == "".join(chunks)
-    assert len(shortcuts.SHORTCUTS._tables) <= 10
+    assert len(chunk_cache.CHUNK_CACHE._tables) <= 10
+
+
+def test_every_transition_in_the_table_is_taken(monkeypatch):
+    taken, enter = set(), DsmlParser._enter
+    monkeypatch.setattr(
+        DsmlParser, "_enter", lambda self, to: (taken.add((self._state, to)), enter(self, to))
+    )
+    events_of('a</think>[f](s true)x(/)(n)1(/)(a)[](/)[/][f]{"s": "x"}[/]b', thinking=True)
+    assert taken == {(state, to) for state, targets in TRANSITIONS.items() for to in targets}
 
 
 def test_64_interleaved_streams_never_mix():
     rng = random.Random(0)
-    turns = [random_turn(rng) for _ in range(64)]
-    streams = [(record.parser(), pieces(rng, record.output), []) for record, _ in turns]
+    answers = [random_answer(rng) for _ in range(64)]
+    streams = [(record.parser(), pieces(rng, record.output), []) for record, _ in answers]
     running = list(streams)
     while running:
         parser, chunks, events = stream = rng.choice(running)
@@ -294,4 +306,4 @@ def test_64_interleaved_streams_never_mix():
             running.remove(stream)
         else:
             events += parser.feed(chunk)
-    assert [reading(events) for _, _, events in streams] == [expect for _, expect in turns]
+    assert [reading(events) for _, _, events in streams] == [expect for _, expect in answers]

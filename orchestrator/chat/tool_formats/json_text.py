@@ -5,7 +5,8 @@ import math
 import re
 from typing import Any
 
-from orchestrator.chat.tool_formats.dsml.faults import Fault, Unreadable
+from orchestrator.chat.events import MalformedKind
+from orchestrator.chat.tool_formats.errors import MalformedOutput
 
 MAX_DEPTH = 128
 WHITESPACE = " \t\r\n"
@@ -14,7 +15,7 @@ _STRING_RUN = re.compile(r'(?:[^"\\\x00-\x1f]++|\\[^\x00-\x1f])*+')
 _STRUCTURE = re.compile(r'["\[\]{}<]')
 
 
-class Scanner:
+class JsonScanner:
     """Follows one string, array or object to its end. Whether it is valid is for `load` to say."""
 
     def __init__(self) -> None:
@@ -56,28 +57,28 @@ def skip(run: re.Pattern[str], text: str, at: int) -> int:
 def load(text: str) -> Any:
     """Refuses what readers of JSON disagree on: NaN, numbers past a double, repeated keys, deep nesting."""
     text = text.strip(WHITESPACE)
-    if text.startswith(("[", "{")) and Scanner().advance(text, 0) < len(text):
-        raise Unreadable(Fault.INVALID_JSON)
+    if text.startswith(("[", "{")) and JsonScanner().advance(text, 0) < len(text):
+        raise MalformedOutput(MalformedKind.INVALID_JSON)
     return load_scanned(text)
 
 
 def load_scanned(text: str) -> Any:
-    """`load`, for a text that a `Scanner` has already held to the limit of depth."""
+    """`load`, for a text that a `JsonScanner` has already held to the limit of depth."""
     try:
         return _DECODER.decode(text)
     except ValueError:
-        raise Unreadable(Fault.INVALID_JSON) from None
+        raise MalformedOutput(MalformedKind.INVALID_JSON) from None
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise Unreadable(Fault.INVALID_JSON)
+        raise MalformedOutput(MalformedKind.INVALID_JSON)
     return number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
-        raise Unreadable(Fault.DUPLICATE_PARAMETER)
+        raise MalformedOutput(MalformedKind.DUPLICATE_PARAMETER)
     return members
 
 

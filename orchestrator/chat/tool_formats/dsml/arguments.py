@@ -6,9 +6,10 @@ from collections.abc import Callable
 from json.encoder import encode_basestring as quoted
 from typing import Any
 
-from orchestrator.chat.grammar.schemas import ALL_TYPES, Parameters, type_of
-from orchestrator.chat.tool_formats.dsml.faults import Fault, Unreadable
-from orchestrator.chat.tool_formats.dsml.json_text import WHITESPACE, load
+from orchestrator.chat.events import MalformedKind
+from orchestrator.chat.grammar.schemas import ALL_TYPES, DeclaredParameters, type_of
+from orchestrator.chat.tool_formats.errors import MalformedOutput
+from orchestrator.chat.tool_formats.json_text import WHITESPACE, load
 
 ENVELOPES = ("arguments", "input")
 """Names under which models wrap all of a call's arguments."""
@@ -18,10 +19,10 @@ _HEAD = 64
 _OPENERS = {'"': "string", "[": "array", "{": "object"}
 
 
-class Call:
+class ArgumentsWriter:
     """Sends JSON as early as it is certain. Only `close` sends the brace that lets it parse."""
 
-    def __init__(self, parameters: Parameters, send: Callable[[str], None]) -> None:
+    def __init__(self, parameters: DeclaredParameters, send: Callable[[str], None]) -> None:
         self._parameters = parameters
         self._send = send
         self._names: set[str] = set()
@@ -56,9 +57,9 @@ class Call:
     def open_parameter(self, name: str, flag: str | None) -> bool:
         """Returns whether the value is a raw string, whatever it holds."""
         if not name or flag not in ("true", "false", None) or self._body_head is not None:
-            raise Unreadable(Fault.GARBLED)
+            raise MalformedOutput(MalformedKind.GARBLED)
         if name in self._names:
-            raise Unreadable(Fault.DUPLICATE_PARAMETER)
+            raise MalformedOutput(MalformedKind.DUPLICATE_PARAMETER)
         if self._names:
             self._release()
         elif self._is_envelope(name):
@@ -82,7 +83,7 @@ class Call:
         """Takes a whole value that may be JSON or a raw string, and lets the schema decide."""
         try:
             kind = type_of(load(text))
-        except Unreadable:
+        except MalformedOutput:
             if "string" not in self._types and (self._flagged or self._types):
                 raise
             self.write(quoted(text))
@@ -93,7 +94,7 @@ class Call:
         elif kind not in types:
             self.write(quoted(text))
         else:
-            raise Unreadable(Fault.AMBIGUOUS_VALUE)
+            raise MalformedOutput(MalformedKind.AMBIGUOUS_VALUE)
 
     def open_body(self) -> None:
         self._body_head, self._kept = "", []
@@ -128,7 +129,7 @@ class Call:
         return value if isinstance(value, dict) else None
 
     def _is_envelope(self, name: str) -> bool:
-        return name in ENVELOPES and name not in self._parameters.declared
+        return name in ENVELOPES and name not in self._parameters.schemas
 
     def _release(self) -> None:
         kept, self._kept = self._kept, None

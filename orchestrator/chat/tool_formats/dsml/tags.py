@@ -3,7 +3,9 @@
 import re
 from typing import Literal, NamedTuple
 
-from orchestrator.chat.tool_formats.dsml.faults import Fault, Unreadable
+from orchestrator.chat.events import MalformedKind
+from orchestrator.chat.think import THINK_PATTERN
+from orchestrator.chat.tool_formats.errors import MalformedOutput
 
 MAX_TAG = 1024
 """Characters in a tag, its names included."""
@@ -14,7 +16,6 @@ _SEPARATOR = r"(?:\n\n?|\r\n(?:\r\n)?)[ \t]{0,8}"
 ANY_MARKER = f"{_BARS}DSML{_BARS}"
 DSML_START = f"</?{_BARS}DSML|</?DSML{_BAR}|{_BARS}DSML{_BAR}"
 """A marker, or one that has lost a bar and stands in a tag. Prose never holds this."""
-THINK_TAG = "</?think>"
 
 
 def _starts(word: str) -> str:
@@ -24,7 +25,7 @@ def _starts(word: str) -> str:
 
 _OPEN_END = f"</?{_starts('think')}|</?{_starts('DSML')}|(?:</?)?{_BARS}{_starts('DSML')}"
 
-PROSE_END = re.compile(rf"(?=[<|｜\r\n])(?:{THINK_TAG}|(?:{_SEPARATOR})?(?P<dsml>{DSML_START}))")
+PROSE_END = re.compile(rf"(?=[<|｜\r\n])(?:{THINK_PATTERN}|(?:{_SEPARATOR})?(?P<dsml>{DSML_START}))")
 VALUE_MARKER = re.compile(f"(?=[<|｜])(?P<bracket></?)?(?P<marker>{ANY_MARKER})")
 
 # Ends of a text that the next chunk could turn into a match of the above. None is longer than MAX_OPEN_END.
@@ -42,7 +43,7 @@ _TAG = re.compile(
     rf"<(?P<slash>/?)(?P<marker>{ANY_MARKER})\s*+(?P<word>[\w▁-]++(?: calls?\b)?)"
     rf"(?P<attributes>(?:{_ATTRIBUTE.pattern})*)\s*+(?P<empty>/?)>"
 )
-_WRAPPER = re.compile("call|tool|function", re.IGNORECASE)
+_BLOCK_WORD = re.compile("call|tool|function", re.IGNORECASE)
 
 
 class Tag(NamedTuple):
@@ -62,18 +63,18 @@ def read_tag(text: str, start: int) -> Tag | None:
         return None
     tag = extent and _TAG.fullmatch(text, start, extent.end())
     if not tag:
-        raise Unreadable(Fault.GARBLED)
+        raise MalformedOutput(MalformedKind.GARBLED)
     pairs = _ATTRIBUTE.findall(tag["attributes"])
     attributes = {key: "".join(spellings) for key, *spellings in pairs}
     if len(attributes) < len(pairs) or (tag["slash"] and (pairs or tag["empty"])):
-        raise Unreadable(Fault.GARBLED)
+        raise MalformedOutput(MalformedKind.GARBLED)
     kind: Literal["calls", "invoke", "parameter"]
     if tag["word"] == "invoke":
         kind = "invoke"
     elif tag["word"] == "parameter":
         kind = "parameter"
-    elif _WRAPPER.search(tag["word"]) and not pairs:
+    elif _BLOCK_WORD.search(tag["word"]) and not pairs:
         kind = "calls"
     else:
-        raise Unreadable(Fault.GARBLED)
+        raise MalformedOutput(MalformedKind.GARBLED)
     return Tag(kind, tag["marker"], bool(tag["slash"]), bool(tag["empty"]), attributes, tag.end())

@@ -1,4 +1,4 @@
-"""Runs the parser over a recorded answer."""
+"""Runs a tool format's parser over a recorded answer."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,9 @@ from pydantic import BaseModel, model_validator
 
 from orchestrator.chat.conversation import Tool, ToolChoice
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
-from orchestrator.chat.tool_formats.dsml.parser import Parser
+from orchestrator.chat.format import OutputParser
+from orchestrator.chat.tool_formats.base import ToolFormat
+from orchestrator.chat.tool_formats.registry import DEFAULT_TOOL_FORMAT
 
 
 class _Function(BaseModel):
@@ -35,22 +37,23 @@ class Recording(BaseModel):
     def _null_is_absent(cls, fields: Any) -> Any:
         return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
 
-    def parser(self) -> Parser:
+    def parser(self, tool_format: ToolFormat = DEFAULT_TOOL_FORMAT) -> OutputParser:
         if isinstance(self.tool_choice, _Tool):
             choice = ToolChoice("required", self.tool_choice.function.name, self.parallel_tool_calls)
         else:
             choice = ToolChoice(self.tool_choice, None, self.parallel_tool_calls)
-        return Parser([Tool(dict(tool.function)) for tool in self.tools], choice, in_reasoning=self.thinking)
+        tools = [Tool(dict(tool.function)) for tool in self.tools]
+        return tool_format.parser(tools, choice, in_reasoning=self.thinking)
 
-    def events(self, chunks: Iterable[str]) -> Iterator[Event]:
-        parser = self.parser()
+    def events(self, chunks: Iterable[str], tool_format: ToolFormat = DEFAULT_TOOL_FORMAT) -> Iterator[Event]:
+        parser = self.parser(tool_format)
         for chunk in chunks:
             yield from parser.feed(chunk)
         yield from parser.finish(truncated=self.engine_finish == "length")
 
 
 def reading(events: Iterable[Event]) -> dict[str, Any]:
-    """The content, reasoning, whole calls and outcome of a turn."""
+    """The content, reasoning, whole calls and outcome of an answer."""
     content: list[str] = []
     reasoning: list[str] = []
     arguments: list[str] = []

@@ -1,0 +1,94 @@
+"""The grammar that holds a whole answer to its request's tools and response format, in any tool format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orchestrator.chat.conversation import Conversation, Tool, ToolChoice
+from orchestrator.chat.grammar.json_rules import JsonRules
+from orchestrator.chat.grammar.lark import LarkWriter, check, either, lacking, literal, regex
+from orchestrator.chat.grammar.spec import refusing
+from orchestrator.chat.think import THINK_CLOSE, THINK_TAGS
+from orchestrator.chat.tool_formats.base import ToolFormat
+from orchestrator.config.errors import InvalidRequest
+
+_BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
+_BLANK = r"[ \t\r\n]*"
+
+
+@dataclass(frozen=True)
+class AnswerSpec:
+    """See `GrammarSpec`."""
+
+    schemas: str
+    """As JSON: the tools that may be called, and the response's schema."""
+    choice: ToolChoice
+    tool_format: ToolFormat
+    in_reasoning: bool
+    think_ids: tuple[int | None, ...]
+    """Of the think tags that are single tokens, which llguidance never matches as text."""
+
+    def build(self) -> str:
+        functions, response = json.loads(self.schemas)
+        tools, banned = [Tool(function) for function in functions], self.tool_format.banned
+        lark = LarkWriter(_BASE_BUDGET + _BUDGET_PER_CHARACTER * len(self.schemas))
+        think_open, think_close = (None if token is None else f"<[{token}]>" for token in self.think_ids)
+        think_tokens = [token for token in (think_open, think_close) if token]
+        prose = lark.terminal(lacking(banned.pattern))
+        may_speak = self.choice.mode != "required"
+
+        answers = []
+        if may_speak and response:
+            with refusing("the schema of response_format", "response_format"):
+                answers.append(JsonRules(lark, response, strict=True, banned=banned).value(response))
+        elif may_speak and tools and self.in_reasoning:
+            # An agent that gets reasoning and nothing else stops without a word.
+            answers.append(lark.terminal(f"{prose} & ~{regex(_BLANK)}"))
+        elif may_speak:
+            answers.append(prose)
+        if tools:
+            frame, calls = self.tool_format.frame(lark, either(think_tokens) if think_tokens else None), []
+            for tool in tools:
+                with refusing(f"the schema of the tool {tool.name!r}", "tools"):
+                    calls.append(frame.call(tool, enforced=tool.strict or not may_speak))
+            call = lark.rule(" | ".join(calls))
+            parallel = self.choice.parallel and self.choice.name is None
+            answers.append(
+                frame.block(call, prose=prose if may_speak and not response else None, parallel=parallel)
+            )
+
+        reasoning = ""
+        if self.in_reasoning:
+            reasoning = (
+                f"{prose} {think_close}" if think_close else lark.terminal(f"{prose} {literal(THINK_CLOSE)}")
+            )
+        grammar = lark.text(f"{reasoning} {either(answers)}")
+        with refusing("the request's schemas together", "tools" if tools else "response_format"):
+            check(grammar)
+        return grammar
+
+
+def answer_spec(
+    conversation: Conversation, tool_format: ToolFormat, *, in_reasoning: bool, marker_ids: Mapping[str, int]
+) -> AnswerSpec | None:
+    """None where there is nothing to enforce. Raises `InvalidRequest`."""
+    choice, response = conversation.tool_choice, conversation.response_format
+    tools = [
+        tool for tool in conversation.tools if choice.mode != "none" and choice.name in (None, tool.name)
+    ]
+    if choice.mode == "required" and not tools:
+        raise InvalidRequest("tool_choice demands a call, but no such tool is in tools", param="tool_choice")
+    # Agents ask for titles and summaries without tools, and past calls tempt the model to make another.
+    if not (conversation.tools or response or any(message.calls for message in conversation.messages)):
+        return None
+    if response and conversation.continue_last and conversation.messages[-1].content:
+        raise InvalidRequest(
+            "response_format cannot be enforced on an answer that has already begun; leave one out",
+            param="response_format",
+        )
+    schemas = [
+        [{"name": tool.name, "parameters": tool.parameters, "strict": tool.strict} for tool in tools],
+        response and (response.schema or {"type": "object"}),
+    ]
+    think_ids = tuple(map(marker_ids.get, THINK_TAGS))
+    return AnswerSpec(json.dumps(schemas), choice, tool_format, in_reasoning, think_ids)
