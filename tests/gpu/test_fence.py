@@ -13,9 +13,9 @@ from transfer.pages.pool import PagePool
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Progress
 from transfer.pages.store import PageStore
-from transfer.protocol.binding import bind
 from transfer.protocol.handshake import Greeting, agree
 from transfer.protocol.messages import LeaseId, Open
+from transfer.protocol.offer_digests import offer_digests
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import LocalShard
 
@@ -59,7 +59,7 @@ async def offer_is_of_the_written_page(store):
     waits[0]()
     shard.close()
     assert set(store.gather("kv", [0])) == {7}
-    return offer.digests == bind(
+    return offer.digests == offer_digests(
         Prefix(TOKENS), len(TOKENS), PLANE, [0], [store.digests("kv", [0]).tobytes()]
     )
 

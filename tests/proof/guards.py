@@ -62,22 +62,22 @@ class ForgetsIndexK(NoDigests):
 
 class _OutlivedByReads(NoDigests):
     def read_ended(self, id, number, error=None):
-        return super().read_ended(id, number, error) if id in self.handoffs else []
+        return super().read_ended(id, number, error) if id in self.pulls else []
 
 
 class ReadyWithKv(_OutlivedByReads):
     """The suspected bug: the handoff counts as complete while index-K is still in flight."""
 
-    def _complete(self, handoff):
-        pending = (*handoff.unread, *handoff.reading, *handoff.checking)
-        only_index = all(handoff.offers[number].plane == "index_k" for number in pending)
-        return only_index and not any(handoff.unoffered.values())
+    def _complete(self, pull):
+        pending = (*pull.unread, *pull.reading, *pull.checking)
+        only_index = all(pull.offers[number].plane == "index_k" for number in pending)
+        return only_index and not any(pull.unoffered.values())
 
 
 class DecodesAfterAbort(_OutlivedByReads):
     def receive(self, message):
         if isinstance(message, Abort) and self._active(message.lease):
-            return [Deliver(message.lease, Committed(self.handoffs.pop(message.lease).reservation, 0))]
+            return [Deliver(message.lease, Committed(self.pulls.pop(message.lease).reservation, 0))]
         return super().receive(message)
 
 
@@ -88,11 +88,11 @@ class ConfirmsAnything(Source):
 
 class ReusesLeaseIds(NoDigests):
     def open(self, terms, reservation, priority=0):
-        self._serial = max((id.serial for id in self.handoffs), default=0)
+        self._serial = max((id.serial for id in self.pulls), default=0)
         return super().open(terms, reservation, priority)
 
     def digested(self, id, number, contents):
-        asked = id in self.handoffs and number in self.handoffs[id].checking
+        asked = id in self.pulls and number in self.pulls[id].checking
         return super().digested(id, number, contents) if asked else []
 
 
@@ -117,9 +117,9 @@ class IgnoresPins(PagePool):
 
 
 class NoQuarantine(_OutlivedByReads):
-    def _release_if_quiet(self, id, handoff):
-        del self.handoffs[id]
-        return [Release(id, handoff.reservation)]
+    def _release_if_quiet(self, id, pull):
+        del self.pulls[id]
+        return [Release(id, pull.reservation)]
 
 
 class KeepsPinsAfterCancel(Source):

@@ -1,4 +1,4 @@
-"""Makes a sink's handoffs wait for room in their source's share of the pool."""
+"""Makes a sink's handoffs wait until they fit their source's share of the pool."""
 
 import asyncio
 from bisect import insort
@@ -18,15 +18,16 @@ _FEE_TOKENS = 256
 @dataclass(eq=False)
 class _Entry:
     weight: float
-    let_in: asyncio.Future[bool]
+    admitted: asyncio.Future[bool]
     rank: tuple[int, int] = (0, 0)
+    """Priority, then virtual finish time."""
 
 
 @dataclass
-class _Line:
+class _Queue:
     waiting: list[_Entry] = field(default_factory=list)
     running: set[_Entry] = field(default_factory=set)
-    turns: FairQueue = field(default_factory=lambda: FairQueue(_FEE_TOKENS))
+    fair_queue: FairQueue = field(default_factory=lambda: FairQueue(_FEE_TOKENS))
 
 
 class ShareQueue:
@@ -34,33 +35,33 @@ class ShareQueue:
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._lines: dict[str, _Line] = {}
+        self._queues: dict[str, _Queue] = {}
 
     @asynccontextmanager
     async def enter(
         self, source: str, pages: Mapping[str, int], priority: int, tenant: str, tokens: int
     ) -> AsyncIterator[Callable[[], None]]:
-        """Wait for room for the handoff in the block. Call the result once its pages are settled."""
+        """Wait until the handoff in the block fits. Call the result once its pages are settled."""
         entry = _Entry(self._shares.weight(pages), asyncio.get_running_loop().create_future())
-        line = self._lines.setdefault(source, _Line())
-        entry.rank = priority, line.turns.take(entry, tenant, tokens)
-        insort(line.waiting, entry, key=lambda other: other.rank)
+        queue = self._queues.setdefault(source, _Queue())
+        entry.rank = priority, queue.fair_queue.take(entry, tenant, tokens)
+        insort(queue.waiting, entry, key=lambda other: other.rank)
         leave = partial(self._leave, source, entry)
         try:
             self._admit(source)
             try:
-                if not await asyncio.shield(entry.let_in):
+                if not await asyncio.shield(entry.admitted):
                     raise HandoffFailed(Cause.BUSY, "this source's share of the pool is in quarantine")
             except asyncio.CancelledError:
-                if entry in line.running:
+                if entry in queue.running:
                     leave()
                 raise
             yield leave
         finally:
-            line.running.discard(entry)
-            if not entry.let_in.done():
-                line.waiting.remove(entry)
-                line.turns.forget(entry)
+            queue.running.discard(entry)
+            if not entry.admitted.done():
+                queue.waiting.remove(entry)
+                queue.fair_queue.forget(entry)
             self._admit(source)
 
     def _leave(self, source: str, entry: _Entry) -> None:
@@ -68,16 +69,16 @@ class ShareQueue:
         self._admit(source)
 
     def _admit(self, source: str) -> None:
-        if (line := self._lines.get(source)) is None:
+        if (queue := self._queues.get(source)) is None:
             return
-        while line.waiting:
-            entry = line.waiting[0]
-            if let_in := self._shares.take(source, entry, entry.weight):
-                line.running.add(entry)
-            elif line.running:
+        while queue.waiting:
+            entry = queue.waiting[0]
+            if admitted := self._shares.take(source, entry, entry.weight):
+                queue.running.add(entry)
+            elif queue.running:
                 return
             # With nothing running, only quarantined pages are in the way, and those may never come back.
-            line.waiting.pop(0).let_in.set_result(let_in)
-            line.turns.serve(entry)
-        if not line.running:
-            del self._lines[source]
+            queue.waiting.pop(0).admitted.set_result(admitted)
+            queue.fair_queue.serve(entry)
+        if not queue.running:
+            del self._queues[source]

@@ -39,7 +39,9 @@ class Consumer(Protocol):
 
 
 @dataclass
-class _Pull:
+class _PullContext:
+    """What a pull needs besides its state, which the machine has."""
+
     peer: Peer
     result: asyncio.Future[Committed | Fail]
     on_settled: Callable[[], None]
@@ -71,7 +73,7 @@ class SinkDriver:
         self._peers = peers
         self._settings = settings
         self._metrics = metrics
-        self._pulls: dict[LeaseId, _Pull] = {}
+        self._pulls: dict[LeaseId, _PullContext] = {}
         self._tasks = Tasks()
 
     async def pull(
@@ -92,7 +94,7 @@ class SinkDriver:
             self._engine.release(reservation)
             on_settled()
             raise
-        pull = self._pulls[lease] = _Pull(
+        pull = self._pulls[lease] = _PullContext(
             peer, asyncio.get_running_loop().create_future(), on_settled, origin
         )
         self._run(commands, pull)
@@ -123,7 +125,7 @@ class SinkDriver:
         if pull := self._pulls.get(lease):
             self._run(self._sink.abort(lease, cause, detail), pull)
 
-    def _run(self, commands: Iterable[Command], pull: _Pull) -> None:
+    def _run(self, commands: Iterable[Command], pull: _PullContext) -> None:
         for command in commands:
             match command:
                 case Fence(lease):
@@ -149,7 +151,7 @@ class SinkDriver:
                 case _:
                     pull.outbox.put(command)
 
-    async def _fence(self, lease: LeaseId, pull: _Pull, fences: Sequence[Awaitable[None]]) -> None:
+    async def _fence(self, lease: LeaseId, pull: _PullContext, fences: Sequence[Awaitable[None]]) -> None:
         try:
             await asyncio.gather(*fences)
         except Exception as error:
@@ -157,7 +159,7 @@ class SinkDriver:
         else:
             self._run(self._sink.fenced(lease), pull)
 
-    async def _read(self, read: Read, pull: _Pull) -> None:
+    async def _read(self, read: Read, pull: _PullContext) -> None:
         offer, peer = read.offer, pull.peer
         if not pull.reads:
             pull.reading_since = pull.now()
@@ -182,7 +184,7 @@ class SinkDriver:
             self._peers.drop(peer)
         self._run(self._sink.read_ended(offer.lease, offer.number, str(errors[0]) if errors else None), pull)
 
-    async def _digest(self, digest: Digest, pull: _Pull) -> None:
+    async def _digest(self, digest: Digest, pull: _PullContext) -> None:
         offer = digest.offer
         try:
             taken = await asyncio.gather(
@@ -194,7 +196,7 @@ class SinkDriver:
             contents = [digests.astype("<u8", copy=False).tobytes() for digests in taken]
             self._run(self._sink.digested(offer.lease, offer.number, contents), pull)
 
-    async def _converse(self, lease: LeaseId, pull: _Pull) -> None:
+    async def _converse(self, lease: LeaseId, pull: _PullContext) -> None:
         """Run the lease's stream until the source ends it or falls silent."""
         seconds = self._settings.silence_seconds
         cause, detail = Cause.UNREACHABLE, "the connection to the source was closed"
@@ -224,7 +226,7 @@ class SinkDriver:
             self._abort(lease, cause, detail)
 
     async def _speak(
-        self, call: grpc.aio.StreamStreamCall[pb.SinkMessage, pb.SourceMessage], pull: _Pull
+        self, call: grpc.aio.StreamStreamCall[pb.SinkMessage, pb.SourceMessage], pull: _PullContext
     ) -> None:
         # If the stream breaks, its reader reports why.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):

@@ -10,9 +10,9 @@ import numpy as np
 
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Busy, JobFailure, Pins, PrefillJob, Progress
-from transfer.protocol.binding import Contents
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink
+from transfer.protocol.offer_digests import Contents
 from transfer.protocol.source import Command, Compute, Seal, Source, StopComputing
 from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard

@@ -27,7 +27,7 @@ class Cause(StrEnum):
 
     CANCELLED = "cancelled"
     BUSY = "busy"
-    """No room now: in the source's pool, or in the sink's share for this source."""
+    """No pages to spare: in the source's pool, or in the sink's share for this source."""
     MISMATCH = "mismatch"
     """The peers differ in version or fingerprint, or the source has restarted."""
     UNREACHABLE = "unreachable"

@@ -22,7 +22,7 @@ class Shares:
         return max(parts.values(), default=0.0)
 
     def take(self, peer: str, holder: Hashable, weight: float) -> bool:
-        """Whether there is room, which is then taken. A peer that holds nothing always has room."""
+        """Add to what a peer holds, if that fits its share. A peer's first handoff always fits."""
         held = self._held.setdefault(peer, {})
         if held and sum(held.values()) + weight > self._limit:
             return False

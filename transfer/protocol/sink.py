@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Committed, Reservation
-from transfer.protocol.binding import Contents, bind
 from transfer.protocol.messages import (
     Abort,
     Cause,
@@ -18,6 +17,8 @@ from transfer.protocol.messages import (
     ToSink,
     ToSource,
 )
+from transfer.protocol.offer_digests import Contents, offer_digests
+from transfer.protocol.states import PULL, PullState
 
 READ_WINDOW = 4
 """The most reads in flight for one handoff: enough to keep a link busy, and all that an abort waits for."""
@@ -78,17 +79,18 @@ Command = Fence | Read | Digest | Deliver | Fail | Quarantine | Release | ToSour
 
 
 @dataclass
-class _Handoff:
+class _Pull:
     reservation: Reservation
     unoffered: dict[str, set[int]]
-    fenced: bool = False
+    state: PullState = PULL.first
     offers: dict[int, Offer] = field(default_factory=dict)
-    # An offer's number passes through these three, and is verified once it has left the last.
+    # The work in hand. An offer's number passes through these three, and is then verified.
     unread: list[int] = field(default_factory=list)
     reading: set[int] = field(default_factory=set)
     checking: set[int] = field(default_factory=set)
-    committing: bool = False
-    failed: bool = False
+
+    def enter(self, state: PullState) -> None:
+        self.state = PULL.take(self.state, state)
 
     def pages(self, offer: Offer) -> list[int]:
         """Where an offer belongs, by the page table that attention will use."""
@@ -102,7 +104,7 @@ class Sink:
         self._incarnation = incarnation
         self._layout = layout
         self._serial = 0
-        self.handoffs: dict[LeaseId, _Handoff] = {}
+        self.pulls: dict[LeaseId, _Pull] = {}
 
     def open(
         self, terms: Terms, reservation: Reservation, priority: int = 0
@@ -111,59 +113,59 @@ class Sink:
         wanted = self._wanted(reservation)
         self._serial += 1
         id = LeaseId(self._incarnation, self._serial)
-        self.handoffs[id] = _Handoff(reservation, {name: set(indexes) for name, indexes in wanted.items()})
-        oldest_open = next(other.serial for other, handoff in self.handoffs.items() if not handoff.failed)
+        self.pulls[id] = _Pull(reservation, {name: set(indexes) for name, indexes in wanted.items()})
+        oldest_open = next(other.serial for other in self.pulls if self._active(other))
         prefix = reservation.prefix
         tokens = prefix.tokens[: reservation.length]
         return id, [Open(id, terms, oldest_open, tokens, prefix.salt, wanted, priority), Fence(id)]
 
     def receive(self, message: ToSink) -> list[Command]:
-        if (handoff := self._active(message.lease)) is None:
+        if (pull := self._active(message.lease)) is None:
             return []
         match message:
             case Offer():
-                return self._offered(handoff, message)
+                return self._offered(pull, message)
             case Confirm():
-                return self._confirmed(handoff, message)
+                return self._confirmed(pull, message)
             case Abort():
-                return self._fail(message.lease, handoff, message.cause, message.detail)
+                return self._fail(message.lease, pull, message.cause, message.detail)
 
     def fenced(self, id: LeaseId) -> list[Command]:
-        if (handoff := self._active(id)) is None:
+        if (pull := self._active(id)) is None or pull.state is not PullState.FENCING:
             return []
-        handoff.fenced = True
-        return self._advance(id, handoff)
+        pull.enter(PullState.READING)
+        return self._advance(id, pull)
 
     def read_ended(self, id: LeaseId, number: int, error: str | None = None) -> list[Command]:
-        handoff = self.handoffs[id]
-        handoff.reading.remove(number)
-        if handoff.failed:
-            return self._release_if_quiet(id, handoff)
+        pull = self.pulls[id]
+        pull.reading.remove(number)
+        if pull.state is PullState.QUARANTINED:
+            return self._release_if_quiet(id, pull)
         if error is not None:
             return self.abort(id, Cause.READ_FAILED, error)
-        handoff.checking.add(number)
-        offer = handoff.offers[number]
-        return [*self._advance(id, handoff), Digest(offer, handoff.pages(offer))]
+        pull.checking.add(number)
+        offer = pull.offers[number]
+        return [*self._advance(id, pull), Digest(offer, pull.pages(offer))]
 
     def digested(self, id: LeaseId, number: int, contents: Contents) -> list[Command]:
-        if (handoff := self._active(id)) is None:
+        if (pull := self._active(id)) is None:
             return []
-        offer = handoff.offers[number]
-        if not self._intact(handoff.reservation, offer, contents):
+        offer = pull.offers[number]
+        if not self._intact(pull.reservation, offer, contents):
             where = f"pages {offer.indexes[0]} to {offer.indexes[-1]} of plane {offer.plane}"
             return self.abort(id, Cause.DAMAGED, f"{where} do not match their digest")
-        handoff.checking.remove(number)
-        return self._advance(id, handoff)
+        pull.checking.remove(number)
+        return self._advance(id, pull)
 
     def abort(self, id: LeaseId, cause: Cause, detail: str = "") -> list[Command]:
         """End a handoff from this side. Safe at any time."""
-        if (handoff := self._active(id)) is None:
+        if (pull := self._active(id)) is None:
             return []
-        return [Abort(id, cause, detail), *self._fail(id, handoff, cause, detail)]
+        return [Abort(id, cause, detail), *self._fail(id, pull, cause, detail)]
 
-    def _active(self, id: LeaseId) -> _Handoff | None:
-        handoff = self.handoffs.get(id)
-        return None if handoff is None or handoff.failed else handoff
+    def _active(self, id: LeaseId) -> _Pull | None:
+        pull = self.pulls.get(id)
+        return None if pull is None or pull.state is PullState.QUARANTINED else pull
 
     def _wanted(self, reservation: Reservation) -> dict[str, list[int]]:
         """What the sink must hold, in every plane, follows from its own layout (guard 4)."""
@@ -175,56 +177,54 @@ class Sink:
                 raise ValueError(f"the reservation's pages in plane {name} are not those of the manifest")
         return wanted
 
-    def _offered(self, handoff: _Handoff, offer: Offer) -> list[Command]:
-        if offer.number in handoff.offers:
+    def _offered(self, pull: _Pull, offer: Offer) -> list[Command]:
+        if offer.number in pull.offers:
             return []
-        unoffered, indexes = handoff.unoffered.get(offer.plane, set()), set(offer.indexes)
+        unoffered, indexes = pull.unoffered.get(offer.plane, set()), set(offer.indexes)
         if not (0 < len(indexes) == len(offer.indexes) == len(offer.pages) and indexes <= unoffered):
             return self.abort(offer.lease, Cause.FAILED, "the source offered pages that were not wanted")
         unoffered -= indexes
-        handoff.offers[offer.number] = offer
-        handoff.unread.append(offer.number)
-        return self._advance(offer.lease, handoff)
+        pull.offers[offer.number] = offer
+        pull.unread.append(offer.number)
+        return self._advance(offer.lease, pull)
 
-    def _advance(self, id: LeaseId, handoff: _Handoff) -> list[Command]:
+    def _advance(self, id: LeaseId, pull: _Pull) -> list[Command]:
         """Read only after the fence on the pages' last user (guard 3); commit after reading (guard 5)."""
-        if not handoff.fenced:
+        if pull.state is PullState.FENCING:
             return []
         commands: list[Command] = []
-        while handoff.unread and len(handoff.reading) < READ_WINDOW:
-            offer = handoff.offers[handoff.unread.pop(0)]
-            handoff.reading.add(offer.number)
-            commands.append(Read(offer, handoff.pages(offer)))
-        if not handoff.committing and self._complete(handoff):
-            handoff.committing = True
-            commands.append(
-                Commit(id, [handoff.offers[number].generations for number in sorted(handoff.offers)])
-            )
+        while pull.unread and len(pull.reading) < READ_WINDOW:
+            offer = pull.offers[pull.unread.pop(0)]
+            pull.reading.add(offer.number)
+            commands.append(Read(offer, pull.pages(offer)))
+        if pull.state is PullState.READING and self._complete(pull):
+            pull.enter(PullState.COMMITTING)
+            commands.append(Commit(id, [pull.offers[number].generations for number in sorted(pull.offers)]))
         return commands
 
-    def _complete(self, handoff: _Handoff) -> bool:
-        return not (handoff.unread or handoff.reading or handoff.checking or any(handoff.unoffered.values()))
+    def _complete(self, pull: _Pull) -> bool:
+        return not (pull.unread or pull.reading or pull.checking or any(pull.unoffered.values()))
 
     def _intact(self, reservation: Reservation, offer: Offer, contents: Contents) -> bool:
         plane = self._layout[offer.plane]
-        return bind(reservation.prefix, reservation.length, plane, offer.indexes, contents) == list(
-            offer.digests
-        )
+        found = offer_digests(reservation.prefix, reservation.length, plane, offer.indexes, contents)
+        return found == list(offer.digests)
 
-    def _confirmed(self, handoff: _Handoff, confirm: Confirm) -> list[Command]:
-        if not handoff.committing:
+    def _confirmed(self, pull: _Pull, confirm: Confirm) -> list[Command]:
+        if pull.state is not PullState.COMMITTING:
             return self.abort(confirm.lease, Cause.FAILED, "the source confirmed before the commit")
-        del self.handoffs[confirm.lease]
-        return [Deliver(confirm.lease, Committed(handoff.reservation, confirm.cached_tokens))]
+        self.pulls.pop(confirm.lease).enter(PullState.DELIVERED)
+        return [Deliver(confirm.lease, Committed(pull.reservation, confirm.cached_tokens))]
 
-    def _fail(self, id: LeaseId, handoff: _Handoff, cause: Cause, detail: str) -> list[Command]:
-        handoff.failed = True
-        pages = self._release_if_quiet(id, handoff) or [Quarantine(id, handoff.reservation)]
-        return [*pages, Fail(id, cause, detail)]
+    def _fail(self, id: LeaseId, pull: _Pull, cause: Cause, detail: str) -> list[Command]:
+        if released := self._release_if_quiet(id, pull):
+            return [*released, Fail(id, cause, detail)]
+        pull.enter(PullState.QUARANTINED)
+        return [Quarantine(id, pull.reservation), Fail(id, cause, detail)]
 
-    def _release_if_quiet(self, id: LeaseId, handoff: _Handoff) -> list[Command]:
+    def _release_if_quiet(self, id: LeaseId, pull: _Pull) -> list[Command]:
         """A read cannot be cancelled, so its pages get no new owner until it has ended (guard 6)."""
-        if handoff.reading:
+        if pull.reading:
             return []
-        del self.handoffs[id]
-        return [Release(id, handoff.reservation)]
+        self.pulls.pop(id).enter(PullState.RELEASED)
+        return [Release(id, pull.reservation)]

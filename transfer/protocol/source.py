@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from transfer.pages.layout import Layout, Plane
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Pins, Progress
-from transfer.protocol.binding import Contents, bind
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink, ToSource
+from transfer.protocol.offer_digests import Contents, offer_digests
 from transfer.protocol.shares import Shares
+from transfer.protocol.states import LEASE, LeaseState
 
 OFFER_BYTES = 8 << 20
 """An offer is the unit of reading and of checking, so this sets how finely the two overlap."""
@@ -50,12 +51,14 @@ class _Lease:
     unpinned: dict[str, list[int]]
     """The wanted indexes that have no offer yet."""
     weight: float
-    admitted: bool = False
-    computing: bool = False
+    state: LeaseState = LEASE.first
     cached_tokens: int = 0
     offers: list[Offer] = field(default_factory=list)
     sealing: dict[int, int] = field(default_factory=dict)
     """The offers that are pinned but not yet sent: for each number, the length that was then computed."""
+
+    def enter(self, state: LeaseState) -> None:
+        self.state = LEASE.take(self.state, state)
 
 
 @dataclass
@@ -99,14 +102,15 @@ class Source:
 
     def computed(self, id: LeaseId, progress: Progress) -> list[Command]:
         """Pin the wanted pages that will not change again. They are offered only once sealed (guard 2)."""
-        if (lease := self.leases.get(id)) is None or not lease.computing:
+        if (lease := self.leases.get(id)) is None or lease.state is not LeaseState.COMPUTING:
             return []
-        lease.computing = progress.length < len(lease.prefix)
+        if last := progress.length >= len(lease.prefix):
+            lease.enter(LeaseState.COMPUTED)
         lease.cached_tokens = progress.cached_tokens
         first = len(lease.offers)
         for name, unpinned in lease.unpinned.items():
             plane = self._layout[name]
-            count = self._finished(plane, unpinned, progress.length) if lease.computing else len(unpinned)
+            count = len(unpinned) if last else self._finished(plane, unpinned, progress.length)
             step = max(1, OFFER_BYTES // plane.page_bytes)
             for start in range(0, count, step):
                 indexes = unpinned[start : min(count, start + step)]
@@ -121,7 +125,7 @@ class Source:
         if (lease := self.leases.get(id)) is None or number not in lease.sealing:
             return []
         offer, length = lease.offers[number], lease.sealing.pop(number)
-        digests = bind(lease.prefix, length, self._layout[offer.plane], offer.indexes, contents)
+        digests = offer_digests(lease.prefix, length, self._layout[offer.plane], offer.indexes, contents)
         return [replace(offer, digests=digests)]
 
     def abort(self, id: LeaseId, cause: Cause, detail: str = "") -> list[Command]:
@@ -158,10 +162,12 @@ class Source:
         ):
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
-        self.leases[id] = _Lease(Prefix(request.tokens, request.salt), request.priority, wanted, weight)
+        lease = self.leases[id] = _Lease(
+            Prefix(request.tokens, request.salt), request.priority, wanted, weight
+        )
         if not any(wanted.values()):
-            # The sink found every page in its own cache, so this lease is never admitted to compute.
-            self.leases[id].cached_tokens = len(request.tokens)
+            lease.enter(LeaseState.EMPTY)
+            lease.cached_tokens = len(request.tokens)
         return self._admit(id.sink)
 
     def _meant_for_me(self, request: Open) -> bool:
@@ -177,13 +183,15 @@ class Source:
     def _admit(self, sink: str) -> list[Command]:
         """Start a sink's waiting leases while they fit its share: a slow sink cannot use up the pool."""
         commands: list[Command] = []
-        waiting = [(id, lease) for id, lease in self.leases.items() if id.sink == sink and not lease.admitted]
+        waiting = [
+            (id, lease)
+            for id, lease in self.leases.items()
+            if id.sink == sink and lease.state is LeaseState.WAITING
+        ]
         for id, lease in sorted(waiting, key=lambda item: item[1].priority):
-            if not any(lease.unpinned.values()):
-                continue
             if not self._shares.take(sink, id, lease.weight):
                 break
-            lease.admitted = lease.computing = True
+            lease.enter(LeaseState.COMPUTING)
             commands.append(Compute(id, lease.prefix, lease.priority))
         return commands
 
@@ -196,7 +204,7 @@ class Source:
             return self.abort(id, Cause.FAILED, "the sink committed before all pages were offered")
         if not self._unchanged(lease, commit):
             return self.abort(id, Cause.LAPSED, "a page changed its generation")
-        return [Confirm(id, lease.cached_tokens), *self._end(id)]
+        return [Confirm(id, lease.cached_tokens), *self._end(id, LeaseState.CONFIRMED)]
 
     def _unchanged(self, lease: _Lease, commit: Commit) -> bool:
         """Pins should make this true. It is checked because an engine may fail to honour them."""
@@ -204,11 +212,13 @@ class Source:
         now = [self._pins[offer.plane].generations(offer.pages) for offer in lease.offers]
         return list(map(list, commit.generations)) == offered == now
 
-    def _end(self, id: LeaseId) -> list[Command]:
+    def _end(self, id: LeaseId, end: LeaseState = LeaseState.ABORTED) -> list[Command]:
         if (lease := self.leases.pop(id, None)) is None:
             return []
         for offer in reversed(lease.offers):
             self._pins[offer.plane].unpin(offer.pages)
-        if lease.admitted:
+        if lease.state in (LeaseState.COMPUTING, LeaseState.COMPUTED):
             self._shares.give_back(id.sink, id)
-        return [*([StopComputing(id)] if lease.computing else []), *self._admit(id.sink)]
+        stop = [StopComputing(id)] if lease.state is LeaseState.COMPUTING else []
+        lease.enter(end)
+        return [*stop, *self._admit(id.sink)]

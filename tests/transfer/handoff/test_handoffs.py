@@ -127,9 +127,9 @@ async def test_a_source_that_keeps_failing_digests_asks_for_a_restart(pair, tran
 async def test_a_cancel_at_any_moment_frees_both_ends(pair):
     source, sink = pair
     cancelled = 0
-    for turns in range(10_000):
+    for rounds in range(10_000):
         task = asyncio.create_task(sink.fetch(source.address, TOKENS[:12]))
-        for _ in range(turns * turns // 8):
+        for _ in range(rounds * rounds // 8):
             await asyncio.sleep(0)
         if not task.cancel():
             await task
@@ -216,7 +216,7 @@ async def test_heartbeats_keep_a_slow_source_but_not_a_hung_one():
         await until(lambda: source.engine.is_idle() and sink.engine.is_idle())
 
 
-async def test_a_source_without_room_says_busy():
+async def test_a_source_without_pages_says_busy():
     async with node(PatternEngine(size=4), transport="grpc") as source, node(transport="grpc") as sink:
         assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.BUSY
         assert sink.engine.is_idle()

@@ -7,26 +7,26 @@ from transfer.protocol.shares import Shares
 
 
 def test_like_work_of_one_tenant_keeps_its_order():
-    turns = FairQueue(fee=10)
-    taken = [turns.take(number, "", tokens) for number, tokens in enumerate([1000, 900, 1100, 800])]
+    queue = FairQueue(fee=10)
+    taken = [queue.take(number, "", tokens) for number, tokens in enumerate([1000, 900, 1100, 800])]
     assert taken == sorted(taken)
 
 
 def test_a_stream_of_short_work_does_not_starve_long_work():
-    turns, overtaken = FairQueue(fee=10), 0
-    long = turns.take("long", "", 1000)
-    while turns.take("short", "", 40) < long:
-        turns.serve("short")
+    queue, overtaken = FairQueue(fee=10), 0
+    long = queue.take("long", "", 1000)
+    while queue.take("short", "", 40) < long:
+        queue.serve("short")
         overtaken += 1
         assert overtaken < 1000 / 50
     assert overtaken
 
 
 async def test_handoffs_enter_by_priority_then_fairly_and_short_ones_first():
-    room, order = ShareQueue(Shares({"kv": PagePool(10)}, 0.5)), []
+    queue, order = ShareQueue(Shares({"kv": PagePool(10)}, 0.5)), []
 
     async def handoff(name, tenant, tokens, priority=0):
-        async with room.enter("source", {"kv": 5}, priority, tenant, tokens) as leave:
+        async with queue.enter("source", {"kv": 5}, priority, tenant, tokens) as leave:
             order.append(name)
             await asyncio.sleep(0)
             leave()

@@ -12,7 +12,9 @@ Contents = Sequence[bytes]
 """For each shard, the content digests of some pages, end to end. Each covers its page's layers in order."""
 
 
-def bind(prefix: Prefix, length: int, plane: Plane, indexes: Sequence[int], contents: Contents) -> list[int]:
+def offer_digests(
+    prefix: Prefix, length: int, plane: Plane, indexes: Sequence[int], contents: Contents
+) -> list[int]:
     """One digest for each shard, of pages that hold the state of the first `length` tokens of `prefix`."""
     valid = plane.page_end(indexes[-1], length)
     meaning = prefix.hash(valid) + f"{plane.name}:{valid}:".encode() + array("I", indexes).tobytes()
