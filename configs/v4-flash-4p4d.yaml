@@ -1,5 +1,5 @@
 # DeepSeek-V4-Flash in NVFP4 on one node of eight RTX PRO 6000 Blackwell cards: four prefill, four decode.
-# Its options are checked against vLLM's source, but it has never run on a GPU. See docs/vllm.md.
+# Its options are checked against vLLM's source, but it has never run on a GPU. See docs/operate/deploy.md.
 model: nvidia/DeepSeek-V4-Flash-NVFP4
 served_model_name: deepseek-v4-flash
 engine: vllm

@@ -1,4 +1,4 @@
-"""The real agents, with the configs of docs/agents.md, against the real router and a scripted engine."""
+"""The real agents, with the configs of docs/use/agents.md, against the real router and a scripted engine."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def backend(agents_router):
 @pytest.fixture(scope="session")
 def documented(agents_router):
     """The page's code blocks in one language, pointed at the test's router."""
-    page = (ROOT / "docs" / "agents.md").read_text().replace("http://127.0.0.1:8000", agents_router.url)
+    page = (ROOT / "docs/use/agents.md").read_text().replace("http://127.0.0.1:8000", agents_router.url)
     return lambda language: re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 

@@ -146,7 +146,7 @@ def test_with_the_dashboard_nothing_leaves_loopback_and_the_pools_scale(model, t
             complete(baton, prompt_of(40, count), 4)
         assert_listens_on_loopback(baton)
         # The Serve config of the manual replaces the application.
-        manual = (ROOT / "docs/configuration.md").read_text()
+        manual = (ROOT / "docs/operate/configuration.md").read_text()
         declared = yaml.safe_load(re.search(r"```yaml\n(proxy_location.*?)```", manual, re.DOTALL)[1])
         args = {"model": str(model), "prefill": 0, "cache-tokens": 512, "port": int(baton.url.split(":")[-1])}
         declared["applications"][0]["args"] = args
