@@ -86,7 +86,11 @@ class Driver:
 
         self.engine.prefill(
             PrefillJob(
-                f"j{next(_ids)}", prefix, 0, on_progress, lambda why: done.set_exception(RuntimeError(why))
+                f"j{next(_ids)}",
+                prefix,
+                0,
+                on_progress,
+                lambda why: done.set_exception(RuntimeError(repr(why))),
             )
         )
         return await done

@@ -8,6 +8,7 @@ from transfer.protocol.settings import HandoffSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 IndexDType = Literal["auto", "bfloat16", "fp8"]
+EngineName = Literal["torch", "vllm"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class EngineConfig:
     chunk_tokens: int = 256
     """The most tokens in one step."""
     max_sequences: int = 64
-    engine: Literal["torch", "vllm"] = "torch"
+    engine: EngineName = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
     """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""
 

@@ -1,21 +1,23 @@
 """Builds the engine that a worker's config names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pkgutil import resolve_name
 
-from transfer.transports.shard import LocalShard, Shard
-from workers.api.config import WorkerConfig
+from transfer.protocol.settings import HandoffSettings
+from transfer.transports.shard import Shard
+from workers.api.config import EngineConfig, EngineName, WorkerConfig
 from workers.api.engine import Engine
+
+Loader = Callable[[EngineConfig, HandoffSettings], tuple[Engine, Sequence[Shard]]]
+
+# By name, so that a worker imports only its own engine.
+LOADERS: Mapping[EngineName, str] = {
+    "torch": "workers.engines.torch.start:load",
+    "vllm": "workers.engines.vllm.start:load",
+}
 
 
 def load_engine(config: WorkerConfig) -> tuple[Engine, Sequence[Shard]]:
     """A warm engine, and the memory of its ranks. Blocks."""
-    if config.engine.engine == "vllm":
-        from workers.engines.vllm.start import start_engine
-
-        vllm = start_engine(config.engine, config.handoff)
-        return vllm, vllm.shards
-
-    from workers.engines.torch.engine import TorchEngine
-
-    engine = TorchEngine(config.engine)
-    return engine, [LocalShard(engine.store, config.handoff)]
+    load: Loader = resolve_name(LOADERS[config.engine.engine])
+    return load(config.engine, config.handoff)

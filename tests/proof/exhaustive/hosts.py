@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.prefix import Prefix
-from transfer.pages.reservations import Progress
+from transfer.pages.reservations import PrefillJob, Progress
 from transfer.protocol.handshake import Greeting, Mismatch
 from transfer.protocol.messages import Cause
 from transfer.protocol.sink import Deliver, Fail, Quarantine, Release
 from transfer.protocol.source import Compute, StopComputing
 from workers.engines.torch.paging import Paging
-from workers.engines.torch.sequence import Entry, Sequence
+from workers.engines.torch.sequence import PagedSequence
 
 
 class _Shared(Layout):
@@ -86,7 +86,9 @@ class SourceHost(_Host):
         for command in getattr(self.machine, method)(*arguments):
             match command:
                 case Compute(lease, prefix):
-                    self.jobs[lease] = Sequence("", prefix, is_job=True)
+                    self.jobs[lease] = PagedSequence(
+                        "", prefix, job=PrefillJob("", prefix, 0, _ignore, _ignore)
+                    )
                 case StopComputing(lease):
                     self.paging.release(self.jobs.pop(lease).tables)
                 case _:
@@ -160,7 +162,8 @@ class SinkHost(_Host):
             except Mismatch:
                 self.failures[request] = ATTEMPTS
                 return []
-        reservation = self.paging.reserve(Entry(request, Prefix(list(self.prompts[request].encode()))), 0)
+        prefix = Prefix(list(self.prompts[request].encode()))
+        reservation = self.paging.reserve(PagedSequence(request, prefix), 0)
         if reservation is None:
             return None
         if not pull:
@@ -212,5 +215,5 @@ class SinkHost(_Host):
         return effects
 
     def _adopt(self, reservation):
-        sequence = self.live[reservation.request_id] = Sequence("", reservation.prefix)
+        sequence = self.live[reservation.request_id] = PagedSequence("", reservation.prefix)
         self.paging.adopt(sequence, reservation)

@@ -3,7 +3,7 @@
 The libraries are imported on first use, so that an engine runs without them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ def grammar_tokenizer(tokenizer: "Tokenizer", vocab_size: int, stop_tokens: Sequ
 class Matcher:
     """Where one answer stands in its grammar. Compiling can take a second, and releases the GIL."""
 
-    def __init__(self, tokenizer: "LLTokenizer", grammar: str, generated: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str, generated: Collection[int] = ()) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         self._matcher = LLMatcher(
@@ -70,7 +70,7 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
 
-    def matcher(self, grammar: str, generated: Sequence[int]) -> Matcher:
+    def matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
         from tokenizers import Tokenizer
 
         with self._lock:

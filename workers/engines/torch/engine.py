@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from workers.api.config import EngineConfig
@@ -10,7 +10,7 @@ from workers.api.request import Output
 from workers.checkpoint.files import check_servable, locate
 from workers.engines.base.grammar import Grammars, Matcher
 from workers.engines.torch.runner import Runner, Work
-from workers.engines.torch.sequence import Sequence
+from workers.engines.torch.sequence import PagedSequence
 from workers.engines.torch.stepping import SteppingEngine
 
 
@@ -26,8 +26,8 @@ class TorchEngine(SteppingEngine):
         self._grammars = Grammars(checkpoint)
         super().__init__(runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config)
 
-    async def _compute(self, work: Mapping[Sequence, Work]) -> list[Output]:
+    async def _compute(self, work: Mapping[PagedSequence, Work]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))
 
-    async def _matcher(self, grammar: str, generated: list[int]) -> Matcher:
+    async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
         return await asyncio.to_thread(self._grammars.matcher, grammar, generated)

@@ -6,7 +6,7 @@ from transfer.pages.layout import Layout, PageTable, PageTables, Plane
 from transfer.pages.pool import PageCounts, PagePool
 from transfer.pages.reservations import Reservation
 from workers.api.cache_events import Journal
-from workers.engines.torch.sequence import Entry, Sequence
+from workers.engines.torch.sequence import PagedSequence
 
 
 def step_span(plane: Plane, start: int, end: int) -> range:
@@ -46,24 +46,26 @@ class Paging:
             for name, pool in self.pools.items()
         )
 
-    def hit(self, entry: Entry, limit: int) -> int:
+    def hit(self, sequence: PagedSequence, limit: int) -> int:
         """The last resume point, up to `limit`, for which every plane's pages are cached."""
         for plane in self.layout.planes:
             if not plane.slides:
-                limit = min(limit, len(self._leading(entry, plane, limit)) * plane.page_tokens)
+                limit = min(limit, len(self._leading(sequence, plane, limit)) * plane.page_tokens)
         sliding = [plane for plane in self.layout.planes if plane.slides]
         for point in range(self.layout.resume_point(limit), 0, -self.layout.resume_tokens):
-            if all(self._find(entry, plane, i) is not None for plane in sliding for i in plane.span(point)):
+            if all(
+                self._find(sequence, plane, i) is not None for plane in sliding for i in plane.span(point)
+            ):
                 return point
         return 0
 
-    def admit(self, sequence: Sequence, chunk: int, spare: int) -> bool:
+    def admit(self, sequence: PagedSequence, chunk: int, spare: int) -> bool:
         """Take a prefix hit and the append-only pages of all known tokens, if `spare` pages stay over.
 
         Sliding pages come step by step, but those for a first chunk of `chunk` tokens must be there.
         """
         length = len(sequence.prefix)
-        hit = self.hit(sequence, length if sequence.is_job else length - 1)
+        hit = self.hit(sequence, length if sequence.job else length - 1)
         tables, empty = {}, {}
         for plane in self.layout.planes:
             tables[plane.name] = self._found(sequence, plane, plane.span(hit), hit)
@@ -74,10 +76,10 @@ class Paging:
             if not plane.slides:
                 tables[plane.name] |= self._allocate(plane.name, empty[plane.name])
         sequence.tables, sequence.computed = tables, hit
-        sequence.landmarks.add(hit)
+        sequence.resume_points.add(hit)
         return True
 
-    def lend(self, job: Sequence, stopped: Iterable[Sequence]) -> bool:
+    def lend(self, job: PagedSequence, stopped: Iterable[PagedSequence]) -> bool:
         """Give a job all of its pages, if they are cached or are those of a sequence that has stopped."""
         length = len(job.prefix)
         twins = (other for other in stopped if other.computed == length and other.tables)
@@ -91,27 +93,27 @@ class Paging:
         for name, pool in self.pools.items():
             pool.hold(job.tables[name].values())
         job.computed = job.cached_tokens = length
-        job.landmarks.add(length)
+        job.resume_points.add(length)
         return True
 
-    def reserve(self, entry: Entry, spare: int) -> Reservation | None:
+    def reserve(self, sequence: PagedSequence, spare: int) -> Reservation | None:
         """Take the pages of all but the last token, if `spare` pages stay over."""
-        length = len(entry.prefix) - 1
+        length = len(sequence.prefix) - 1
         manifest, hits, lacking = self.layout.manifest(length), {}, {}
         for plane in self.layout.planes:
             wanted = manifest[plane.name]
             found = (
-                self._found(entry, plane, wanted, length)
+                self._found(sequence, plane, wanted, length)
                 if plane.slides
-                else self._leading(entry, plane, length)
+                else self._leading(sequence, plane, length)
             )
             hits[plane.name], lacking[plane.name] = found, [i for i in wanted if i not in found]
         if not self._hold(hits, {name: len(indexes) + spare for name, indexes in lacking.items()}):
             return None
         empty = {name: self._allocate(name, indexes) for name, indexes in lacking.items()}
-        return Reservation(entry.id, entry.prefix, length, hits, empty)
+        return Reservation(sequence.id, sequence.prefix, length, hits, empty)
 
-    def adopt(self, sequence: Sequence, reservation: Reservation) -> None:
+    def adopt(self, sequence: PagedSequence, reservation: Reservation) -> None:
         """Give a sequence the pages of a committed reservation, which only now may be cached."""
         sequence.tables = {name: hits | reservation.empty[name] for name, hits in reservation.hits.items()}
         sequence.computed = reservation.length
@@ -119,7 +121,7 @@ class Paging:
             full = reservation.length // plane.page_tokens
             self._publish(sequence, plane, [index for index in reservation.empty[plane.name] if index < full])
 
-    def extend(self, sequence: Sequence, end: int) -> bool:
+    def extend(self, sequence: PagedSequence, end: int) -> bool:
         """Take what a sequence lacks to compute up to `end`: all of it, or nothing."""
         lacking = {}
         for plane in self.layout.planes:
@@ -132,7 +134,7 @@ class Paging:
             sequence.tables[name] |= self._allocate(name, indexes)
         return True
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: PagedSequence, end: int) -> None:
         """Move a sequence on to `end`: cache the pages that filled, and drop those that slid out."""
         start, sequence.computed = sequence.computed, end
         manifest = self.layout.manifest(end)
@@ -141,24 +143,24 @@ class Paging:
             if plane.slides:
                 table = sequence.tables[plane.name]
                 for index in table.keys() - manifest[plane.name]:
-                    useful = any(index in plane.span(point) for point in sequence.landmarks)
+                    useful = any(index in plane.span(point) for point in sequence.resume_points)
                     self.pools[plane.name].release([table.pop(index)], evict_first=not useful)
 
     def release(self, tables: PageTables) -> None:
         for name, table in tables.items():
             self.pools[name].release(table[index] for index in sorted(table, reverse=True))
 
-    def _find(self, entry: Entry, plane: Plane, index: int) -> int | None:
-        return self.pools[plane.name].find(entry.key((index + 1) * plane.page_tokens))
+    def _find(self, sequence: PagedSequence, plane: Plane, index: int) -> int | None:
+        return self.pools[plane.name].find(sequence.key((index + 1) * plane.page_tokens))
 
-    def _found(self, entry: Entry, plane: Plane, indexes: Iterable[int], length: int) -> PageTable:
+    def _found(self, sequence: PagedSequence, plane: Plane, indexes: Iterable[int], length: int) -> PageTable:
         full = (index for index in indexes if index < length // plane.page_tokens)
-        return {index: page for index in full if (page := self._find(entry, plane, index)) is not None}
+        return {index: page for index in full if (page := self._find(sequence, plane, index)) is not None}
 
-    def _leading(self, entry: Entry, plane: Plane, length: int) -> PageTable:
+    def _leading(self, sequence: PagedSequence, plane: Plane, length: int) -> PageTable:
         table: PageTable = {}
         for index in range(length // plane.page_tokens):
-            if (page := self._find(entry, plane, index)) is None:
+            if (page := self._find(sequence, plane, index)) is None:
                 break
             table[index] = page
         return table
@@ -175,7 +177,7 @@ class Paging:
     def _allocate(self, name: str, indexes: Collection[int]) -> PageTable:
         return dict(zip(indexes, self.pools[name].allocate(len(indexes)), strict=True))
 
-    def _publish(self, sequence: Sequence, plane: Plane, indexes: Iterable[int]) -> None:
+    def _publish(self, sequence: PagedSequence, plane: Plane, indexes: Iterable[int]) -> None:
         table, pool = sequence.tables[plane.name], self.pools[plane.name]
         for index in indexes:
             length = (index + 1) * plane.page_tokens

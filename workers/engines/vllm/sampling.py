@@ -32,16 +32,16 @@ class Translator:
         self._vocab_size = vocab_size
         self._v1_runner = v1_runner
 
-    def generation(self, name: str, request: Request) -> Any:
+    def request(self, name: str, request: Request) -> Any:
         """Raises `ValueError` for settings that vLLM does not take."""
         if (biased := len(request.sampling.logit_bias)) > _MOST_BIASED_TOKENS:
             raise ValueError(f"logit_bias has {biased} tokens, and vLLM takes {_MOST_BIASED_TOKENS} at most")
         try:
-            return self._generation(name, request)
+            return self._translate(name, request)
         except VLLMValidationError as error:
             raise ValueError(str(error)) from error
 
-    def _generation(self, name: str, request: Request) -> Any:
+    def _translate(self, name: str, request: Request) -> Any:
         sampling = request.sampling
         logprobs = None if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         if self._v1_runner:
@@ -52,7 +52,7 @@ class Translator:
                 extra_args=None if _is_plain(sampling) else {EXTRA_ARGUMENT: (sampling, len(request.prompt))},
             )
             tokens = [*request.prompt, *request.generated]
-            return self._request(name, tokens, params, request.salt, request.priority)
+            return self._native(name, tokens, params, request.salt, request.priority)
         params = SamplingParams(
             temperature=sampling.temperature,
             top_k=min(sampling.top_k, self._vocab_size),
@@ -65,16 +65,16 @@ class Translator:
             max_tokens=request.max_tokens,
             logprobs=logprobs,
         )
-        translated = self._request(name, request.prompt, params, request.salt, request.priority)
+        translated = self._native(name, request.prompt, params, request.salt, request.priority)
         translated.append_output_token_ids(list(request.generated))
         return translated
 
     def job(self, name: str, job: PrefillJob) -> Any:
         """vLLM always samples; the token is dropped."""
         params = SamplingParams(temperature=0, max_tokens=1)
-        return self._request(name, job.prefix.tokens, params, job.prefix.salt, job.priority)
+        return self._native(name, job.prefix.tokens, params, job.prefix.salt, job.priority)
 
-    def _request(self, name: str, tokens: Sequence[int], params: Any, salt: bytes, priority: int) -> Any:
+    def _native(self, name: str, tokens: Sequence[int], params: Any, salt: bytes, priority: int) -> Any:
         return VllmRequest(
             request_id=name,
             prompt_token_ids=list(tokens),

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from transfer.protocol.settings import HandoffSettings
+from transfer.transports.shard import Shard
 from workers.api.config import EngineConfig
 from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
 from workers.checkpoint.files import Checkpoint, locate
@@ -39,7 +41,7 @@ _ENVIRONMENT = {
 _CPU_CACHE_BYTES = 1 << 30
 
 
-def start_engine(config: EngineConfig, settings: HandoffSettings) -> "VllmEngine":
+def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine", Sequence[Shard]]:
     """Blocks. Raises `UnsupportedError` or `CheckpointError`, besides what vLLM raises."""
     check_options(config.vllm_options)
     checkpoint = locate(config.model, weights=True)
@@ -53,10 +55,11 @@ def start_engine(config: EngineConfig, settings: HandoffSettings) -> "VllmEngine
     weights = _digest_weights(checkpoint)
     core = starting.result()
     try:
-        return VllmEngine(core, thread, checkpoint, _identity(vllm_config, checkpoint, weights), settings)
+        engine = VllmEngine(core, thread, checkpoint, _identity(vllm_config, checkpoint, weights), settings)
     except BaseException:
         thread.submit(core.shutdown).result()
         raise
+    return engine, engine.shards
 
 
 def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:

@@ -1,7 +1,6 @@
 """vLLM's engine loop, split in two: its scheduler stays on the event loop, and its executor on a thread."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,14 +11,15 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 from workers.engines.base.grammar import GrammarError, Matcher
+from workers.engines.base.loop import StepLoop
 
 T = TypeVar("T")
 
 
 @dataclass
-class Step:
+class QueuedStep:
     number: int
-    plan: Any
+    schedule: Any
     """vLLM's `SchedulerOutput`."""
     ends: dict[str, int]
     """For each job in the step, how many of its tokens are computed after it."""
@@ -31,21 +31,19 @@ class Step:
 class Executor:
     """Every call into vLLM's executor is made on one thread, in order."""
 
-    def __init__(self, core: Any, thread: ThreadPoolExecutor, vocab_size: int) -> None:
+    def __init__(self, core: Any, thread: ThreadPoolExecutor, step_loop: StepLoop, vocab_size: int) -> None:
         self._core = core
         self._executor = core.model_executor
         self._thread = thread
         self._mask_words = -(-vocab_size // 32)
-        self._began: float | None = None
+        self._step_loop = step_loop
 
-    @property
-    def busy_seconds(self) -> float:
-        return 0.0 if self._began is None else time.monotonic() - self._began
+    async def forward(self, step: QueuedStep) -> None:
+        step.results = (
+            await self._call(lambda: self._executor.execute_model(step.schedule, non_block=True)),
+        )
 
-    async def forward(self, step: Step) -> None:
-        step.results = (await self._call(lambda: self._executor.execute_model(step.plan, non_block=True)),)
-
-    async def sample(self, step: Step) -> dict[str, str]:
+    async def sample(self, step: QueuedStep) -> dict[str, str]:
         """Returns why, for the requests whose grammar cannot go on. Masks are made while the device works."""
         failures: dict[str, str] = {}
 
@@ -55,7 +53,7 @@ class Executor:
         step.results += (await self._call(queue),)
         return failures
 
-    async def result(self, step: Step) -> Any:
+    async def result(self, step: QueuedStep) -> Any:
         return await self._call(lambda: [result.result() for result in step.results][-1])
 
     def shut_down(self) -> None:
@@ -63,11 +61,7 @@ class Executor:
         self._thread.shutdown(wait=False)
 
     async def _call(self, work: Callable[[], T]) -> T:
-        self._began = time.monotonic()
-        try:
-            return await asyncio.wrap_future(self._thread.submit(work))
-        finally:
-            self._began = None
+        return await self._step_loop.wait_for_model(asyncio.wrap_future(self._thread.submit(work)))
 
     def _masks(self, matchers: Mapping[str, Matcher], failures: dict[str, str]) -> Any:
         if not matchers:

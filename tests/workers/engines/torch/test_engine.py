@@ -149,7 +149,7 @@ async def test_a_job_waits_for_pins_but_not_for_reservations(model):
         with pytest.raises(RuntimeError, match="at most 64"):
             await driver.prefill(Prefix(random_tokens(100)))
         reservation = await driver.engine.reserve(request(random_tokens(40)))
-        with pytest.raises(RuntimeError, match=r"^busy"):
+        with pytest.raises(RuntimeError, match=r"^Busy"):
             await driver.prefill(Prefix(random_tokens(50)))
         driver.engine.release(reservation)
 

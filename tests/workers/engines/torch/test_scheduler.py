@@ -8,12 +8,13 @@ import pytest
 
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.prefix import Prefix
-from transfer.pages.reservations import Committed
+from transfer.pages.reservations import PrefillJob
 from workers.api.config import EngineConfig
+from workers.engines.base.sequence import State
 from workers.engines.torch.hardware import pool_sizes
 from workers.engines.torch.paging import Paging, fresh_span, step_span
 from workers.engines.torch.scheduler import Scheduler
-from workers.engines.torch.sequence import Claim, Sequence
+from workers.engines.torch.sequence import PagedSequence
 
 KV = Plane("kv", Role.KV, 4, 1, "")
 WINDOW = Plane("window", Role.WINDOW, 2, 1, "", lookback=5)
@@ -30,6 +31,7 @@ LAYOUTS = [
     ),
 ]
 CAPACITY = 48
+JOB = PrefillJob("", Prefix([]), 0, pytest.fail, pytest.fail)
 
 
 def needed(plane, length):
@@ -45,33 +47,33 @@ class World:
         self.paging = Paging(layout, pool_sizes(layout, CAPACITY, config), lambda: self.scheduler.grant())
         self.scheduler = Scheduler(self.paging, chunk_tokens, max_sequences)
         self.memory = defaultdict(dict)
-        self.goals, self.claims, self.quarantined, self.leases = {}, [], [], defaultdict(set)
+        self.goals, self.reserving, self.quarantined, self.leases = {}, [], [], defaultdict(set)
         self.seen = Counter()
 
     def prefix(self):
         tokens = [1] * self.random.randrange(20) + self.random.choices((1, 2), k=self.random.randrange(1, 20))
         return Prefix(tokens, self.random.choice((b"", b"", b"salt")))
 
-    def add(self, prefix, answer=1, committed=None, **fields):
-        sequence = Sequence(str(next(self.ids)), prefix, **fields)
+    def add(self, prefix, answer=1, **fields):
+        sequence = PagedSequence(str(next(self.ids)), prefix, state=State.PREFILLING, **fields)
         self.goals[sequence] = min(CAPACITY, len(prefix) + answer)
-        self.scheduler.adopt(sequence, committed) if committed else self.scheduler.enqueue(sequence)
+        self.scheduler.enqueue(sequence)
         return sequence
 
-    def claim(self, prefix):
-        self.claims.append(claim := Claim(str(next(self.ids)), prefix, on_grant=lambda: None))
-        self.scheduler.enqueue(claim)
+    def reserve(self, prefix):
+        self.reserving.append(sequence := PagedSequence(str(next(self.ids)), prefix, state=State.RESERVING))
+        self.scheduler.enqueue(sequence)
         self.scheduler.grant()
-        return claim
+        return sequence
 
     def end(self, sequence):
         del self.goals[sequence]
         self.scheduler.remove(sequence)
 
-    def settle(self, claim, commit):
-        self.claims.remove(claim)
-        if (reservation := claim.reservation) is None:
-            self.scheduler.remove(claim)
+    def settle(self, sequence, commit):
+        self.reserving.remove(sequence)
+        if (reservation := sequence.reservation) is None:
+            self.scheduler.remove(sequence)
             return
         for plane in self.layout.planes:
             assert sorted([*reservation.hits[plane.name], *reservation.empty[plane.name]]) == list(
@@ -80,12 +82,15 @@ class World:
             written = needed(plane, reservation.length).stop
             for index, page in reservation.empty[plane.name].items():
                 tokens = range(index * plane.page_tokens, plane.page_end(index, written))
-                self.memory[plane.name, page] = {t: commit and claim.prefix.hash(t + 1) for t in tokens}
+                self.memory[plane.name, page] = {t: commit and sequence.prefix.hash(t + 1) for t in tokens}
         if commit:
-            self.add(claim.prefix, self.random.randrange(1, 30), Committed(reservation, 0))
+            self.goals[sequence] = min(CAPACITY, len(sequence.prefix) + self.random.randrange(1, 30))
+            sequence.move_to(State.PREFILLING)
+            self.scheduler.adopt(sequence)
         else:
-            self.scheduler.quarantine(reservation)
-            self.quarantined.append(reservation)
+            sequence.move_to(State.QUARANTINED)
+            self.scheduler.quarantine(sequence)
+            self.quarantined.append(sequence)
 
     def unpin(self, job):
         if job in self.goals:
@@ -100,19 +105,19 @@ class World:
             case 0:
                 self.add(self.prefix(), self.random.randrange(1, 30), priority=priority)
             case 1:
-                self.add(self.prefix(), is_job=True, priority=priority, tenant="ab"[len(self.goals) % 2])
+                self.add(self.prefix(), job=JOB, priority=priority, tenant="ab"[len(self.goals) % 2])
             case 2:
-                self.claim(self.prefix())
+                self.reserve(self.prefix())
             case 3 if self.goals and self.random.random() < 0.3:
                 self.end(pick(list(self.goals)))
-            case 4 if granted := [claim for claim in self.claims if claim.reservation]:
+            case 4 if granted := [sequence for sequence in self.reserving if sequence.reservation]:
                 self.settle(pick(granted), commit=self.random.random() < 0.7)
             case 5 if self.quarantined:
-                self.scheduler.release(self.quarantined.pop())
+                self.scheduler.remove(self.quarantined.pop())
             case 6 if self.leases:
                 self.unpin(pick(list(self.leases)))
-            case 7 if self.claims and self.random.random() < 0.2:
-                self.settle(pick(self.claims), commit=False)
+            case 7 if self.reserving and self.random.random() < 0.2:
+                self.settle(pick(self.reserving), commit=False)
         self.scheduler.grant()
 
     def check(self, sequence, length):
@@ -153,29 +158,29 @@ class World:
             self.end(job)
 
     def step(self, disturbances=0):
-        plan = self.scheduler.plan()
-        self.seen.update(refused=len(plan.refused), cached=len(plan.cached))
-        for job in plan.refused:
+        schedule = self.scheduler.schedule()
+        self.seen.update(refused=len(schedule.refused), cached=len(schedule.cached))
+        for job in schedule.refused:
             self.leases.setdefault(job, set())
             self.unpin(job)
-        for job in plan.cached:
+        for job in schedule.cached:
             self.report(job)
         for _ in range(disturbances):
             self.disturb()
-        for sequence, end in plan.work.items():
+        for sequence, end in schedule.ends.items():
             self.compute(sequence, end)
         self.scheduler.finish()
-        for sequence in [sequence for sequence in plan.work if sequence in self.goals]:
-            if sequence.is_job:
+        for sequence in [sequence for sequence in schedule.ends if sequence in self.goals]:
+            if sequence.job:
                 self.report(sequence)
             elif not sequence.remaining:
                 sequence.prefix.tokens.append(self.random.choice((1, 2)))
                 if len(sequence.prefix) == self.goals[sequence]:
                     self.end(sequence)
-        return plan
+        return schedule
 
     def run(self):
-        while self.step().work:
+        while self.step().ends:
             pass
 
 
@@ -193,14 +198,14 @@ def test_every_read_is_right_all_work_ends_and_no_page_is_lost(layout, seeds):
             for job in [job for job in world.leases if job not in world.goals]:
                 world.unpin(job)
             while world.quarantined:
-                world.scheduler.release(world.quarantined.pop())
-            for claim in [claim for claim in world.claims if claim.reservation]:
-                world.settle(claim, commit=True)
-            if not world.goals and not world.claims:
+                world.scheduler.remove(world.quarantined.pop())
+            for sequence in [sequence for sequence in world.reserving if sequence.reservation]:
+                world.settle(sequence, commit=True)
+            if not world.goals and not world.reserving:
                 break
             world.step()
         counts = world.paging.counts()
-        assert not world.scheduler.running and not world.scheduler.line, seed
+        assert not world.scheduler.running and not world.scheduler.waiting, seed
         assert (counts.live, counts.pinned, counts.quarantined) == (0, 0, 0), seed
         seen += world.seen + Counter(preempted=world.scheduler.preemptions)
     assert seen["cached"] and seen["preempted"]
@@ -211,16 +216,16 @@ def test_decoding_goes_before_prompts_and_priority_before_arrival():
     decoding = world.add(Prefix([1]), answer=9)
     world.step()
     late, urgent = world.add(Prefix([2] * 9)), world.add(Prefix([3] * 9), priority=-1)
-    assert world.step().work == {decoding: 2, urgent: 7}
-    assert world.step().work == {decoding: 3, urgent: 9, late: 5}
+    assert world.step().ends == {decoding: 2, urgent: 7}
+    assert world.step().ends == {decoding: 3, urgent: 9, late: 5}
 
 
 def test_a_short_prompt_overtakes_a_long_one_that_has_begun():
     world = World(LAYOUTS[0], chunk_tokens=4)
-    long = world.add(Prefix([1] * 36), is_job=True)
+    long = world.add(Prefix([1] * 36), job=JOB)
     world.step()
-    short = world.add(Prefix([2] * 3), is_job=True)
-    assert world.step().work == {short: 3, long: 5}
+    short = world.add(Prefix([2] * 3), job=JOB)
+    assert world.step().ends == {short: 3, long: 5}
 
 
 def test_a_tenant_does_not_wait_behind_the_flood_of_another():
@@ -228,38 +233,38 @@ def test_a_tenant_does_not_wait_behind_the_flood_of_another():
     flood = [world.add(Prefix([n] * 8), tenant="a") for n in range(10)]
     world.step()
     other = world.add(Prefix([99] * 8), tenant="b")
-    assert [next(iter(world.step().work)) for _ in range(3)] == [flood[1], other, flood[2]]
+    assert [next(iter(world.step().ends)) for _ in range(3)] == [flood[1], other, flood[2]]
 
 
-def test_a_job_that_is_all_cached_passes_a_line_that_is_stuck():
+def test_a_job_that_is_all_cached_passes_a_queue_that_is_stuck():
     world = World(LAYOUTS[0], max_sequences=1)
     world.add(Prefix([1] * 8))
     world.run()
-    assert world.claim(Prefix([2] * 8)).reservation and not world.claim(Prefix([3] * 8)).reservation
-    job = world.add(Prefix([1] * 8), is_job=True, priority=1)
+    assert world.reserve(Prefix([2] * 8)).reservation and not world.reserve(Prefix([3] * 8)).reservation
+    job = world.add(Prefix([1] * 8), job=JOB, priority=1)
     assert world.step().cached == [job]
 
 
-def test_small_claims_do_not_starve_a_large_one():
+def test_small_reservations_do_not_starve_a_large_one():
     world = World(LAYOUTS[0])
-    first, large = (world.claim(Prefix([n] * n)) for n in (30, 40))
+    first, large = (world.reserve(Prefix([n] * n)) for n in (30, 40))
     overtaken = 0
-    while (small := world.claim(Prefix([3] * 3))).reservation:
-        world.scheduler.release(small.reservation)
+    while (small := world.reserve(Prefix([3] * 3))).reservation:
+        world.scheduler.remove(small)
         overtaken += 1
         assert overtaken < 10
     assert overtaken and first.reservation and not large.reservation
-    world.scheduler.release(first.reservation)
+    world.scheduler.remove(first)
     world.scheduler.grant()
     assert large.reservation
 
 
 def test_a_job_never_waits_for_reservations():
     world = World(LAYOUTS[0])
-    world.claim(Prefix([1] * 33))
-    assert not world.claim(Prefix([2] * 33)).reservation
-    large, small = (world.add(Prefix([n] * n), is_job=True) for n in (30, 4))
-    assert world.step().work == {small: 4}
+    world.reserve(Prefix([1] * 33))
+    assert not world.reserve(Prefix([2] * 33)).reservation
+    large, small = (world.add(Prefix([n] * n), job=JOB) for n in (30, 4))
+    assert world.step().ends == {small: 4}
     assert not world.step().refused, "the small job's lease will end by itself"
     world.unpin(small)
     assert world.step().refused == [large]
@@ -267,18 +272,18 @@ def test_a_job_never_waits_for_reservations():
 
 def test_a_window_holds_few_pages_and_the_next_turn_resumes_after_decode():
     world = World(LAYOUTS[2])
-    turn, most = world.add(Prefix([1] * 10), answer=33), 0
-    while world.step().work:
-        most = max(most, len(turn.tables["window"]))
+    first, most = world.add(Prefix([1] * 10), answer=33), 0
+    while world.step().ends:
+        most = max(most, len(first.tables["window"]))
     assert most <= 6
-    following = world.add(Prefix([*turn.prefix.tokens, 2, 2]))
+    following = world.add(Prefix([*first.prefix.tokens, 2, 2]))
     world.run()
     assert following.cached_tokens == 40
 
 
-def test_a_landmark_outlasts_the_pages_that_slid_out_after_it():
+def test_a_likely_resume_point_outlasts_the_pages_that_slid_out_after_it():
     world = World(LAYOUTS[2])
-    world.add(Prefix([1] * 10), answer=38, landmarks={8})
+    world.add(Prefix([1] * 10), answer=38, resume_points={8})
     world.run()
     again = world.add(Prefix([1] * 9 + [3]))
     world.run()

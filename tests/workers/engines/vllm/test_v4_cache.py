@@ -168,7 +168,7 @@ async def test_a_sequence_moves_with_its_next_step_in_flight(pair):
     await assert_answered(pair, [moved], [Answer(begun.outputs + rest.outputs)])
 
 
-async def test_a_claim_that_proves_all_cached_takes_no_new_block(pair):
+async def test_a_reservation_that_proves_all_cached_takes_no_new_block(pair):
     asked = greedy(random_tokens(257, seed=2))
     await assert_right(pair, asked)
     engine = pair.sink.engine

@@ -148,7 +148,7 @@ async def test_a_moved_sequence_goes_on_from_the_leaving_workers_prefix_cache(pa
     await assert_nothing_lost(pair)
 
 
-async def test_a_claim_that_proves_all_cached_yields_its_blocks_to_a_more_urgent_request(pair, monkeypatch):
+async def test_a_reservation_that_proves_all_cached_yields_its_blocks_to_an_urgent_request(pair, monkeypatch):
     asked = request(random_tokens(20 * BLOCK + 1), salt=next(_salts))
     urgent = request(random_tokens(400), salt=next(_salts), priority=-1)
     reserve, blocks = pair.engine.reserve, pair.engine.pins[pair.engine.layout.planes[0].name]
@@ -158,7 +158,7 @@ async def test_a_claim_that_proves_all_cached_yields_its_blocks_to_a_more_urgent
         await pair.sink.ask(replace(request, id="twin"))
         reservation = await reserve(request)
         assert not any(reservation.empty.values())
-        # The urgent request fits only with the blocks that the claim holds.
+        # The urgent request fits only with the blocks that the reservation holds.
         held = {page for table in reservation.hits.values() for page in table.values()}
         ballast.extend([page for page in range(1, blocks.size) if page not in held][8:])
         blocks.pin(ballast)

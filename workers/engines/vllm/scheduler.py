@@ -1,4 +1,4 @@
-"""Keeps Baton's reservations and generations in step with what vLLM's scheduler allocates."""
+"""Keeps Baton's reservations and pages' generations in step with what vLLM's scheduler allocates."""
 
 from typing import Any
 
@@ -7,96 +7,91 @@ from vllm.v1.request import RequestStatus
 from transfer.pages.layout import PageTables
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Reservation
+from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
-from workers.engines.vllm.entries import Entry, Generation
 from workers.engines.vllm.planes import CacheMap
+from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.steps import end_load
 
 
-class Ledger:
+class SchedulerAdapter:
     """The connector calls `wanted` and `allocated` from within `schedule`."""
 
     def __init__(self, scheduler: Any, cache: CacheMap, blocks: Blocks) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.sequences: dict[str, VllmSequence] = {}
         self._scheduler = scheduler
         self._manager = scheduler.kv_cache_manager
         self._cache = cache
         self._blocks = blocks
         self._admitted: set[str] = set()
 
-    def enter(self, entry: Entry) -> None:
-        """Put an entry in line, or let it run if its handoff was committed."""
-        self.entries[entry.name] = entry
-        if isinstance(entry, Generation) and entry.held:
+    def enqueue(self, sequence: VllmSequence) -> None:
+        """Let a sequence wait for blocks, or run if its handoff was committed."""
+        self.sequences[sequence.name] = sequence
+        if sequence.held:
             # To vLLM it holds nothing, so it may wait behind a request that needs these very blocks.
-            self._let_go(entry)
-            entry.cached_tokens = None
-        if isinstance(entry, Generation) and entry.loading:
-            entry.loading = False
-            end_load(self._scheduler, entry.name)
-        elif entry.name not in self._scheduler.requests:
-            self._scheduler.add_request(entry.native)
+            sequence.cached_tokens = None
+        if sequence.reservation:
+            self._end_reservation(sequence)
+        else:
+            self._scheduler.add_request(sequence.native)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, sequence: VllmSequence) -> None:
         """Never while a read may still write to its blocks."""
-        self.entries.pop(entry.name, None)
-        self._scheduler.finish_requests(entry.name, RequestStatus.FINISHED_ABORTED)
-        if isinstance(entry, Generation):
-            self._let_go(entry)
-            if entry.loading:
-                entry.loading = False
-                end_load(self._scheduler, entry.name)
+        self.sequences.pop(sequence.name, None)
+        self._scheduler.finish_requests(sequence.name, RequestStatus.FINISHED_ABORTED)
+        if sequence.reservation:
+            self._end_reservation(sequence)
 
     def schedule(self) -> Any:
         # vLLM preempts the least urgent request. Were that already in the step, the blocks that it was about
         # to fill would stay in the prefix cache, unwritten. So the least urgent comes last.
         self._scheduler.running.sort()
         self._admitted.clear()
-        plan = self._scheduler.schedule()
-        running = plan.scheduled_cached_reqs
+        schedule = self._scheduler.schedule()
+        running = schedule.scheduled_cached_reqs
         for name, groups in zip(running.req_ids, running.new_block_ids, strict=True):
             if groups and name not in self._admitted:
                 self._blocks.renew(page for pages in groups for page in pages)
-        return plan
+        return schedule
 
-    def tables(self, entry: Entry, length: int) -> PageTables:
-        return self._cache.tables(self._manager.get_blocks(entry.name).blocks, length)
+    def tables(self, sequence: VllmSequence, length: int) -> PageTables:
+        return self._cache.tables(self._manager.get_blocks(sequence.name).blocks, length)
 
     def hit(self, native: Any) -> int:
         hit: int = self._manager.get_computed_blocks(native)[1]
         return hit
 
     def wanted(self, request: Any, cached: int) -> int | None:
-        entry = self.entries[request.request_id]
-        entry.hit = cached
-        if not isinstance(entry, Generation) or entry.granted is None:
-            return 0
-        if entry.reservation is None and cached < request.num_tokens - 1:
+        sequence = self.sequences[request.request_id]
+        sequence.hit = cached
+        if sequence.state is not State.RESERVING:
+            return None if sequence.reservation else 0
+        if cached < request.num_tokens - 1:
             return int(request.num_tokens - 1 - cached)
-        if entry.reservation is None:
-            blocks = self._manager.get_computed_blocks(request)[0].blocks
-            entry.held = tuple(block.block_id for group in blocks for block in group if not block.is_null)
-            self._blocks.hold(entry.held)
-            self._grant(entry, blocks)
+        blocks = self._manager.get_computed_blocks(request)[0].blocks
+        sequence.held = tuple(block.block_id for group in blocks for block in group if not block.is_null)
+        self._blocks.hold(sequence.held)
+        self._grant(sequence, blocks)
         return None
 
     def allocated(self, request: Any, blocks: Any) -> None:
-        entry = self.entries[request.request_id]
-        self._admitted.add(entry.name)
-        if entry.cached_tokens is None:
-            entry.cached_tokens = entry.hit
+        sequence = self.sequences[request.request_id]
+        self._admitted.add(sequence.name)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.hit
         # After a load vLLM admits the request again, and its loaded blocks may by then be another's hit.
         known = request.num_computed_tokens
         for group, manager in zip(blocks, self._manager.coordinator.single_type_managers, strict=True):
             self._blocks.renew(
-                block.block_id for block in group[(known or entry.hit) // manager.block_size :]
+                block.block_id for block in group[(known or sequence.hit) // manager.block_size :]
             )
-        if isinstance(entry, Generation) and entry.granted:
-            entry.loading = True
-            self._grant(entry, blocks)
+        if sequence.state is State.RESERVING:
+            self._grant(sequence, blocks)
 
-    def _grant(self, claim: Generation, blocks: Any) -> None:
-        request = claim.request
+    def _grant(self, sequence: VllmSequence, blocks: Any) -> None:
+        request = sequence.request
+        assert request
         prefix = Prefix([*request.prompt, *request.generated], request.salt)
         length = len(prefix) - 1
         hits: dict[str, dict[int, int]] = {}
@@ -108,10 +103,11 @@ class Ledger:
                 index: page for index, page in table.items() if group[index].block_hash is not None
             }
             empty[plane] = {index: page for index, page in table.items() if index not in hits[plane]}
-        claim.reservation = Reservation(request.id, prefix, length, hits, empty)
-        assert claim.granted
-        claim.granted.set()
+        sequence.grant(Reservation(request.id, prefix, length, hits, empty))
 
-    def _let_go(self, entry: Generation) -> None:
-        self._blocks.let_go(entry.held)
-        entry.held = ()
+    def _end_reservation(self, sequence: VllmSequence) -> None:
+        held, sequence.held, sequence.reservation = sequence.held, None, None
+        if held is None:
+            end_load(self._scheduler, sequence.name)
+        else:
+            self._blocks.let_go(held)

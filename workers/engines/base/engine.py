@@ -1,0 +1,194 @@
+"""What every engine does alike: it checks, tracks, cancels and ends requests, jobs and reservations."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import Generic
+
+from transfer.pages.reservations import Committed, JobFailure, PrefillJob, Reservation
+from workers.api.engine import Engine
+from workers.api.request import Finish, Output, Request
+from workers.engines.base.grammar import Matcher
+from workers.engines.base.request_checks import request_problem, token_problem
+from workers.engines.base.sequence import State
+from workers.engines.base.table import RequestTable, S
+
+
+class BaseEngine(Engine, Generic[S]):
+    """An engine adds a scheduler behind the abstract methods, and a `run` that steps and flushes `_table`.
+
+    It reports what a step gave through `_deliver`, `_fail`, `_fail_job` and `_end`.
+    """
+
+    def __init__(self, max_length: int, vocab_size: int) -> None:
+        self.max_length, self._vocab_size = max_length, vocab_size
+        self._table: RequestTable[S] = RequestTable()
+        self._compiling: dict[S, asyncio.Task[None]] = {}
+        self._looked_up: S | None = None
+        """What `uncached` last looked up, kept so that its pages are hashed once."""
+        self._generated_tokens = 0
+
+    @abstractmethod
+    def _request_sequence(self, request: Request) -> S:
+        """Takes no pages. Raises `ValueError` for a request that the engine cannot serve."""
+
+    @abstractmethod
+    def _job_sequence(self, job: PrefillJob) -> S: ...
+
+    @abstractmethod
+    def _hit(self, sequence: S, limit: int) -> int:
+        """How many of its first `limit` tokens are in the prefix cache."""
+
+    @abstractmethod
+    def _enqueue(self, sequence: S) -> None:
+        """Let a sequence wait for pages. One that is `RESERVING` gets them through its `grant`."""
+
+    @abstractmethod
+    def _adopt(self, sequence: S) -> None:
+        """Run a sequence on the pages of its reservation, which is committed."""
+
+    @abstractmethod
+    async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
+        """Compile a grammar, off the event loop."""
+
+    @abstractmethod
+    def _constrain(self, sequence: S, matcher: Matcher) -> None:
+        """A sequence has left `COMPILING`, and may sample from now on."""
+
+    @abstractmethod
+    def _quarantine(self, sequence: S) -> None: ...
+
+    @abstractmethod
+    def _remove(self, sequence: S) -> None:
+        """Take a sequence from the scheduler and give its pages back. It is `ENDED` only afterwards."""
+
+    @abstractmethod
+    def _wake(self) -> None:
+        """There may be new work, free pages, or something to flush."""
+
+    def add(self, request: Request, committed: Committed | None = None) -> None:
+        self._table.require_new(request.id)
+        try:
+            sequence = self._commit(committed) if committed else self._checked_sequence(request)
+        except ValueError as error:
+            self._table.add_output(Output(request.id, None, Finish.INVALID, error=str(error)))
+        else:
+            sequence.move_to(State.PREFILLING if request.grammar is None else State.COMPILING)
+            (self._adopt if committed else self._enqueue)(sequence)
+            self._table.sequences[request.id] = sequence
+            if request.grammar is not None:
+                compiling = self._compile(sequence, request.grammar, request.generated)
+                self._compiling[sequence] = asyncio.create_task(compiling)
+        self._wake()
+
+    def prefill(self, job: PrefillJob) -> None:
+        self._table.require_new(job.id)
+        if problem := token_problem(job.prefix.tokens, len(job.prefix), self.max_length, self._vocab_size):
+            self._table.add_failure(job, JobFailure(problem))
+        else:
+            self._table.sequences[job.id] = sequence = self._job_sequence(job)
+            sequence.move_to(State.PREFILLING)
+            self._enqueue(sequence)
+        self._wake()
+
+    def cancel(self, id: str) -> None:
+        self._table.drop_pending(id)
+        if sequence := self._table.sequences.get(id):
+            self._end(sequence)
+            self._wake()
+
+    def uncached(self, request: Request) -> int:
+        try:
+            self._looked_up = self._checked_sequence(request)
+        except ValueError:
+            return 0
+        length = len(request.prompt) + len(request.generated) - 1
+        return length - self._hit(self._looked_up, length)
+
+    async def reserve(self, request: Request) -> Reservation:
+        sequence = self._checked_sequence(request)
+        sequence.move_to(State.RESERVING)
+        sequence.granted = asyncio.Event()
+        self._enqueue(sequence)
+        self._wake()
+        try:
+            await sequence.granted.wait()
+        except asyncio.CancelledError:
+            self._end(sequence)
+            self._wake()
+            raise
+        assert sequence.reservation
+        self._table.add_reserved(sequence)
+        return sequence.reservation
+
+    def quarantine(self, reservation: Reservation) -> None:
+        sequence = self._table.reserved(reservation)
+        sequence.move_to(State.QUARANTINED)
+        self._quarantine(sequence)
+        self._wake()
+
+    def release(self, reservation: Reservation) -> None:
+        self._end(self._table.pop_reserved(reservation))
+        self._wake()
+
+    def _checked_sequence(self, request: Request) -> S:
+        """Raises `ValueError` for a request that no worker could serve."""
+        looked_up, self._looked_up = self._looked_up, None
+        if looked_up and looked_up.request is request:
+            return looked_up
+        if problem := request_problem(request, self.max_length, self._vocab_size):
+            raise ValueError(problem)
+        return self._request_sequence(request)
+
+    def _commit(self, committed: Committed) -> S:
+        sequence = self._table.pop_reserved(committed.reservation)
+        sequence.cached_tokens = committed.cached_tokens
+        return sequence
+
+    async def _compile(self, sequence: S, grammar: str, generated: Collection[int]) -> None:
+        try:
+            matcher = await self._matcher(grammar, generated)
+        except Exception as error:  # tokenizers and llguidance raise no narrower type
+            self._fail(sequence, Finish.INVALID, str(error))
+        else:
+            del self._compiling[sequence]
+            sequence.move_to(State.PREFILLING)
+            self._constrain(sequence, matcher)
+        self._wake()
+
+    def _stop_compiling(self, sequence: S) -> None:
+        if task := self._compiling.pop(sequence, None):
+            task.cancel()
+
+    def _deliver(self, sequence: S, output: Output) -> None:
+        """Pass on a request's next output. One with a `finish` ends it."""
+        assert sequence.request
+        if output.token is not None:
+            self._generated_tokens += 1
+            if sequence.cached_tokens:
+                output.cached_tokens = min(sequence.cached_tokens, len(sequence.request.prompt))
+                sequence.cached_tokens = 0
+        self._table.add_output(output)
+        if output.finish:
+            self._end(sequence)
+
+    def _fail(self, sequence: S, finish: Finish, problem: str) -> None:
+        """End a request or a job with an error, unless it has ended."""
+        if sequence.job:
+            self._fail_job(sequence, JobFailure(problem))
+        elif sequence.state is not State.ENDED:
+            self._deliver(sequence, Output(sequence.id, None, finish, error=problem))
+
+    def _fail_job(self, sequence: S, failure: JobFailure) -> None:
+        assert sequence.job
+        if sequence.state is not State.ENDED:
+            self._end(sequence)
+            self._table.add_failure(sequence.job, failure)
+
+    def _end(self, sequence: S) -> None:
+        # A reservation is not in the table under its id, which a retry of its request may have taken.
+        if self._table.sequences.get(sequence.id) is sequence:
+            del self._table.sequences[sequence.id]
+        self._stop_compiling(sequence)
+        self._remove(sequence)
+        sequence.move_to(State.ENDED)
