@@ -16,7 +16,7 @@ from transfer.transports.shard import LocalShard
 from workers.api.config import WorkerConfig
 from workers.engines.torch.engine import TorchEngine
 from workers.engines.torch.runner import Runner
-from workers.server.lifecycle import Requests
+from workers.server.lifecycle import RequestHandler
 
 SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
 SINK_STEPS = [
@@ -175,7 +175,7 @@ class Saboteur:
             self._reach("source.sending")
             return gather(*args)
 
-        @wrap(Requests, "deliver")
+        @wrap(RequestHandler, "deliver")
         def _(deliver, requests, outputs):
             self._reach("sink.decoding")
             deliver(requests, outputs)
