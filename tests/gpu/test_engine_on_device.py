@@ -9,7 +9,7 @@ import torch
 from tests.support.engines import hand_off, random_tokens, request, running
 from tests.support.tiny_llama import write_tiny_llama
 from workers.api.request import Sampling
-from workers.engines.torch.runner import Work
+from workers.engines.torch.runner import ChunkInput
 
 SAMPLINGS = [
     Sampling(temperature=0, logprobs=3),
@@ -134,7 +134,9 @@ def test_a_forward_pass_does_not_wait_for_the_device(model, dtype):
         async with running(model, dtype=dtype, device="cuda") as driver:
             torch.cuda.set_sync_debug_mode("error")
             try:
-                driver.engine.runner.step([Work([5], 0, {"kv": {0: 0}}), Work([5, 6], 0, {"kv": {0: 1}})])
+                driver.engine.runner.step(
+                    [ChunkInput([5], 0, {"kv": {0: 0}}), ChunkInput([5, 6], 0, {"kv": {0: 1}})]
+                )
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transfer.pages.layout import Layout
 from transfer.pages.pool import PageCounts
 from transfer.pages.reservations import Committed, Pins, PrefillJob, Reservation
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Output, Request
+from workers.api.work import Work
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class EngineStats:
     preemptions: int
     step_seconds: float
     """For how long the step in progress has run; 0 between steps."""
+    work: Work = field(default_factory=Work)
+    """Since the start."""
 
 
 class Engine(ABC):

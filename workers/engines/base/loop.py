@@ -1,8 +1,10 @@
 """The step loop, for an engine that has none of its own. Its only clock is the event loop's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
+
+from workers.api.work import Work
 
 T = TypeVar("T")
 
@@ -11,6 +13,8 @@ class StepLoop:
     def __init__(self) -> None:
         self._changed = asyncio.Event()
         self._waiting: tuple[asyncio.AbstractEventLoop, float] | None = None
+        self._uncounted_seconds = 0.0
+        self.work = Work()
 
     @property
     def step_seconds(self) -> float:
@@ -31,11 +35,17 @@ class StepLoop:
             if not await step():
                 await self._changed.wait()
 
-    async def wait_for_model(self, work: Awaitable[T]) -> T:
-        """Await work that runs off the event loop, and time it, so that a hang shows."""
+    async def wait_for_model(self, result: Awaitable[T]) -> T:
+        """Await what runs off the event loop, and time it, so that a hang shows."""
         clock = asyncio.get_running_loop()
         self._waiting = clock, clock.time()
         try:
-            return await work
+            return await result
         finally:
+            self._uncounted_seconds += self.step_seconds
             self._waiting = None
+
+    def count_step(self, spans: Collection[tuple[int, int]]) -> None:
+        """A step has ended. `spans` has, for each sequence, the tokens computed and its length with them."""
+        self.work += Work.of_step(self._uncounted_seconds, spans)
+        self._uncounted_seconds = 0.0

@@ -9,7 +9,7 @@ from workers.api.config import EngineConfig
 from workers.api.request import Output
 from workers.checkpoint.files import check_servable, locate
 from workers.engines.base.grammar import Grammars, Matcher
-from workers.engines.torch.runner import Runner, Work
+from workers.engines.torch.runner import ChunkInput, Runner
 from workers.engines.torch.sequence import PagedSequence
 from workers.engines.torch.stepping import SteppingEngine
 
@@ -26,7 +26,7 @@ class TorchEngine(SteppingEngine):
         self._grammars = Grammars(checkpoint)
         super().__init__(runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config)
 
-    async def _compute(self, work: Mapping[PagedSequence, Work]) -> list[Output]:
+    async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))
 
     async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:

@@ -24,7 +24,7 @@ _IRRELEVANT_KEYS = {"_name_or_path", "transformers_version"}
 
 
 @dataclass(frozen=True)
-class Work:
+class ChunkInput:
     """One sequence's part in a step. Nothing changes its tables while the step runs."""
 
     tokens: Sequence[int]
@@ -77,7 +77,7 @@ class Runner:
         tables = {plane.name: {i: i for i in step_span(plane, 0, 1)} for plane in self.layout.planes}
         try:
             with torch.inference_mode():
-                logits = self.model.forward(self._batch([Work([0], 0, tables)], [0]), self._cache)
+                logits = self.model.forward(self._batch([ChunkInput([0], 0, tables)], [0]), self._cache)
         except (RuntimeError, IndexError) as error:
             cause = str(error).partition("\n")[0]
             raise CheckpointError(
@@ -87,7 +87,7 @@ class Runner:
             raise CheckpointError(f"{checkpoint.name} has {logits.shape[1]} tokens; correct its vocab_size")
 
     @torch.inference_mode()
-    def step(self, work: Sequence[Work]) -> list[Output]:
+    def step(self, work: Sequence[ChunkInput]) -> list[Output]:
         """Queue a step's writes, and return an output for each sampler."""
         for plane in self.layout.planes:
             fresh = [w.tables[plane.name][i] for w in work for i in fresh_span(plane, w.start, w.end)]
@@ -101,7 +101,7 @@ class Runner:
         logits = self.model.forward(self._batch(work, rows), self._cache)
         return sample(logits, [w.sampler for w in work if w.sampler]) if rows else []
 
-    def _batch(self, work: Sequence[Work], logit_rows: Sequence[int]) -> Batch:
+    def _batch(self, work: Sequence[ChunkInput], logit_rows: Sequence[int]) -> Batch:
         device = self.options.device
         chunks: list[Chunk] = []
         columns: tuple[list[int], list[int], list[int]] = [], [], []
@@ -115,7 +115,7 @@ class Runner:
         return Batch(tokens, positions, sequences, chunks, tables, to_device(logit_rows, device))
 
 
-def _table(plane: Plane, work: Sequence[Work], device: torch.device) -> Table:
+def _table(plane: Plane, work: Sequence[ChunkInput], device: torch.device) -> Table:
     spans = [step_span(plane, w.start, w.end) for w in work]
     pages = np.zeros((len(work), max(1, *map(len, spans))), dtype=np.int64)
     for row, w, span in zip(pages, work, spans, strict=True):

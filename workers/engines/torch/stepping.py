@@ -18,7 +18,7 @@ from workers.engines.base.loop import StepLoop
 from workers.engines.base.sampler import Sampler
 from workers.engines.base.sequence import State
 from workers.engines.torch.paging import Paging
-from workers.engines.torch.runner import Work
+from workers.engines.torch.runner import ChunkInput
 from workers.engines.torch.scheduler import Scheduler
 from workers.engines.torch.sequence import PagedSequence
 
@@ -45,7 +45,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         self._prompt_tokens = self._failed_steps = 0
 
     @abstractmethod
-    async def _compute(self, work: Mapping[PagedSequence, Work]) -> list[Output]:
+    async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         """Queue a step's writes, off the event loop, and return an output for each sampler."""
 
     def set_aside(self, id: str) -> bool:
@@ -73,6 +73,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             generated_tokens=self._generated_tokens,
             preemptions=self._scheduler.preemptions,
             step_seconds=self._step_loop.step_seconds,
+            work=self._step_loop.work,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -150,7 +151,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             if sequence.request and end == len(sequence.prefix) and sequence.state is not State.ENDED:
                 sampler = self._sampler(sequence)
                 self._prompt_tokens -= sequence.state is State.DECODING
-            work[sequence] = Work(tokens, sequence.computed, sequence.tables, sampler)
+            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler)
         try:
             outputs = await self._step_loop.wait_for_model(self._compute(work))
         except Exception as error:
@@ -161,6 +162,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
                 self._fail(sequence, Finish.ERROR, f"the model's step failed: {error}")
             return
         self._failed_steps = 0
+        self._step_loop.count_step([(end - sequence.computed, end) for sequence, end in ends.items()])
         self._scheduler.finish()
         by_id = {output.request_id: output for output in outputs}
         for sequence in ends:

@@ -66,6 +66,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
             step_seconds=self._step_loop.step_seconds,
+            work=self._step_loop.work,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -129,9 +130,10 @@ class VllmEngine(BaseEngine[VllmSequence]):
     async def _launch(self) -> bool:
         """Schedule a step and queue it. Returns whether it computes anything."""
         schedule, sequences = self._adapter.schedule(), self._adapter.sequences
-        step = QueuedStep(self._connector.steps, schedule, {}, {})
+        step = QueuedStep(self._connector.steps, schedule)
         for name, count in schedule.num_scheduled_tokens.items():
             sequence = sequences[name]
+            step.spans.append((count, sequence.native.num_computed_tokens))
             if sequence.job:
                 step.ends[name] = sequence.native.num_computed_tokens
             elif not sequence.native.is_prefill_chunk:
@@ -176,7 +178,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
             for update in batch.outputs:
                 if (sequence := sequences.get(update.request_id)) and sequence.request:
                     self._deliver(sequence, _output(sequence.request, sequence.matcher, update))
-        if step.schedule.total_num_scheduled_tokens:
+        if step.spans:
+            self._step_loop.count_step(step.spans)
             self._wake()
 
     def _horizon(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,9 +21,11 @@ class QueuedStep:
     number: int
     schedule: Any
     """vLLM's `SchedulerOutput`."""
-    ends: dict[str, int]
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """For each sequence, the tokens that the step computes, and its length with them."""
+    ends: dict[str, int] = field(default_factory=dict)
     """For each job in the step, how many of its tokens are computed after it."""
-    matchers: dict[str, Matcher]
+    matchers: dict[str, Matcher] = field(default_factory=dict)
     """Those of the requests that sample in this step."""
     results: tuple[Future[Any], ...] = ()
 

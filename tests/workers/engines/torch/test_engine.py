@@ -108,6 +108,14 @@ async def test_a_cancel_during_a_step_frees_the_pages_after_it(model):
         driver.assert_idle()
 
 
+async def test_the_work_of_each_step_is_counted(model):
+    async with running(model, chunk_tokens=16) as driver:
+        await driver.generate(request(random_tokens(20), 2))
+        work = driver.engine.stats().work
+        assert work.counts == (3, 16 + 4 + 1, 16 + 20 + 21, 16 * 16 + 4 * 20 + 21)
+        assert work.seconds > 0
+
+
 async def test_a_failed_step_caches_nothing_and_the_engine_goes_on(model):
     async with running(model) as driver:
         runner, asked = driver.engine.runner, request(random_tokens(40))
