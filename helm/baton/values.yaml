@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains each value.
+# docs/operate/kubernetes.md explains each value.
 
 image:
   # Your own build of the repository's Dockerfile.

@@ -4,9 +4,9 @@ from collections import Counter
 
 import prometheus_client
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.cluster.siblings import Siblings
+from orchestrator.operations.samples import Samples
 from tests.support.api import metric
 from tests.support.paths import ROOT
 from tests.support.pattern import node
@@ -22,7 +22,7 @@ TOKENS = list(range(37))
 def documented():
     """The rows of the docs' tables, as (name, labels)."""
     rows = re.findall(
-        r"^\| `(baton_\w+)(?:\{(.*?)\})?` \|", (ROOT / "docs/observability.md").read_text(), re.M
+        r"^\| `(baton_\w+)(?:\{(.*?)\})?` \|", (ROOT / "docs/operate/monitoring.md").read_text(), re.M
     )
     return [(name, set(re.findall(r"\w+", labels))) for name, labels in rows]
 
@@ -40,14 +40,6 @@ def declared():
                             yield name
 
 
-def samples(text):
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
-
-def total(found, name, **labels):
-    return sum(s.value for s in found if s.name == name and labels.items() <= s.labels.items())
-
-
 def test_the_docs_list_each_metric_once_and_the_code_declares_it_once():
     names = sorted(declared())
     assert len(names) == len(set(names))
@@ -59,16 +51,16 @@ async def test_a_scrape_shows_a_request_under_the_documented_names_and_labels(mo
         await baton.http.post("/v1/completions", json={"prompt": [5] * 40, "max_tokens": 2})
         text = (await baton.http.get("/metrics")).text
     assert max(Counter(re.findall(r"^# TYPE (\S+)", text, re.M)).values()) == 1
-    found, labels = samples(text), dict(documented())
-    for sample in found:
+    found, labels = Samples(text), dict(documented())
+    for sample in found.all:
         if sample.name.startswith("baton_") and not sample.name.endswith("_created"):
             name = re.sub("_(bucket|count|sum)$", "", sample.name)
             assert sample.labels.keys() - {"le", "worker", "role"} == labels[name] - {"role"}, name
-    assert total(found, "baton_prompt_tokens_total") == 40
-    assert total(found, "baton_requests_in_flight") == 0
-    assert total(found, "baton_request_seconds_count", api="completions") >= 1
-    read = total(found, "baton_transfer_seconds_total", plane="kv", transport="grpc")
-    assert 0 < read < total(found, "baton_handoff_seconds_sum")
+    assert found.total("baton_prompt_tokens_total") == 40
+    assert found.total("baton_requests_in_flight") == 0
+    assert found.total("baton_request_seconds_count", api="completions") >= 1
+    read = found.total("baton_transfer_seconds_total", plane="kv", transport="grpc")
+    assert 0 < read < found.total("baton_handoff_seconds_sum")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +124,7 @@ async def test_any_router_on_a_port_reports_each_of_them_once():
         router.ports = ports
         text = (await router.metrics()).decode()
         assert text.count("# TYPE") == 1
-        return sorted((sample.labels["router"], sample.value) for sample in samples(text))
+        return sorted((sample.labels["router"], sample.value) for sample in Samples(text).all)
 
     for router in routers:
         assert await seen_by(router) == [("a", 1), ("b", 20), ("c", 300)]

@@ -11,8 +11,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from tests.support.collector import collector, spans_in
 from tests.support.paths import ROOT
-from tests.support.pattern import until
 from tests.support.stack import stack
+from tests.support.waiting import until
+from transfer.pages.reservations import JobFailure
 from transfer.rpc import tracing
 from transfer.rpc.otel import OtlpExporter
 
@@ -78,7 +79,9 @@ async def test_requests_at_once_keep_their_traces_apart(model, spans):
 
 async def test_a_failed_handoff_and_a_cancel_end_their_spans(model, spans, monkeypatch):
     async with stack(model) as baton:
-        monkeypatch.setattr(baton.prefill._engine, "prefill", lambda job: job.on_failure("out of order"))
+        monkeypatch.setattr(
+            baton.prefill._engine, "prefill", lambda job: job.on_failure(JobFailure("out of order"))
+        )
         post = baton.http.post("/v1/completions", json=BODY | {"max_tokens": 1900})
         asking = asyncio.create_task(post)
         await until(lambda: baton.decode.status().running)

@@ -9,18 +9,18 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import httpx
 from huggingface_hub.constants import HF_HUB_CACHE
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.ports import free_port as free_port
 from orchestrator.cluster.environment import embedded_environment
 from orchestrator.cluster.supervisor import kill_session, make_scratch
 from orchestrator.config.sources import flag
+from orchestrator.operations.samples import Samples
 from tests.support.network import require_isolation
+from tests.support.waiting import wait_for
 
 BATON = str(Path(sys.executable).with_name("baton"))
 START_SECONDS = 400
@@ -34,15 +34,6 @@ sys.stdin.read()
 kill_session(os.getpid())
 os._exit(0)
 """
-
-
-def wait_for(predicate, what, seconds=60, period=0.05):
-    """The first true result of `predicate`."""
-    deadline = time.monotonic() + seconds
-    while not (result := predicate()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
-        time.sleep(period)
-    return result
 
 
 @functools.cache
@@ -108,9 +99,7 @@ class Endpoint:
 
     def metric(self, name, **labels):
         """The sum of the samples of that name that have these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return Samples(self.http.get("/metrics").raise_for_status().text).total(name, **labels)
 
     def wait_idle(self):
         """Wait until no worker has a sequence, or a page that is live, pinned or quarantined."""

@@ -135,7 +135,7 @@ def test_workers_and_the_api_get_their_settings():
 def test_every_setting_is_a_flag_and_is_documented():
     shown = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200", "NO_COLOR": "1"}).output
     documented = set(
-        re.findall(r"^\| `(--[\w-]+)", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+        re.findall(r"^\| `(--[\w-]+)", (ROOT / "docs/operate/configuration.md").read_text(), re.MULTILINE)
     )
     assert documented == {flag(key) for key in Config.model_fields}
     assert all(name in shown for name in documented)
