@@ -90,7 +90,7 @@ async def test_sessions_in_full_pools_do_not_wait_for_each_other(llama):
         assert answers == await asyncio.gather(*(session(driver.generate, n) for n in range(4)))
 
 
-@pytest.short_hash.parametrize(("more", "handoffs"), [(10, 1), (80, 2)])
+@pytest.mark.parametrize(("more", "handoffs"), [(10, 1), (80, 2)])
 async def test_only_a_long_tail_goes_to_prefill(llama, more, handoffs):
     async with pools(llama, prefill=1, decode=1, min_handoff_tokens=64) as cluster:
         await cluster.generate(request(PROMPT, 1))

@@ -83,7 +83,7 @@ async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monk
     assert [answer.bits for answer in answers] == await quiet_answers(llama)
 
 
-@pytest.short_hash.parametrize("target", ["none", "leaves too", "dies unseen"])
+@pytest.mark.parametrize("target", ["none", "leaves too", "dies unseen"])
 async def test_with_nowhere_to_go_a_leaving_worker_finishes_them(llama, monkeypatch, target):
     async with pools(llama, decode=1) as cluster:
         old, before, lost = cluster.workers[0], count("migrations"), []

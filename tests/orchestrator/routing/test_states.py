@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from orchestrator.routing.request import RoutedRequest
 from orchestrator.routing.request_table import RequestTable
 from orchestrator.routing.states import TRANSITIONS, State
+from tests.support.paths import ROOT
 from workers.api.request import Request
 
 
@@ -17,3 +20,10 @@ def test_a_change_that_is_not_in_the_table_is_refused_and_changes_nothing():
     with pytest.raises(RuntimeError, match="'r' cannot go from hashing to running"):
         table.advance(routed, State.RUNNING)
     assert (routed.state, table.in_state(State.HASHING), table.by_attempt) == (State.HASHING, [routed], {})
+
+
+def test_the_manuals_diagram_is_the_table():
+    page = (ROOT / "docs/understand/routing.md").read_text()
+    (diagram,) = re.findall(r"```mermaid\nstateDiagram-v2\n(.*?)```", page, re.DOTALL)
+    arrows = [(state.value, to.value) for state, targets in TRANSITIONS.items() for to in targets]
+    assert sorted(re.findall(r"(\w+) --> (\w+)", diagram)) == sorted(arrows)
