@@ -52,8 +52,8 @@ def helm(*arguments, file="values.yaml", values=None):
 
 
 class Release:
-    def __init__(self, values=None, *, file="values.yaml", name="baton"):
-        text = helm("template", name, CHART, "--namespace", "default", file=file, values=values)
+    def __init__(self, values=None, *, file="values.yaml", name="baton", chart=CHART):
+        text = helm("template", name, chart, "--namespace", "default", file=file, values=values)
         self.objects = [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
         self.spec = self.one("RayService")["spec"]
         self.serve_config = yaml.safe_load(self.spec["serveConfigV2"])
