@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 
@@ -122,20 +123,28 @@ def test_a_hang_up_during_the_handoff_ends_the_work(baton, stream):
     pytest.fail("prefill always went on to the end of the prompt")
 
 
-@pytest.mark.parametrize("role", ["decode", "prefill"])
-def test_a_hang_up_before_a_worker_has_begun(baton, role):
+def outcome(baton, length):
+    """How the decode worker says that it ended the one request with a prompt of this length."""
+    line = re.compile(rf"decode from {length} tokens: (\w+)")
+    return wait_for(lambda: line.search(baton.log()), f"the end of the request of {length} tokens")[1]
+
+
+@pytest.mark.parametrize(("role", "length"), [("decode", 111), ("prefill", 112)])
+def test_a_hang_up_before_a_worker_has_begun(baton, role, length):
     before = baton.metric("baton_generated_tokens_total")
-    with stopped(baton, role), unanswered(baton, prompt_of(100, role), 1500, stream=True):
+    with stopped(baton, role), unanswered(baton, prompt_of(length, role), 1500, stream=True):
         time.sleep(0.5)  # For the request to get as far as the stopped worker; /status would wait for it.
+    assert outcome(baton, length) == "cancelled"
     baton.wait_idle()
     assert baton.metric("baton_generated_tokens_total") - before < 1500
 
 
 def test_a_hang_up_while_decoding(baton):
     before = baton.metric("baton_generated_tokens_total")
-    with streaming(baton, prompt_of(50, "decoding"), 1900) as tokens:
+    with streaming(baton, prompt_of(113, "decoding"), 1900) as tokens:
         next(tokens)
         assert pages(baton, "decode", "live") > 0
+    assert outcome(baton, 113) == "cancelled"
     baton.wait_idle()
     assert baton.metric("baton_generated_tokens_total") - before < 1900
 
@@ -143,7 +152,8 @@ def test_a_hang_up_while_decoding(baton):
 def test_a_hang_up_while_waiting_for_pages(baton, model):
     with streaming(baton, prompt_of(1200, "holder"), 800) as tokens:
         next(tokens)
-        with unanswered(baton, prompt_of(1200, "waiter"), 800):
+        with unanswered(baton, prompt_of(1201, "waiter"), 800):
             wait_for(lambda: baton.workers("decode")[0]["waiting"], "a request that waits", period=0)
+        assert outcome(baton, 1201) == "cancelled"
     baton.wait_idle()
-    check(model, [complete(baton, prompt_of(1200, "waiter"), 4)])
+    check(model, [complete(baton, prompt_of(1201, "waiter"), 4)])
