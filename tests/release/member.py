@@ -15,8 +15,8 @@ import typer
 # What the orders use, as the last release and today's code name it.
 NAMES = {
     "Config": ("orchestrator.config", "orchestrator.config.settings"),
-    "load_config": ("orchestrator.config", "orchestrator.config.settings"),
-    "config_from_args": ("orchestrator.config", "orchestrator.config.settings"),
+    "load_config": ("orchestrator.config", "orchestrator.config.sources"),
+    "config_from_args": ("orchestrator.config", "orchestrator.config.sources"),
     "app": ("orchestrator.cli", "orchestrator.cli.main"),
     "create_app": ("orchestrator.api.app", "orchestrator.api.app"),
     "add_routes": ("orchestrator.operations.routes", "orchestrator.operations.routes"),
