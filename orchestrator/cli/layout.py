@@ -36,7 +36,7 @@ def _layout_of(checkpoint: Checkpoint, dtype: DType, index_dtype: IndexDType) ->
     import torch
 
     from workers.engines.torch.models import ARCHITECTURES, model_class
-    from workers.engines.torch.models.base import ModelOptions
+    from workers.engines.torch.options import ModelOptions
 
     if checkpoint.model_type not in ARCHITECTURES:
         raise CheckpointError(

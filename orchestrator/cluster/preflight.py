@@ -11,7 +11,8 @@ from orchestrator.chat.model import load_model
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from transfer.rpc.credentials import CredentialsError, load_tls
-from workers.checkpoint.files import check_servable, locate
+from workers.checkpoint.files import locate
+from workers.engines.torch.servable import check_servable
 
 
 def preflight(config: Config) -> Config:

@@ -16,7 +16,7 @@ from tests.support.completions import complete_all, prompt_of
 from tests.support.deepseek import VARIANTS, boundary_lengths, read_config, write_variant
 from tests.support.oracle import assert_greedy
 from workers.engines.torch.models import model_class
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 AT_ONCE, PAGE, CHUNK = 64, 16, 64
 # A random model never ends a free string, so every value is bounded.

@@ -6,7 +6,7 @@ import torch
 
 from workers.checkpoint.tiny_model import write_tiny_model
 from workers.engines.torch.models import model_class
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 WINDOW, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 16.0, "original_max_position_embeddings": 4096}

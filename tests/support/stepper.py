@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.support.deepseek import read_config
 from workers.engines.torch.batch import Batch, Chunk, Table
 from workers.engines.torch.models import model_class
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 _NAN = 0xFF  # in float32, bfloat16, float16 and fp8 alike
 

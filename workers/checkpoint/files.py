@@ -1,19 +1,15 @@
-"""Finds a model's files, reads its config and says whether the torch engine can serve it. No torch."""
+"""Finds a model's files and reads its config. No torch."""
 
 import json
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.engines.torch.models import ARCHITECTURES
-
 _SMALL_FILES = ["*.json", "*.jinja", "encoding/*"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _INDEX = "model.safetensors.index.json"
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 class CheckpointError(Exception):
@@ -87,53 +83,8 @@ def locate(model: str, *, weights: bool) -> Checkpoint:
     else:
         checkpoint = _from_hub(model, weights)
     if weights:
-        _require_weights(checkpoint)
+        require_weights(checkpoint)
     return checkpoint
-
-
-def check_servable(checkpoint: Checkpoint, *, memory: float | None = None) -> None:
-    """Refuse what the torch engine cannot run, before any weights are fetched.
-
-    `memory` is what a worker has, in bytes; by default this host's.
-    """
-    if feature := _unsupported(checkpoint):
-        raise CheckpointError(f"the torch engine cannot run {checkpoint.name}: {feature}; use --engine vllm")
-    check_fits(checkpoint, checkpoint.weight_bytes, host_memory() if memory is None else memory)
-    _ = checkpoint.max_length, checkpoint.vocab_size
-    if checkpoint.hub_name is None:
-        _require_weights(checkpoint)
-
-
-def check_fits(checkpoint: Checkpoint, size: int, memory: float) -> None:
-    if size > memory:
-        raise CheckpointError(
-            f"the weights of {checkpoint.name} take {size / 2**30:.1f} GiB and a worker has "
-            f"{memory / 2**30:.1f} GiB; use --engine vllm, which can quantise and shard them"
-        )
-
-
-def host_memory() -> int:
-    """The host's memory in bytes, or its container's limit."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text)) if text.isdigit() else total
-
-
-def _unsupported(checkpoint: Checkpoint) -> str | None:
-    config = checkpoint.config
-    if checkpoint.model_type not in ARCHITECTURES:
-        return f"its architecture {checkpoint.model_type!r} is not among {', '.join(ARCHITECTURES)}"
-    if config.get("quantization_config"):
-        return "it is quantised"
-    if (config.get("hidden_act") or "silu") not in ("silu", "swish"):
-        return f"it has the activation {config['hidden_act']!r}"
-    if config.get("use_sliding_window") and config.get("sliding_window"):
-        return "it has sliding-window attention"
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type") or rope.get("type") or "default") not in _ROPE_TYPES:
-        return f"it has the RoPE scaling {kind!r}"
-    return None
 
 
 def _from_hub(name: str, weights: bool) -> Checkpoint:
@@ -144,7 +95,7 @@ def _from_hub(name: str, weights: bool) -> Checkpoint:
     with suppress(OSError, ValueError, CheckpointError):
         cached = _open(Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True)), name)
         if weights:
-            _require_weights(cached)
+            require_weights(cached)
         if (cached.path / "tokenizer.json").exists():
             return cached
     try:
@@ -168,7 +119,7 @@ def _open(path: Path, hub_name: str | None = None) -> Checkpoint:
     return Checkpoint(path, read_json(path / "config.json"), hub_name)
 
 
-def _require_weights(checkpoint: Checkpoint) -> None:
+def require_weights(checkpoint: Checkpoint) -> None:
     if missing := [file.name for file in checkpoint.weight_files if not file.exists()]:
         raise CheckpointError(f"{checkpoint.name} lacks its weights ({missing[0]}); save them as safetensors")
 

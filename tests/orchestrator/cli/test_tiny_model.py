@@ -2,7 +2,8 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli.main import app
-from workers.checkpoint.files import check_servable, locate
+from workers.checkpoint.files import locate
+from workers.engines.torch.servable import check_servable
 
 
 def run(*args):

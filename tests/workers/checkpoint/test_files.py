@@ -7,7 +7,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
-from workers.checkpoint.files import CheckpointError, check_servable, locate
+from workers.checkpoint.files import CheckpointError, locate
+from workers.engines.torch.servable import check_servable
 
 CONFIG = {"model_type": "llama", "vocab_size": 10, "max_position_embeddings": 20, "eos_token_id": 1}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.api.request import Finish, Output, Request, Sampling
 from workers.engines.base.grammar import GrammarError, Matcher
-from workers.engines.torch.batch import to_device
+from workers.engines.base.tensors import to_device
 
 # Probabilities are summed as integers, which gives the same total in any order.
 _UNIT = 2.0**40

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 
@@ -49,9 +47,3 @@ class Batch:
     tables: Mapping[str, Table]
     logit_rows: torch.Tensor
     """The rows to sample from; may be empty."""
-
-
-def to_device(data: npt.ArrayLike, device: torch.device, dtype: npt.DTypeLike = np.int64) -> torch.Tensor:
-    """Host data as a tensor, without waiting for the work that is queued on the device."""
-    tensor = torch.from_numpy(np.asarray(data, dtype=dtype))
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from workers.api.config import EngineConfig
 from workers.api.request import Output
-from workers.checkpoint.files import check_servable, locate
+from workers.checkpoint.files import locate
 from workers.engines.base.grammar import Grammars, Matcher
 from workers.engines.torch.runner import ChunkInput, Runner
 from workers.engines.torch.sequence import PagedSequence
+from workers.engines.torch.servable import check_servable
 from workers.engines.torch.stepping import SteppingEngine
 
 

@@ -8,8 +8,9 @@ import torch
 
 from transfer.pages.layout import Layout, Plane
 from workers.api.config import EngineConfig
-from workers.checkpoint.files import Checkpoint, CheckpointError, host_memory
-from workers.engines.torch.models.base import ModelOptions
+from workers.checkpoint.files import Checkpoint, CheckpointError
+from workers.engines.torch.options import ModelOptions
+from workers.engines.torch.servable import host_memory
 
 # Several workers share a host, so a pool on the CPU stays modest.
 _CPU_POOL_BYTES = 2**30

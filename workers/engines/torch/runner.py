@@ -12,12 +12,14 @@ from transfer.pages.layout import PageTables, Plane
 from transfer.pages.store import PageStore
 from workers.api.config import EngineConfig
 from workers.api.request import Output
-from workers.checkpoint.files import Checkpoint, CheckpointError, check_fits
+from workers.checkpoint.files import Checkpoint, CheckpointError
 from workers.engines.base.sampler import Sampler, sample
+from workers.engines.base.tensors import to_device
 from workers.engines.torch import hardware
-from workers.engines.torch.batch import Batch, Chunk, Table, to_device
+from workers.engines.torch.batch import Batch, Chunk, Table
 from workers.engines.torch.models import model_class
 from workers.engines.torch.paging import fresh_span, step_span
+from workers.engines.torch.servable import check_fits
 from workers.engines.torch.weights import Weights
 
 _IRRELEVANT_KEYS = {"_name_or_path", "transformers_version"}

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.engines.torch.batch import Batch, Chunk, to_device
+from workers.engines.base.tensors import to_device
+from workers.engines.torch.batch import Batch, Chunk
 from workers.engines.torch.layers.ops import ordered_matmul, weighted_rows
 
 _KEY_BLOCK = 128

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.engines.torch.kernels.half_weights import HalfWeight
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 _TILE_ROWS = {"cpu": 16, "cuda": 128}
 

@@ -2,24 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from transfer.pages.layout import Layout
-from workers.api.config import IndexDType
 from workers.engines.torch.batch import Batch
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    dtype: torch.dtype
-    device: torch.device
-    page_tokens: int = 16
-    index_dtype: IndexDType = "auto"
-    deterministic: bool = False
-    """A row's result has the same bits whatever else is in the batch, and wherever chunks begin and end."""
+from workers.engines.torch.options import ModelOptions
 
 
 class Model(ABC):

@@ -11,7 +11,8 @@ from workers.engines.torch.batch import Batch
 from workers.engines.torch.layers.attention import AttentionShape, PagedAttention
 from workers.engines.torch.layers.ops import Linear, rms_norm
 from workers.engines.torch.layers.rope import Rope, rope_parameters
-from workers.engines.torch.models.base import Model, ModelOptions
+from workers.engines.torch.models.base import Model
+from workers.engines.torch.options import ModelOptions
 
 _PLANE = "kv"
 

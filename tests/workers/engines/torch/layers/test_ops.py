@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from workers.engines.torch.kernels.half_weights import HalfWeight
 from workers.engines.torch.layers import ops
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 EXACT = ModelOptions(torch.float32, torch.device("cpu"), deterministic=True)
 x86_only = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="the kernel is for x86")

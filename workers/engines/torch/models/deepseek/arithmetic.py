@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workers.engines.torch.layers.ops import ordered_matmul
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines, `[rows, pairs]`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.checkpoint.files import CheckpointError
 from workers.engines.torch.layers.ops import Linear, rms_norm
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.torch.options import ModelOptions
 
 
 def count(default: int) -> int:

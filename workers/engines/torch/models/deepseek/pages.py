@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from transfer.pages.layout import Plane, Role
-from workers.engines.torch.batch import Batch, to_device
-from workers.engines.torch.models.base import ModelOptions
+from workers.engines.base.tensors import to_device
+from workers.engines.torch.batch import Batch
+from workers.engines.torch.options import ModelOptions
 
 Numbers = npt.NDArray[np.int64]
 

@@ -12,7 +12,7 @@ from transfer.pages.layout import Layout, Role
 from workers.engines.torch.batch import Batch
 from workers.engines.torch.layers.ops import sigmoid
 from workers.engines.torch.layers.rope import Rope, rope_parameters, yarn_mscale
-from workers.engines.torch.models.base import Model, ModelOptions
+from workers.engines.torch.models.base import Model
 from workers.engines.torch.models.deepseek.arithmetic import (
     attend,
     best,
@@ -24,6 +24,7 @@ from workers.engines.torch.models.deepseek.checkpoint import SharedConfig, Weigh
 from workers.engines.torch.models.deepseek.experts import Experts, Mlp, MlpStyle, normalised
 from workers.engines.torch.models.deepseek.indexer import Search
 from workers.engines.torch.models.deepseek.pages import Paged, Selection, Step, Vectors
+from workers.engines.torch.options import ModelOptions
 
 # The norms inside attention do not follow `rms_norm_eps`.
 _INNER_EPS = 1e-6

@@ -3,8 +3,8 @@ import torch
 
 from transfer.pages.layout import Role
 from workers.engines.torch.batch import Batch, Chunk, Table
-from workers.engines.torch.models.base import ModelOptions
 from workers.engines.torch.models.deepseek.pages import Paged, Step, Vectors
+from workers.engines.torch.options import ModelOptions
 
 
 @pytest.mark.parametrize(("index_dtype", "precision"), [("auto", 0), ("bfloat16", 2**-8), ("fp8", 2**-4)])

@@ -10,7 +10,7 @@ from transfer.pages.layout import Layout
 from workers.checkpoint.files import CheckpointError
 from workers.engines.torch.batch import Batch
 from workers.engines.torch.layers.ops import Linear, sigmoid, softplus
-from workers.engines.torch.models.base import Model, ModelOptions
+from workers.engines.torch.models.base import Model
 from workers.engines.torch.models.deepseek.arithmetic import best
 from workers.engines.torch.models.deepseek.checkpoint import Weights
 from workers.engines.torch.models.deepseek.experts import Experts, MlpStyle, normalised
@@ -19,6 +19,7 @@ from workers.engines.torch.models.deepseek.v4.attention import Attention
 from workers.engines.torch.models.deepseek.v4.config import RENAMES, Config, ropes
 from workers.engines.torch.models.deepseek.v4.state import State, planes
 from workers.engines.torch.models.deepseek.v4.streams import Connection
+from workers.engines.torch.options import ModelOptions
 
 _SCORING: dict[str, Callable[[Tensor], Tensor]] = {
     "sqrtsoftplus": lambda logits: softplus(logits).sqrt_(),

@@ -7,10 +7,10 @@ import numpy as np
 
 from transfer.pages.layout import Role
 from workers.engines.torch.layers.rope import Rope
-from workers.engines.torch.models.base import ModelOptions
 from workers.engines.torch.models.deepseek.indexer import Search
 from workers.engines.torch.models.deepseek.pages import Paged, Selection, Step, Vectors
 from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, Config
+from workers.engines.torch.options import ModelOptions
 
 
 def planes(c: Config, options: ModelOptions) -> dict[str, Vectors]:
