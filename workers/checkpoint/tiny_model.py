@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from workers.checkpoint.files import CheckpointError
 
 Kind = Literal["v4", "v32"]
-Config = dict[str, Any]
+ConfigJson = dict[str, Any]
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 _SIGNATURE = "baton_tiny_model"
@@ -24,7 +24,7 @@ _ROLES = ["User", "Assistant", "latest_reminder"]
 _TASKS = ["action", "query", "authority", "domain", "title", "read_url"]
 _MARKERS = ["<think>", "</think>", "｜DSML｜", *(f"<｜{name}｜>" for name in _ROLES + _TASKS)]
 
-_COMMON: Config = {
+_COMMON: ConfigJson = {
     _SIGNATURE: True,
     "dtype": "float32",
     "bos_token_id": 0,
@@ -44,7 +44,7 @@ _COMMON: Config = {
     "index_head_dim": 16,
 }
 _CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
-_CONFIGS: dict[Kind, Config] = {
+_CONFIGS: dict[Kind, ConfigJson] = {
     "v4": {
         "model_type": "deepseek_v4",
         "architectures": ["DeepseekV4ForCausalLM"],
@@ -110,7 +110,7 @@ def _refuse_to_overwrite(path: Path) -> None:
         raise CheckpointError(f"{path} holds something other than a tiny model; name a new or empty folder")
 
 
-def _write_json(path: Path, value: Config) -> None:
+def _write_json(path: Path, value: ConfigJson) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
@@ -132,7 +132,9 @@ def _tokenizer(size: int) -> Tokenizer:
     return tokenizer
 
 
-def _random(name: str, shape: tuple[int, ...], config: Config, generator: torch.Generator) -> torch.Tensor:
+def _random(
+    name: str, shape: tuple[int, ...], config: ConfigJson, generator: torch.Generator
+) -> torch.Tensor:
     if name.endswith("tid2eid"):
         order = torch.rand(shape[0], config["n_routed_experts"], generator=generator).argsort()
         return order[:, : shape[1]].contiguous()
@@ -146,7 +148,7 @@ def _under(prefix: str, shapes: Shapes) -> Shapes:
     return ((prefix + name, shape) for name, shape in shapes)
 
 
-def _ends(c: Config, head: str) -> Shapes:
+def _ends(c: ConfigJson, head: str) -> Shapes:
     yield "model.embed_tokens.weight", (c["vocab_size"], c["hidden_size"])
     yield "model.norm.weight", (c["hidden_size"],)
     if not c["tie_word_embeddings"]:
@@ -158,7 +160,7 @@ def _mlp(names: tuple[str, str, str], hidden: int, width: int) -> Shapes:
         yield f"{name}.weight", shape
 
 
-def _experts(c: Config, names: tuple[str, str, str], shared: int) -> Shapes:
+def _experts(c: ConfigJson, names: tuple[str, str, str], shared: int) -> Shapes:
     hidden, width = c["hidden_size"], c["moe_intermediate_size"]
     yield "gate.weight", (c["n_routed_experts"], hidden)
     for expert in range(c["n_routed_experts"]):
@@ -166,7 +168,7 @@ def _experts(c: Config, names: tuple[str, str, str], shared: int) -> Shapes:
     yield from _under("shared_experts.", _mlp(names, hidden, shared * width))
 
 
-def _v32_shapes(c: Config) -> Shapes:
+def _v32_shapes(c: ConfigJson) -> Shapes:
     yield from _ends(c, "lm_head.weight")
     hidden, names = c["hidden_size"], ("gate_proj", "up_proj", "down_proj")
     for layer in range(c["num_hidden_layers"]):
@@ -181,7 +183,7 @@ def _v32_shapes(c: Config) -> Shapes:
             yield at + "mlp.gate.e_score_correction_bias", (c["n_routed_experts"],)
 
 
-def _v32_attention(c: Config) -> Shapes:
+def _v32_attention(c: ConfigJson) -> Shapes:
     hidden, heads, rank, latent = (
         c["hidden_size"],
         c["num_attention_heads"],
@@ -202,7 +204,7 @@ def _v32_attention(c: Config) -> Shapes:
     yield "indexer.weights_proj.weight", (c["index_n_heads"], hidden)
 
 
-def _v4_shapes(c: Config) -> Shapes:
+def _v4_shapes(c: ConfigJson) -> Shapes:
     yield from _ends(c, "head.weight")
     hidden, streams = c["hidden_size"], c["hc_mult"]
     yield from _under("model.hc_head.hc_", _hyper(c, streams, 1))
@@ -219,13 +221,13 @@ def _v4_shapes(c: Config) -> Shapes:
             yield at + "ffn.gate.bias", (c["n_routed_experts"],)
 
 
-def _hyper(c: Config, gates: int, scales: int) -> Shapes:
+def _hyper(c: ConfigJson, gates: int, scales: int) -> Shapes:
     yield "fn", (gates, c["hc_mult"] * c["hidden_size"])
     yield "base", (gates,)
     yield "scale", (scales,)
 
 
-def _v4_attention(c: Config, kind: str) -> Shapes:
+def _v4_attention(c: ConfigJson, kind: str) -> Shapes:
     hidden, heads, rank, width = c["hidden_size"], c["num_attention_heads"], c["q_lora_rank"], c["head_dim"]
     yield "wq_a.weight", (rank, hidden)
     yield "q_norm.weight", (rank,)
@@ -243,7 +245,7 @@ def _v4_attention(c: Config, kind: str) -> Shapes:
         yield "indexer.weights_proj.weight", (c["index_n_heads"], hidden)
 
 
-def _compressor(c: Config, kind: str, width: int) -> Shapes:
+def _compressor(c: ConfigJson, kind: str, width: int) -> Shapes:
     projected = 2 * width if kind == _CSA else width
     yield "wkv.weight", (projected, c["hidden_size"])
     yield "wgate.weight", (projected, c["hidden_size"])

@@ -25,7 +25,7 @@ class Table:
     """int64 `[sequences]`. Above 0 only in a sliding plane."""
 
     def lookup(self, sequences: torch.Tensor, indexes: torch.Tensor) -> torch.Tensor:
-        """Pool pages for page indexes. An index outside the table gives some page, for the caller to mask."""
+        """The pages at these indexes. An index outside the table gives some page, for the caller to mask."""
         columns = (indexes - self.first[sequences]).clamp(0, self.pages.shape[1] - 1)
         return self.pages[sequences, columns]
 

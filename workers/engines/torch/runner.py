@@ -95,8 +95,8 @@ class Runner:
             fresh = [w.tables[plane.name][i] for w in work for i in fresh_span(plane, w.start, w.end)]
             if fresh:
                 # As words, since filling is done element by element.
-                pool = self._cache[plane.name]
-                words = pool.view(torch.int64) if plane.page_bytes % 8 == 0 else pool
+                cache = self._cache[plane.name]
+                words = cache.view(torch.int64) if plane.page_bytes % 8 == 0 else cache
                 words.index_fill_(0, to_device(fresh, self.options.device), 0)
         ends = np.cumsum([len(w.tokens) for w in work])
         rows = [int(end) - 1 for w, end in zip(work, ends, strict=True) if w.sampler]

@@ -27,7 +27,7 @@ class Blocks:
     def hold(self, pages: Iterable[int]) -> None:
         self._pool.touch([self._pool.blocks[page] for page in pages])
 
-    def let_go(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         # In reverse, so that a prefix is evicted from its end.
         self._pool.free_blocks([self._pool.blocks[page] for page in reversed(pages)])
 
@@ -37,7 +37,7 @@ class Blocks:
         return self.generations(pages)
 
     def unpin(self, pages: Sequence[int]) -> None:
-        self.let_go(pages)
+        self.release(pages)
         self._on_free()
         for page in pages:
             self._pins[page] -= 1

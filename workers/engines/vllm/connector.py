@@ -91,7 +91,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, None]:
         """The one hook that ends every step, with or without a forward pass."""
-        self._rank.mark(self._get_connector_metadata().number)
+        self._rank.record(self._get_connector_metadata().number)
         return None, None
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:

@@ -22,7 +22,7 @@ from transfer.transports.base import ReadFailed
 from transfer.transports.shard import LocalShard
 from workers.engines.vllm.planes import Layer, segments
 
-_MARKS = 8
+_RECORDED_STEPS = 8
 """More than the steps that can be in flight."""
 
 
@@ -47,16 +47,18 @@ class Rank:
         folder = tempfile.TemporaryDirectory(prefix="baton-rank-")
         listener = Listener(str(Path(folder.name, "socket")), "AF_UNIX")
         self.info = RankInfo(str(listener.address), layers)
-        self._marks: deque[tuple[int, torch.cuda.Event | None]] = deque([(0, self._event())], _MARKS)
-        self._marked = threading.Condition()
+        self._recorded: deque[tuple[int, torch.cuda.Event | None]] = deque(
+            [(0, self._event())], _RECORDED_STEPS
+        )
+        self._new_step = threading.Condition()
         self._shard: LocalShard | None = None
         threading.Thread(target=self._run, args=(listener, folder), name="baton-rank", daemon=True).start()
 
-    def mark(self, step: int) -> None:
+    def record(self, step: int) -> None:
         """On the model's thread: all of this step's writes, the zeroing of blocks included, are queued."""
-        with self._marked:
-            self._marks.append((step, self._event()))
-            self._marked.notify_all()
+        with self._new_step:
+            self._recorded.append((step, self._event()))
+            self._new_step.notify_all()
 
     def _event(self) -> torch.cuda.Event | None:
         if self._device.type != "cuda":
@@ -67,9 +69,9 @@ class Rank:
 
     def _fence(self, step: int) -> None:
         """The step may still be on its way here, so an event recorded now would come too early."""
-        with self._marked:
-            self._marked.wait_for(lambda: self._marks[-1][0] >= step)
-            event = next(event for number, event in self._marks if number >= step)
+        with self._new_step:
+            self._new_step.wait_for(lambda: self._recorded[-1][0] >= step)
+            event = next(event for number, event in self._recorded if number >= step)
         if event is not None:
             event.synchronize()
 
@@ -104,7 +106,7 @@ class Rank:
         loop.add_reader(connection, receive)
         await closed.wait()
         # Lets go of fences on steps that will never come.
-        self.mark(2**63)
+        self.record(2**63)
         await tasks.cancel()
         if self._shard:
             self._shard.close()

@@ -110,4 +110,4 @@ class SchedulerAdapter:
         if held is None:
             end_load(self._scheduler, sequence.name)
         else:
-            self._blocks.let_go(held)
+            self._blocks.release(held)

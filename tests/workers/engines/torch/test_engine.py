@@ -60,8 +60,8 @@ async def test_nan_ends_only_the_request_that_has_it(tmp_path):
     )
     healthy = request(random_tokens(3))
     async with running(model) as driver:
-        sick = [request([270] * 40), request([270], sampling=Sampling(top_p=0.5, logprobs=2))]
-        *failed, served = await driver.generate_all([*sick, healthy])
+        poisoned = [request([270] * 40), request([270], sampling=Sampling(top_p=0.5, logprobs=2))]
+        *failed, served = await driver.generate_all([*poisoned, healthy])
         assert [answer.finish for answer in failed] == [Finish.ERROR] * 2
         assert served.bits == (await driver.generate(healthy)).bits
 

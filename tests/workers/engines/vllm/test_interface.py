@@ -168,7 +168,7 @@ def test_every_member_that_the_engine_uses_exists(source):
         source.find(f"v1.core.single_type_kv_cache_manager.{kind}")
 
 
-def test_every_step_ends_in_the_hook_that_marks_its_fence(source):
+def test_every_step_ends_in_the_hook_that_records_its_fence(source):
     runner = methods(source.find("v1.worker.gpu.kv_connector.ActiveKVConnector"))
     base = methods(source.find(f"{BASE}.KVConnectorBase_V1"))
     assert "self.post_forward(" in ast.unparse(runner["no_forward"])

@@ -51,17 +51,17 @@ def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
 
 
 def _llama3(frequencies: Tensor, parameters: Mapping[str, Any]) -> Tensor:
-    turns = parameters["original_max_position_embeddings"] * frequencies / math.tau
+    rotations = parameters["original_max_position_embeddings"] * frequencies / math.tau
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-    return _slow_down(frequencies, parameters["factor"], (high - turns) / (high - low))
+    return _slow_down(frequencies, parameters["factor"], (high - rotations) / (high - low))
 
 
 def _yarn(frequencies: Tensor, parameters: Mapping[str, Any]) -> Tensor:
     pairs = len(frequencies)
 
-    def pair_with(turns: float) -> float:
+    def pair_with(rotations: float) -> float:
         context = parameters["original_max_position_embeddings"]
-        return pairs * math.log(context / (turns * math.tau), parameters["rope_theta"])
+        return pairs * math.log(context / (rotations * math.tau), parameters["rope_theta"])
 
     low, high = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):

@@ -73,7 +73,7 @@ class GroupedLinear:
 
 
 @dataclass(frozen=True)
-class Weights:
+class ModuleWeights:
     """The tensors whose names start with `prefix`, and the small modules made of them."""
 
     stored: Mapping[str, Tensor]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workers.engines.torch.layers.ops import Linear, silu
 from workers.engines.torch.models.deepseek.arithmetic import fixed_sum
-from workers.engines.torch.models.deepseek.checkpoint import SharedConfig, Weights
+from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights, SharedConfig
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class MlpStyle:
     """Of the gate, up and down matrices."""
     limit: float = torch.inf
 
-    def load(self, weights: Weights) -> tuple[Linear, Linear]:
+    def load(self, weights: ModuleWeights) -> tuple[Linear, Linear]:
         return weights.linear(*self.names[:2]), weights.linear(self.names[2])
 
     def activate(self, projected: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ class MlpStyle:
 
 
 class Mlp:
-    def __init__(self, weights: Weights, style: MlpStyle) -> None:
+    def __init__(self, weights: ModuleWeights, style: MlpStyle) -> None:
         self._style = style
         self._gate_up, self._down = style.load(weights)
 
@@ -37,7 +37,7 @@ class Mlp:
 class Experts:
     """The routed experts and the shared one. Each architecture has its own router."""
 
-    def __init__(self, weights: Weights, config: SharedConfig, style: MlpStyle) -> None:
+    def __init__(self, weights: ModuleWeights, config: SharedConfig, style: MlpStyle) -> None:
         self._style = style
         routed = weights.under("experts.")
         if "gate_up_proj" in routed:  # all experts in one tensor: `save_original_format=False`

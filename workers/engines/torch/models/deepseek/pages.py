@@ -77,7 +77,7 @@ def ragged(sizes: Numbers) -> tuple[Numbers, Numbers]:
     return runs, np.arange(len(runs)) - (np.cumsum(sizes) - sizes)[runs]
 
 
-class Step:
+class ForwardContext:
     """A batch and the cache. Shapes are worked out from the host's copy of the positions, with no sync."""
 
     def __init__(self, batch: Batch, cache: Mapping[str, Tensor], options: ModelOptions) -> None:
@@ -102,9 +102,9 @@ class Selection(NamedTuple):
 
 
 class Paged:
-    """One plane during one step. A *slot* is an entry's place in the pool, the same for every layer."""
+    """One plane during one step. A *slot* is an entry's place in the cache, the same for every layer."""
 
-    def __init__(self, vectors: Vectors, step: Step) -> None:
+    def __init__(self, vectors: Vectors, step: ForwardContext) -> None:
         self.step, self.ratio = step, vectors.ratio
         self._table = step.batch.tables[vectors.name]
         self._dtype, self._layers, self._page_entries = vectors.dtype, vectors.layers, vectors.page_entries

@@ -20,10 +20,10 @@ from workers.engines.torch.models.deepseek.arithmetic import (
     rotate_first,
     rotate_last,
 )
-from workers.engines.torch.models.deepseek.checkpoint import SharedConfig, Weights, count
+from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights, SharedConfig, count
 from workers.engines.torch.models.deepseek.experts import Experts, Mlp, MlpStyle, normalised
 from workers.engines.torch.models.deepseek.indexer import Search
-from workers.engines.torch.models.deepseek.pages import Paged, Selection, Step, Vectors
+from workers.engines.torch.models.deepseek.pages import ForwardContext, Paged, Selection, Vectors
 from workers.engines.torch.options import ModelOptions
 
 # The norms inside attention do not follow `rms_norm_eps`.
@@ -32,7 +32,7 @@ _MLP = MlpStyle(("gate_proj", "up_proj", "down_proj"))
 
 
 @dataclass(frozen=True)
-class Config(SharedConfig):
+class V32Config(SharedConfig):
     num_attention_heads: int = 128
     q_lora_rank: int = 1536
     kv_lora_rank: int = 512
@@ -63,7 +63,7 @@ class Config(SharedConfig):
 class _State:
     """What all layers share during one step."""
 
-    def __init__(self, step: Step, config: Config, rope: Rope) -> None:
+    def __init__(self, step: ForwardContext, config: V32Config, rope: Rope) -> None:
         self.kv, self.index = (Paged(vectors, step) for vectors in config.vectors(step.options))
         self.kv_slots, self.index_slots = self.kv.new_slots(), self.index.new_slots()
         self.search = Search(self.index, self.kv, config.index_topk)
@@ -71,7 +71,7 @@ class _State:
 
 
 class _Indexer:
-    def __init__(self, weights: Weights, config: Config, layer: int) -> None:
+    def __init__(self, weights: ModuleWeights, config: V32Config, layer: int) -> None:
         self._layer, self._width = layer, config.index_head_dim
         weights.require_shape("wq_b.weight", config.index_n_heads * self._width, config.q_lora_rank)
         self._key, self._query = weights.linear("wk"), weights.linear("wq_b")
@@ -90,7 +90,7 @@ class _Indexer:
 class _Attention:
     """Queries are carried into the latent space and results out of it, so the cache is never expanded."""
 
-    def __init__(self, weights: Weights, config: Config, layer: int, scale: float) -> None:
+    def __init__(self, weights: ModuleWeights, config: V32Config, layer: int, scale: float) -> None:
         self._config, self._layer, self._scale, self._options = config, layer, scale, weights.options
         self._down = weights.linear("q_a_proj", "kv_a_proj_with_mqa")
         self._query_norm = weights.norm("q_a_layernorm", _INNER_EPS)
@@ -122,7 +122,7 @@ class _Attention:
 class _Mixture:
     """Experts are chosen within the best groups; a bias steers the choice but not the shares."""
 
-    def __init__(self, weights: Weights, config: Config) -> None:
+    def __init__(self, weights: ModuleWeights, config: V32Config) -> None:
         self._config = config
         self._gate = weights.in_float32().linear("gate")
         self._bias = weights.tensor("gate.e_score_correction_bias")
@@ -145,7 +145,7 @@ class _Mixture:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, config: Config, layer: int, scale: float) -> None:
+    def __init__(self, weights: ModuleWeights, config: V32Config, layer: int, scale: float) -> None:
         self._attention_norm = weights.norm("input_layernorm", config.rms_norm_eps)
         self._attention = _Attention(weights.under("self_attn."), config, layer, scale)
         self._mlp_norm = weights.norm("post_attention_layernorm", config.rms_norm_eps)
@@ -157,7 +157,7 @@ class _Layer:
         return x + self._mlp(self._mlp_norm(x))
 
 
-def _attention_scale(config: Config, rope: Mapping[str, Any]) -> float:
+def _attention_scale(config: V32Config, rope: Mapping[str, Any]) -> float:
     scale = float((config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5)
     if (rope.get("rope_type") or rope.get("type") or "default") != "default" and rope.get("mscale_all_dim"):
         scale *= yarn_mscale(rope["factor"], rope["mscale_all_dim"]) ** 2
@@ -167,12 +167,12 @@ def _attention_scale(config: Config, rope: Mapping[str, Any]) -> float:
 class DeepseekV32(Model):
     @staticmethod
     def layout(config: Mapping[str, Any], options: ModelOptions) -> Layout:
-        return Layout(tuple(vectors.plane for vectors in Config.read(config).vectors(options)))
+        return Layout(tuple(vectors.plane for vectors in V32Config.read(config).vectors(options)))
 
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], options: ModelOptions):
-        self._config = c = Config.read(config)
+        self._config = c = V32Config.read(config)
         self._options = options
-        rope, model = rope_parameters(config), Weights.open(weights, options)
+        rope, model = rope_parameters(config), ModuleWeights.open(weights, options)
         self._rope = Rope(rope, c.qk_rope_head_dim, options.device)
         self._embedding = model.tensor("embed_tokens.weight", options.dtype)
         scale = _attention_scale(c, rope)
@@ -180,7 +180,7 @@ class DeepseekV32(Model):
         self._norm, self._head = model.norm("norm", c.rms_norm_eps), model.head("lm_head", c)
 
     def forward(self, batch: Batch, cache: Mapping[str, Tensor]) -> Tensor:
-        state = _State(Step(batch, cache, self._options), self._config, self._rope)
+        state = _State(ForwardContext(batch, cache, self._options), self._config, self._rope)
         x = self._embedding[batch.tokens].float()
         for layer in self._layers:
             x = layer(x, state)

@@ -3,7 +3,7 @@ import torch
 
 from transfer.pages.layout import Role
 from workers.engines.torch.batch import Batch, Chunk, Table
-from workers.engines.torch.models.deepseek.pages import Paged, Step, Vectors
+from workers.engines.torch.models.deepseek.pages import ForwardContext, Paged, Vectors
 from workers.engines.torch.options import ModelOptions
 
 
@@ -14,7 +14,7 @@ def test_keys_of_any_size_come_back_within_their_precision(index_dtype, precisio
     rows, pool = torch.arange(6), torch.zeros(3, vectors.plane.page_bytes, dtype=torch.uint8)
     table = Table(torch.tensor([[2, 0]]), torch.tensor([0]))
     batch = Batch(rows, rows, rows * 0, [Chunk(0, 0, 6)], {"index_k": table}, rows)
-    paged = Paged(vectors, Step(batch, {"index_k": pool}, options))
+    paged = Paged(vectors, ForwardContext(batch, {"index_k": pool}, options))
     sizes = torch.tensor([0, 1e-6, 1e-2, 1, 1e3, 1e9])[:, None]
     keys = (torch.rand(6, 11, generator=torch.Generator().manual_seed(0)) - 1.1) * sizes
 

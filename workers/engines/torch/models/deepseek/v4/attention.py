@@ -8,15 +8,17 @@ from torch import Tensor
 
 from workers.engines.torch.layers.ops import rms_norm
 from workers.engines.torch.models.deepseek.arithmetic import attend, fixed_softmax, fixed_sum, rotate_last
-from workers.engines.torch.models.deepseek.checkpoint import Weights
-from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, Config
+from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights
+from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, V4Config
 from workers.engines.torch.models.deepseek.v4.state import Groups, State
 
 
 class _Compressor:
     """Pools each group of tokens into one entry, channel by channel, under a softmax of their gates."""
 
-    def __init__(self, weights: Weights, config: Config, layer: int, width: int, *, overlaps: bool) -> None:
+    def __init__(
+        self, weights: ModuleWeights, config: V4Config, layer: int, width: int, *, overlaps: bool
+    ) -> None:
         self._layer, self._overlaps = layer, overlaps
         ratio = config.compress_rate_csa if overlaps else config.compress_rate_hca
         weights.require_shape("ape", ratio, 2 * width if overlaps else width)
@@ -44,7 +46,7 @@ class _Compressor:
 class _HeavyKeys:
     """Every entry so far."""
 
-    def __init__(self, weights: Weights, config: Config, layer: int) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config, layer: int) -> None:
         self._layer = layer
         self._compress = _Compressor(
             weights.under("compressor."), config, layer, config.head_dim, overlaps=False
@@ -58,7 +60,7 @@ class _HeavyKeys:
 class _SparseKeys:
     """The entries that the indexer picks."""
 
-    def __init__(self, weights: Weights, config: Config, layer: int) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config, layer: int) -> None:
         self._layer, self._heads = layer, config.index_n_heads
         indexer, width = weights.under("indexer."), config.index_head_dim
         indexer.require_shape("wq_b.weight", self._heads * width, config.q_lora_rank)
@@ -83,7 +85,7 @@ class _SparseKeys:
 
 
 class Attention:
-    def __init__(self, weights: Weights, config: Config, layer: int) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config, layer: int) -> None:
         self._config, self._layer, self._options = config, layer, weights.options
         self._down, self._query = weights.linear("wq_a", "wkv"), weights.linear("wq_b")
         self._query_norm = weights.norm("q_norm", config.rms_norm_eps)

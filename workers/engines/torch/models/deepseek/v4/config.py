@@ -43,7 +43,7 @@ RENAMES = [
 
 
 @dataclass(frozen=True)
-class Config(SharedConfig):
+class V4Config(SharedConfig):
     num_hidden_layers: int = 43
     layer_types: Sequence[str] = ()
     compress_rate_csa: int = 4

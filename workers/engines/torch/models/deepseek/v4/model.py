@@ -12,11 +12,11 @@ from workers.engines.torch.batch import Batch
 from workers.engines.torch.layers.ops import Linear, sigmoid, softplus
 from workers.engines.torch.models.base import Model
 from workers.engines.torch.models.deepseek.arithmetic import best
-from workers.engines.torch.models.deepseek.checkpoint import Weights
+from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights
 from workers.engines.torch.models.deepseek.experts import Experts, MlpStyle, normalised
-from workers.engines.torch.models.deepseek.pages import Step
+from workers.engines.torch.models.deepseek.pages import ForwardContext
 from workers.engines.torch.models.deepseek.v4.attention import Attention
-from workers.engines.torch.models.deepseek.v4.config import RENAMES, Config, ropes
+from workers.engines.torch.models.deepseek.v4.config import RENAMES, V4Config, ropes
 from workers.engines.torch.models.deepseek.v4.state import State, planes
 from workers.engines.torch.models.deepseek.v4.streams import Connection
 from workers.engines.torch.options import ModelOptions
@@ -30,7 +30,7 @@ _SCORING: dict[str, Callable[[Tensor], Tensor]] = {
 class _Mixture:
     """A hashed layer looks a token's experts up by its id; the others choose by score and bias."""
 
-    def __init__(self, weights: Weights, config: Config, *, hashed: bool) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config, *, hashed: bool) -> None:
         if config.scoring_func not in _SCORING:
             raise CheckpointError(
                 f"the torch engine lacks the scoring {config.scoring_func!r}; use --engine vllm"
@@ -52,7 +52,7 @@ class _Mixture:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, config: Config, layer: int) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config, layer: int) -> None:
         self._attention_connection = Connection(weights.under("hc_attn_"), config)
         self._attention_norm = weights.norm("attn_norm", config.rms_norm_eps)
         self._attention = Attention(weights.under("attn."), config, layer)
@@ -70,20 +70,20 @@ class _Layer:
 class DeepseekV4(Model):
     @staticmethod
     def layout(config: Mapping[str, Any], options: ModelOptions) -> Layout:
-        return Layout(tuple(vectors.plane for vectors in planes(Config.read(config), options).values()))
+        return Layout(tuple(vectors.plane for vectors in planes(V4Config.read(config), options).values()))
 
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], options: ModelOptions):
-        self._config = c = Config.read(config)
+        self._config = c = V4Config.read(config)
         self._options, self._planes = options, planes(c, options)
         self._ropes = ropes(config, c.head_dim, options.device)
-        model = Weights.open(weights, options, RENAMES)
+        model = ModuleWeights.open(weights, options, RENAMES)
         self._embedding = model.tensor("embed_tokens.weight", options.dtype)
         self._layers = [_Layer(model.under(f"layers.{n}."), c, n) for n in range(c.num_hidden_layers)]
         self._connection = Connection(model.under("hc_head_"), c)
         self._norm, self._head = model.norm("norm", c.rms_norm_eps), model.head("head", c)
 
     def forward(self, batch: Batch, cache: Mapping[str, Tensor]) -> Tensor:
-        state = State(Step(batch, cache, self._options), self._config, self._planes, self._ropes)
+        state = State(ForwardContext(batch, cache, self._options), self._config, self._planes, self._ropes)
         streams = self._embedding[batch.tokens].float()[:, None].repeat(1, self._config.hc_mult, 1)
         for layer in self._layers:
             streams = layer(streams, batch.tokens, state)

@@ -8,12 +8,12 @@ import numpy as np
 from transfer.pages.layout import Role
 from workers.engines.torch.layers.rope import Rope
 from workers.engines.torch.models.deepseek.indexer import Search
-from workers.engines.torch.models.deepseek.pages import Paged, Selection, Step, Vectors
-from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, Config
+from workers.engines.torch.models.deepseek.pages import ForwardContext, Paged, Selection, Vectors
+from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, V4Config
 from workers.engines.torch.options import ModelOptions
 
 
-def planes(c: Config, options: ModelOptions) -> dict[str, Vectors]:
+def planes(c: V4Config, options: ModelOptions) -> dict[str, Vectors]:
     """A tail holds each token's value and gate until the token's group has been pooled into an entry.
 
     In a sparse layer a token also counts towards the next group, with a second value and gate.
@@ -35,7 +35,7 @@ def planes(c: Config, options: ModelOptions) -> dict[str, Vectors]:
 class Groups:
     """For one kind of compressor: where the new tokens go, and the groups that they complete."""
 
-    def __init__(self, tail: Vectors, entries: Vectors, step: Step, rope: Rope) -> None:
+    def __init__(self, tail: Vectors, entries: Vectors, step: ForwardContext, rope: Rope) -> None:
         self.tail, self.entries = Paged(tail, step), Paged(entries, step)
         self.token_slots = self.tail.new_slots()
         ratio, before = tail.ratio, tail.lookback or 0
@@ -53,7 +53,9 @@ class Groups:
 class State:
     """The parts for compressed layers are made on first use, since a config may have no such layer."""
 
-    def __init__(self, step: Step, config: Config, planes: Mapping[str, Vectors], ropes: tuple[Rope, Rope]):
+    def __init__(
+        self, step: ForwardContext, config: V4Config, planes: Mapping[str, Vectors], ropes: tuple[Rope, Rope]
+    ):
         self._step, self._config, self._planes, self._rope = step, config, planes, ropes[1]
         positions = step.batch.positions
         self.plain_angles, self.scaled_angles = (rope(positions) for rope in ropes)

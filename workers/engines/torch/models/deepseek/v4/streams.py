@@ -8,14 +8,14 @@ from torch import Tensor
 
 from workers.engines.torch.layers.ops import Linear, rms_norm, sigmoid
 from workers.engines.torch.models.deepseek.arithmetic import fixed_softmax, fixed_sum, products
-from workers.engines.torch.models.deepseek.checkpoint import Weights
-from workers.engines.torch.models.deepseek.v4.config import Config
+from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights
+from workers.engines.torch.models.deepseek.v4.config import V4Config
 
 
 class Connection:
     """Gates, made from the streams, that read them into a block, write its result back, and mix them."""
 
-    def __init__(self, weights: Weights, config: Config) -> None:
+    def __init__(self, weights: ModuleWeights, config: V4Config) -> None:
         self._config, self._options = config, weights.options
         scale, n = weights["scale"].float(), config.hc_mult
         # One scale each for reading, writing and mixing. The last connection only reads.
