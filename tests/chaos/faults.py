@@ -1,13 +1,13 @@
 """Faults inside a worker's process. Each one wraps serving code, which has no switch for any of them."""
 
 import asyncio
-import gc
 import itertools
 import math
 import os
 import signal
 import threading
 from collections import Counter
+from dataclasses import replace
 
 from transfer.protocol.messages import Cause, Commit
 from transfer.protocol.sink import Sink
@@ -95,10 +95,14 @@ class Saboteur:
         self._released.set()
 
     def hang(self, seconds):
-        """The model never returns from its next step. The worker bears that for `seconds` seconds."""
-        for config in gc.get_objects():
-            if type(config) is WorkerConfig:
-                object.__setattr__(config, "hang_seconds", seconds)
+        """The model never returns from its next step, which reaches the worker's limit after `seconds`."""
+
+        @wrap(TorchEngine, "stats")
+        def _(stats, engine):
+            now = stats(engine)
+            head_start = WorkerConfig.hang_seconds - seconds if now.step_seconds else 0
+            return replace(now, step_seconds=now.step_seconds + head_start)
+
         wrap(Runner, "step")(lambda *_: threading.Event().wait())
 
     def stop(self):
@@ -122,8 +126,14 @@ class Saboteur:
 
         With `racy`, the worker has the suspected bug: it takes index-K for landed, and checks no digest.
         """
-        (engine,) = [found for found in gc.get_objects() if type(found) is TorchEngine]
-        taken, writes = [0], set()
+        taken, writes, engine = [0], set(), None
+
+        # Bytes land only in reserved pages, so this comes first.
+        @wrap(TorchEngine, "reserve")
+        def _(reserve, sink_engine, request):
+            nonlocal engine
+            engine = sink_engine
+            return reserve(engine, request)
 
         @wrap(Runner, "step")
         def _(step, *args):
