@@ -90,6 +90,25 @@ async def test_a_grammar_holds_the_answer_also_when_resumed(model):
         assert not (await driver.generate(agreeing)).outputs[0].overruled
 
 
+async def test_nothing_follows_a_move_not_even_the_failure_of_a_grammar(model):
+    async with running(model) as driver:
+        engine, go = driver.engine, asyncio.Event()
+
+        async def fail_late(grammar, generated):
+            await go.wait()
+            raise ValueError("the grammar is not valid")
+
+        engine._matcher = fail_late
+        engine.add(moved := request([5], grammar="start: ("))
+        engine.set_aside(moved.id)
+        assert (await driver.queues[moved.id].get()).finish is Finish.MOVED
+        go.set()
+        await driver.generate(request([5]))
+        assert driver.queues[moved.id].empty()
+        engine.cancel(moved.id)
+        driver.assert_idle()
+
+
 async def test_a_cancel_during_a_step_frees_the_pages_after_it(model):
     async with running(model) as driver:
         engine, began, go = driver.engine, threading.Event(), threading.Event()
