@@ -103,6 +103,7 @@ class Driver:
         stats = self.engine.stats()
         assert (stats.running, stats.waiting) == (0, 0)
         assert (stats.pages.live, stats.pages.pinned, stats.pages.quarantined) == (0, 0, 0)
+        assert stats.pages.total == sum(pool.size for pool in self.engine.pins.values())
 
 
 @asynccontextmanager

@@ -9,8 +9,8 @@ from collections import defaultdict
 from importlib.util import find_spec
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from orchestrator.operations.samples import Samples
 from tests.support.engines import Answer
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.protocol.settings import HandoffSettings
@@ -106,9 +106,7 @@ class Remote:
         self._session.cancel(request.id)
 
     async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self.client.status(metrics=True)).metrics)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return Samples((await self.client.status(metrics=True)).metrics).total(name, **labels)
 
     async def until(self, condition):
         """Wait for a status that meets `condition`."""

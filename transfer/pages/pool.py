@@ -1,7 +1,7 @@
 """Who owns each page of a plane. Bookkeeping only: the bytes are in `store`."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 
@@ -14,6 +14,11 @@ class PageCounts:
     live: int = 0
     pinned: int = 0
     quarantined: int = 0
+
+    @property
+    def total(self) -> int:
+        """The size of the pool, unless it has lost a page or lists one twice."""
+        return self.free + self.cached + self.live + self.pinned + self.quarantined
 
     def __add__(self, other: "PageCounts") -> "PageCounts":
         return PageCounts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -42,6 +47,7 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._holds = [0] * size
         self._generations = [0] * size
+        self._live: set[int] = set()
         self._pins: dict[int, int] = {}
         self._quarantined: set[int] = set()
         self._page_of: dict[bytes, int] = {}
@@ -64,6 +70,7 @@ class PagePool:
         for page in pages:
             self._holds[page] = 1
             self._generations[page] += 1
+        self._live.update(pages)
         # In ascending order, neighbours in a sequence tend to be neighbours in memory.
         return sorted(pages)
 
@@ -86,6 +93,7 @@ class PagePool:
         for page in pages:
             if not holds[page]:
                 del self._cached[page]
+                self._live.add(page)
             holds[page] += 1
 
     def release(self, pages: Iterable[int], *, evict_first: bool = False) -> None:
@@ -99,6 +107,7 @@ class PagePool:
                 raise ValueError(f"page {page} is released but not held")
             holds[page] -= 1
             if not holds[page]:
+                self._live.discard(page)
                 self._quarantined.discard(page)
                 if page in self._key_of:
                     self._cached[page] = None
@@ -123,6 +132,7 @@ class PagePool:
     def pin(self, pages: Sequence[int]) -> list[int]:
         """Hold pages for a lease, and return their generations."""
         self.hold(pages)
+        self._live.difference_update(pages)
         pins = self._pins
         for page in pages:
             pins[page] = pins.get(page, 0) + 1
@@ -133,19 +143,19 @@ class PagePool:
         for page in pages:
             if (count := pins.pop(page)) > 1:
                 pins[page] = count - 1
+            else:
+                self._live.add(page)
         self.release(reversed(pages))
         self._on_unpin()
 
     def generations(self, pages: Sequence[int]) -> list[int]:
         return list(map(self._generations.__getitem__, pages))
 
-    def quarantine(self, pages: Iterable[int]) -> None:
-        """Mark held, private pages that a read may still write to. `release` ends the quarantine."""
+    def quarantine(self, pages: Collection[int]) -> None:
+        """Set apart held, private pages that a read may still write to. `release` ends the quarantine."""
+        self._live.difference_update(pages)
         self._quarantined.update(pages)
 
     def counts(self) -> PageCounts:
-        free, cached, pinned, quarantined = map(
-            len, (self._free, self._cached, self._pins, self._quarantined)
-        )
-        live = self.size - free - cached - pinned - quarantined
-        return PageCounts(free, cached, live, pinned, quarantined)
+        """Each is the length of its own list, so a page on no list, or on two, shows in the total."""
+        return PageCounts(*map(len, (self._free, self._cached, self._live, self._pins, self._quarantined)))

@@ -50,3 +50,24 @@ def test_quarantine_lasts_until_the_one_release():
     assert pool.counts() == PageCounts(free=1)
     with pytest.raises(ValueError, match="not held"):
         pool.release(pages)
+
+
+def test_a_page_that_is_held_and_pinned_counts_once():
+    pool = PagePool(2)
+    pool.pin(pages := pool.allocate(1))
+    pool.hold(pages)
+    assert pool.counts() == PageCounts(free=1, pinned=1)
+    pool.unpin(pages)
+    assert pool.counts() == PageCounts(free=1, live=1)
+
+
+def test_a_page_on_no_list_or_on_two_shows_in_the_total():
+    pool = PagePool(3)
+    pool._free.pop()
+    assert pool.counts().total == 2
+
+    pool = PagePool(3)
+    pool.pin(pages := pool.allocate(1))
+    # One release too many frees a page that its lease still pins.
+    pool.release(pages * 2)
+    assert pool.counts().total == 4

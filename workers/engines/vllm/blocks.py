@@ -8,7 +8,7 @@ from typing import Any
 from transfer.pages.pool import PageCounts
 
 _SCAN_SHARE = 0.01
-"""The part of the time that may go to counting cached blocks, which takes a pass over the pool."""
+"""The part of the time that may go to counting blocks, which takes a pass over the pool."""
 
 
 class Blocks:
@@ -18,7 +18,7 @@ class Blocks:
         self._generations = [0] * len(pool.blocks)
         self._pins: Counter[int] = Counter()
         self.quarantined: set[int] = set()
-        self._cached, self._next_scan = 0, 0.0
+        self._cached, self._counted, self._next_scan = 0, 0, 0.0
 
     @property
     def size(self) -> int:
@@ -53,12 +53,17 @@ class Blocks:
             self._generations[page] += 1
 
     def counts(self) -> PageCounts:
+        """vLLM tells only how many blocks are unused, so held ones are counted by a scan, now and then.
+
+        Between scans, a block that leaves one state is taken to be in another. So one that is lost, or is
+        in two states, shows in the total from the next scan on.
+        """
+        unused, pinned, quarantined = self._pool.get_num_free_blocks(), len(self._pins), len(self.quarantined)
         if (began := time.monotonic()) >= self._next_scan:
-            clock = time.thread_time()
-            self._cached = sum(not b.ref_cnt and b.block_hash is not None for b in self._pool.blocks)
+            clock, blocks = time.thread_time(), self._pool.blocks
+            self._cached = sum(not block.ref_cnt and block.block_hash is not None for block in blocks)
+            held = {block.block_id for block in blocks if block.ref_cnt and not block.is_null}
+            self._counted = unused + len(held.difference(self._pins, self.quarantined)) + pinned + quarantined
             self._next_scan = began + (time.thread_time() - clock) / _SCAN_SHARE
-        unused = self._pool.get_num_free_blocks()
-        cached, pinned, quarantined = min(self._cached, unused), len(self._pins), len(self.quarantined)
-        # Block 0 is vLLM's null block.
-        live = self.size - 1 - unused - pinned - quarantined
+        cached, live = min(self._cached, unused), self._counted - unused - pinned - quarantined
         return PageCounts(unused - cached, cached, live, pinned, quarantined)

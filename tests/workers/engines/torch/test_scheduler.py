@@ -177,6 +177,7 @@ class World:
                 sequence.prefix.tokens.append(self.random.choice((1, 2)))
                 if len(sequence.prefix) == self.goals[sequence]:
                     self.end(sequence)
+        assert all(pool.counts().total == pool.size for pool in self.paging.pools.values())
         return schedule
 
     def run(self):

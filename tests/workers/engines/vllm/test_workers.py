@@ -11,7 +11,6 @@ import pytest
 import pytest_asyncio
 
 from tests.support.engines import Answer, random_tokens, request
-from tests.support.pattern import until
 from tests.support.vllm_workers import (
     BLOCK,
     Remote,
@@ -22,6 +21,7 @@ from tests.support.vllm_workers import (
     worker_process,
     write_hybrid,
 )
+from tests.support.waiting import until
 from workers.api.request import Finish, Sampling
 from workers.engines.registry import load_engine
 from workers.server.worker import Worker
