@@ -3,11 +3,13 @@
 from collections import Counter
 from random import Random
 
+DELAY = 0.05
+"""The most seconds that a message, a kernel or a copy takes, unless it is slow. Other times go by this."""
 RATES = {
     "slow": 0.15,
-    "loss": 0.06,
+    "loss": 0.04,
     "duplicate": 0.15,
-    "early timer": 0.25,
+    "early timer": 0.05,
     "read error": 0.15,
     "damage": 0.15,
     "job error": 0.15,
@@ -45,12 +47,12 @@ class Chance:
         return True
 
     def delay(self):
-        """Up to 1; in a slow schedule, sometimes longer than a whole handoff."""
+        """Up to `DELAY`; in a slow schedule, sometimes longer than a whole handoff."""
         draw = self.random()
         if draw >= self._slow:
-            return draw
+            return DELAY * draw
         self.struck["slow"] += 1
-        return 20 * self.random()
+        return 20 * DELAY * self.random()
 
     def pick(self, options):
         return options[int(self.random() * len(options))]

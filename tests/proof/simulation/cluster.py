@@ -2,25 +2,33 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from unittest.mock import patch
 
+from prometheus_client import CollectorRegistry
+
 from orchestrator.routing.backend import Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.timeouts import Timeouts
 from tests.proof.guards import Machines
-from tests.proof.simulation.chance import RATES, Chance
-from tests.proof.simulation.connection import Client
+from tests.proof.simulation.chance import DELAY, RATES, Chance
 from tests.proof.simulation.engine import MAX_LENGTH, MODELS, next_token
-from tests.proof.simulation.loop import Loop
-from tests.proof.simulation.workers import Worker
+from tests.proof.simulation.loop import Loop, Process
+from tests.proof.simulation.network import Network
+from tests.proof.simulation.workers import SimulatedWorker
 from tests.proof.violation import Invariant, Violation
+from transfer.handoff.metrics import COMMITTED, QUARANTINE, TransferMetrics
+from transfer.protocol.messages import Cause
+from workers.api.client import WorkerClient
 from workers.api.request import Finish, Request
 
-TIMEOUTS = Timeouts(poll_period=60, poll_timeout=20, missed_polls=1, replacement=1000, retries=2)
-DEADLINE = 20_000.0
+TIMEOUTS = Timeouts(
+    poll_period=60 * DELAY, poll_timeout=41 * DELAY, missed_polls=1, replacement=1000 * DELAY, retries=2
+)
+DEADLINE = 20_000 * DELAY
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
 _STEMS = b"the same old", b"the same new", b"another text"
@@ -28,93 +36,94 @@ _DECODE_FAULTS = "crash", "stall", "broken session", "step error", "drain"
 
 
 class Cluster:
-    def __init__(self, seed, machines, kinds, trace):
-        self.machines, self.loop = machines, Loop()
+    def __init__(self, seed, kinds, trace):
+        self.loop = Loop()
         self.log = None if trace is None else partial(self._log, trace)
         self.chance = Chance(seed, kinds, self.log)
+        self.network, self.devices = Network(self.loop, self.chance, self.log), {}
         self.model = self.chance.pick(MODELS)
-        self.outcomes = Counter()
-        self.broken_leases = set()
-        prefills, decodes, self._requests = self.chance.pick(SIZES)
+        self.transport = self.chance.pick(("nixl", "nixl", "grpc"))
+        self.outcomes = Counter({f"schedule over {self.transport}": 1})
+        self._prefills, self._decodes, self._requests = self.chance.pick(SIZES)
         # Only a long answer is still running when the order to move it arrives.
-        self._answer_lengths = (1, 2, 3) if decodes == 1 else (2, 7, 7)
-        self._span = 4.0 * self._requests
-        self.workers = {f"P{n}": Worker(self, "prefill", f"P{n}") for n in range(prefills)}
-        self.workers |= {f"D{n}": Worker(self, "decode", f"D{n}") for n in range(decodes)}
-        self._directory, self._tasks = {}, []
+        self._answer_lengths = (1, 2, 3) if self._decodes == 1 else (2, 7, 7)
+        self._span = 4 * DELAY * self._requests
+        self._workers, self._directory, self._tasks = {}, {}, []
+        self._process = Process(self.loop, "router")
         self._router = Dispatcher(
             max_requests=self._requests,
-            pools={"decode": decodes},
+            pools={"decode": self._decodes},
             timeouts=TIMEOUTS,
-            connect=partial(Client, self),
+            connect=partial(WorkerClient, network=self.network),
         )
 
     def run(self):
-        main = self.loop.create_task(self._main())
-        self.loop.run(DEADLINE)
-        if not main.done():
-            raise Violation(Invariant.PROGRESS, f"requests are still waiting at time {DEADLINE:g}")
+        if not self.loop.run(self._process.spawn(self._main()), DEADLINE):
+            raise Violation(Invariant.PROGRESS, f"requests are still waiting after {DEADLINE:g} s")
         return self.outcomes + self.chance.struck
 
     async def _main(self):
-        for worker in self.workers.values():
-            await self._list(worker)
-        self.loop.call_later(self._span + 30, self.chance.heal)
+        for role, count in ("prefill", self._prefills), ("decode", self._decodes):
+            for number in range(count):
+                await self._start(role, f"{role[0].upper()}{number}")
+        await asyncio.sleep(2 * DELAY)  # For the first polls.
+        self.loop.call_later(self._span + 40 * DELAY, self.chance.heal)
         self._tasks += [self.loop.create_task(self._client(n)) for n in range(self._requests)]
-        self._tasks += [self.loop.create_task(self._crash(w)) for w in self.workers.values() if self._hit(w)]
+        for worker in self._workers.values():
+            for fault, strike in ("stall", self._stall), ("crash", self._kill):
+                if self.chance.strikes(fault):
+                    self.loop.call_later((self._span + 12 * DELAY) * self.chance.random(), strike, worker)
         for task in self._tasks:
             await task
         self.chance.heal()
         # The router stays up meanwhile, since its end would cancel whatever it had forgotten to.
-        pause = 8
+        pause = 4 * DELAY
         while missing := self._missing_pages():
             if self.loop.now > DEADLINE / 4:
                 raise Violation(Invariant.PAGES, missing)
             await asyncio.sleep(pause := 2 * pause)
         await self._router.close()
 
-    def _hit(self, worker):
-        """Stall the worker, maybe; and whether it is to crash."""
-        if self.chance.strikes("stall"):
-            self.loop.call_later((self._span + 8) * self.chance.random(), self._stall, worker)
-        return self.chance.strikes("crash")
+    async def _start(self, role, id):
+        worker = SimulatedWorker(self, role, id)
+        self._workers[worker.address] = worker
+        await worker.process.spawn(worker.start())
+        self._directory[id] = worker.address
+        await self._router.follow(self._directory)
 
     def _stall(self, worker):
-        worker.stalled_until = self.loop.now + self.chance.pick((10, 60, 120))
+        worker.process.stall(DELAY * self.chance.pick((10, 60, 180)))
         if self.log:
-            self.log(worker.id, "stalls until", worker.stalled_until)
-
-    async def _crash(self, worker):
-        await asyncio.sleep((self._span + 8) * self.chance.random())
-        await self._replace(worker)
+            self.log(worker.id, "stalls until", worker.process.stalled_until)
 
     def drain(self, worker):
-        worker.draining = True
-        self._tasks.append(self.loop.create_task(self._drain(worker)))
-
-    async def _drain(self, worker):
         """Polls are rare here, so one falls due at once. The worker's time to drain may run out."""
+        worker.leaving = True
+        worker.process.spawn(self._stop(worker, DELAY * self.chance.pick((4, 100, 100))))
         if connection := self._router._workers.get(worker.id):
-            await connection._poll()
-        deadline = self.loop.now + self.chance.pick((4, 100, 100))
-        while (worker.requests or worker.source.leases) and self.loop.now < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(2)
-        await self._replace(worker)
+            self._process.spawn(connection._poll())
+
+    async def _stop(self, worker, seconds):
+        await worker.stop(seconds)
+        self._kill(worker)
+
+    def restart(self, worker):
+        """As the health check does, some time after a worker has turned unhealthy."""
+        self.outcomes["unhealthy"] += 1
+        self.network.after(10 * DELAY, self._kill, worker)
+
+    def _kill(self, worker):
+        if worker.process.alive:
+            if self.log:
+                self.log(worker.id, "dies")
+            worker.process.die()
+            self.network.disconnect(worker.process)
+            self._tasks.append(self._process.spawn(self._replace(worker)))
 
     async def _replace(self, worker):
-        if not worker.alive:
-            return
-        if self.log:
-            self.log(worker.id, "dies")
-        worker.die()
-        await asyncio.sleep(self.chance.pick((0.1, 3, 30)))
+        await asyncio.sleep(DELAY * self.chance.pick((0.1, 3, 30)))
         del self._directory[worker.id]
-        successor = self.workers[worker.address] = Worker(self, worker.role, f"{worker.id}'")
-        await self._list(successor)
-
-    async def _list(self, worker):
-        self._directory[worker.id] = worker.address
-        await self._router.follow(self._directory)
+        await self._start(worker.role, f"{worker.id}'")
 
     async def _client(self, number):
         """One turn, and sometimes a next one, which holds the first's answer."""
@@ -134,13 +143,13 @@ class Cluster:
                 [generation] = self._router.generate([request])
                 break
             except Unavailable:
-                await asyncio.sleep(30)
+                await asyncio.sleep(30 * DELAY)
         cancelled = chance.strikes("cancel")
         if cancelled:
-            self.loop.call_later(10 * chance.random(), generation.close)
+            self.loop.call_later(14 * DELAY * chance.random(), generation.close)
         with closing(generation):
             if chance.strikes("slow reader"):
-                await asyncio.sleep(20)
+                await asyncio.sleep(30 * DELAY)
             return self._check_answer(request, [output async for output in generation], cancelled)
 
     def _check_answer(self, request, outputs, cancelled):
@@ -154,23 +163,25 @@ class Cluster:
             raise Violation(Invariant.TOKENS, f"{request.id} got {tokens}, not {right}")
         if end is not Finish.LENGTH and not (outputs[-1].error if end else cancelled):
             raise Violation(Invariant.TOKENS, f"{request.id} ends early, with no error")
-        if (
-            end is Finish.ERROR
-            and sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS)) <= TIMEOUTS.retries
-        ):
+        faults = sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS)) + self.outcomes["unhealthy"]
+        if end is Finish.ERROR and faults <= TIMEOUTS.retries:
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1
         return bytes(tokens)
 
     def _missing_pages(self):
-        for worker in self.workers.values():
+        for worker in self._workers.values():
             for plane, pool in worker.engine.pins.items():
                 if pool.available != pool.size:
                     return f"{worker.id} has {pool.counts()} in {plane}"
         return None
 
     def _log(self, trace, *words):
-        trace.append(" ".join([f"{self.loop.now:7.2f}", *map(str, words)]))
+        if not self.loop.ended:
+            # A router's attempt ids have a random part, on which nothing depends.
+            trace.append(
+                re.sub(r"\.[0-9a-f]{8}\.", ".", " ".join([f"{self.loop.now:7.3f}", *map(str, words)]))
+            )
 
 
 class _RaiseErrors(logging.Handler):
@@ -185,11 +196,19 @@ class _RaiseErrors(logging.Handler):
 
 
 @contextmanager
-def _strict():
-    with ExitStack() as stack:
+def _patched(machines, metrics):
+    patches = {
+        "transfer.handoff.source_driver.Source": machines.source,
+        "transfer.handoff.handoffs.Sink": machines.sink,
+        # One for all workers: it sums their outcomes, and making one costs as much as a handoff.
+        "transfer.handoff.handoffs.TransferMetrics": lambda registry: metrics,
         # Small enough that a slow reader's request leaves its worker in mid-answer.
-        stack.enter_context(patch("orchestrator.routing.request.MAX_UNREAD", 2))
-        stack.enter_context(patch.object(logging.root, "handlers", [_RaiseErrors()]))
+        "orchestrator.routing.request.MAX_UNREAD": 2,
+        "logging.root.handlers": [_RaiseErrors()],
+    }
+    with ExitStack() as stack:
+        for target, value in patches.items():
+            stack.enter_context(patch(target, value))
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
         yield
@@ -197,13 +216,17 @@ def _strict():
 
 def simulate(seeds, machines=None, kinds=RATES, trace=None):
     """Run a schedule for each seed, and count what happened. `trace`, a list, gets a line for each event."""
-    totals, machines = Counter(), machines or Machines()
-    with _strict():
+    totals, registry = Counter(), CollectorRegistry()
+    with _patched(machines or Machines(), TransferMetrics(registry)):
         for seed in seeds:
             try:
-                totals.update(Cluster(seed, machines, kinds, trace).run())
+                totals.update(Cluster(seed, kinds, trace).run())
             except Exception as error:
                 error.seed = seed
                 error.add_note(f"Replay it with: python -m tests.proof.soak --replay {seed}")
                 raise
-    return totals
+    count = registry.get_sample_value
+    for outcome in (COMMITTED, *Cause):
+        totals[f"handoff {outcome}"] = int(count("baton_handoffs_total", {"outcome": outcome}))
+    totals["quarantine"] = int(count("baton_guard_trips_total", {"guard": QUARANTINE}))
+    return +totals

@@ -3,12 +3,14 @@
 A page holds the salt and the tokens up to its end. The device runs behind the engine, as a GPU does.
 """
 
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from zlib import crc32
 
+from tests.proof.simulation.device import PAGE_BYTES, page_of
 from tests.proof.violation import Invariant, Violation
 from transfer.pages.layout import Layout, Plane, Role
-from workers.api.config import EngineConfig
+from transfer.pages.reservations import JobFailure
 from workers.api.request import Finish, Output
 from workers.engines.torch.paging import step_span
 from workers.engines.torch.stepping import SteppingEngine
@@ -35,8 +37,14 @@ class Model:
         return reads, writes
 
 
-_KV, _INDEX_K = Plane("kv", Role.KV, 4, 1, ""), Plane("index_k", Role.INDEX_K, 4, 1, "", ratio=2)
-MODELS = Model(_KV, _INDEX_K), Model(_KV, _INDEX_K, Plane("window", Role.WINDOW, 2, 1, "", lookback=2))
+_KV, _INDEX_K = (
+    Plane("kv", Role.KV, 4, PAGE_BYTES, ""),
+    Plane("index_k", Role.INDEX_K, 4, PAGE_BYTES, "", ratio=2),
+)
+MODELS = (
+    Model(_KV, _INDEX_K),
+    Model(_KV, _INDEX_K, Plane("window", Role.WINDOW, 2, PAGE_BYTES, "", lookback=2)),
+)
 
 
 def next_token(tokens):
@@ -44,19 +52,32 @@ def next_token(tokens):
 
 
 class Engine(SteppingEngine):
-    def __init__(self, worker, model, room, chunk_tokens):
-        sizes = {plane: int(size * room) for plane, size in model.sizes.items()}
-        config = EngineConfig("", chunk_tokens=chunk_tokens, max_sequences=8)
-        super().__init__(model.layout, sizes, MAX_LENGTH, 256, config)
-        self._model, self._worker = model, worker
-        self.memory = {plane: [b"nothing"] * size for plane, size in sizes.items()}
-        self._device_free = 0.0
+    def __init__(self, worker, device, config):
+        cluster, sizes = worker.cluster, {plane: len(pages) for plane, pages in device.memory.items()}
+        super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config)
+        self._worker, self._device, self._model = worker, device, cluster.model
+        self._chance, self._outcomes = cluster.chance, cluster.outcomes
+        self.identity, device.pools = {}, self.pins
 
-    def queue(self, callback, *arguments):
-        """Work for the device, which runs it in order."""
-        worker = self._worker
-        self._device_free = max(self._device_free, worker.loop.now) + worker.chance.delay()
-        worker.at(self._device_free, callback, *arguments)
+    def add(self, request, committed=None):
+        self._outcomes["resumed in mid-answer"] += bool(request.generated)
+        if committed:
+            self._outcomes["move committed"] += request.moved
+            self._outcomes["handoff after a prefix hit"] += any(committed.reservation.hits.values())
+        super().add(request, committed)
+
+    def keep(self, request, committed):
+        self._outcomes["fetch committed"] += 1
+        super().keep(request, committed)
+
+    def prefill(self, job):
+        super().prefill(replace(job, on_progress=partial(self._report_or_fail, job)))
+
+    def _report_or_fail(self, job, progress):
+        if self._chance.strikes("job error"):
+            job.on_failure(JobFailure("the step failed"))
+        else:
+            job.on_progress(progress)
 
     async def _compute(self, work):
         kernels, outputs = [], []
@@ -64,27 +85,34 @@ class Engine(SteppingEngine):
             (reads, writes), tables = self._model.pages(part.start, part.end), part.tables
             tokens = sequence.prefix.tokens.tolist()
             text = (sequence.prefix.salt or b"-") + bytes(tokens)
-            reads = [(plane, tables[plane][index], text[: valid + 1]) for plane, index, valid in reads]
-            writes = [(plane, tables[plane][index], text[: valid + 1]) for plane, index, valid in writes]
+            reads = [
+                (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in reads
+            ]
+            writes = [
+                (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in writes
+            ]
             kernels.append((sequence.id, reads, writes))
-            if part.sampler and self._worker.chance.strikes("step error"):
+            if part.sampler and self._chance.strikes("step error"):
                 outputs.append(Output(sequence.id, None, Finish.ERROR, error="the step failed"))
             elif part.sampler:
-                outputs.append(part.sampler.accept(next_token(tokens)))
-        self.queue(self._run_kernels, kernels)
-        ended = self._worker.loop.create_future()
-        self._worker.soon(ended.set_result, outputs)
-        return await ended
+                outputs.append(output := part.sampler.accept(next_token(tokens)))
+                # Only now has the worker a sequence to move.
+                if not (output.finish or self._worker.leaving) and self._chance.strikes("drain"):
+                    self._worker.cluster.drain(self._worker)
+        self._device.queue(self._run_kernels, kernels)
+        return await self._device.soon(list, outputs)
 
     async def _matcher(self, grammar, generated):
         raise NotImplementedError("simulated requests have no grammars")
 
     def _run_kernels(self, kernels):
-        memory = self.memory
+        memory = self._device.memory
         for id, reads, writes in kernels:
             for plane, page, right in reads:
                 if (found := memory[plane][page]) != right:
                     where = f"{plane} page {page} on {self._worker.id}"
-                    raise Violation(Invariant.BYTES, f"{id} finds {found} in {where}, not {right}")
+                    raise Violation(
+                        Invariant.BYTES, f"{id} finds {found.rstrip()} in {where}, not {right.rstrip()}"
+                    )
             for plane, page, value in writes:
                 memory[plane][page] = value

@@ -1,59 +1,46 @@
-"""A simulated worker: a process that can stall or die, around the serving engine and request lifecycle."""
+"""The serving worker, in a process that can stall or die."""
 
-from functools import cached_property
-
-from tests.proof.simulation.ends import SinkEnd, SourceEnd
+from tests.proof.simulation.chance import DELAY
+from tests.proof.simulation.device import Device
 from tests.proof.simulation.engine import Engine
-from transfer.protocol.handshake import Greeting
-from workers.server.fetching import Fetcher
-from workers.server.lifecycle import RequestHandler
+from tests.proof.simulation.loop import Process
+from transfer.protocol.settings import HandoffSettings
+from workers.api.config import EngineConfig, WorkerConfig
+from workers.server.worker import Worker
+
+SILENCE_SECONDS = 40 * DELAY
 
 
-class Worker:
+class SimulatedWorker(Worker):
+    """Changes nothing that `Worker` does. It only tells the cluster when it asks for a restart."""
+
     def __init__(self, cluster, role, id):
-        self.cluster, self.role, self.id, self.address = cluster, role, id, id.rstrip("'")
-        self.loop, self.chance, self.log = cluster.loop, cluster.chance, cluster.log
-        self.greeting = Greeting(id, {})
-        self.engine = Engine(
-            self, cluster.model, self.chance.pick((1, 1.5, 3)), self.chance.pick((5, 16, 16))
+        self.cluster, self.role, self.leaving = cluster, role, False
+        self.process = Process(cluster.loop, id, self._skew)
+        self.process.call(self._build, cluster, role, id)
+
+    def _build(self, cluster, role, id):
+        pick = cluster.chance.pick
+        handoff = HandoffSettings(
+            host=id.rstrip("'"),
+            transport=cluster.transport,
+            lease_seconds=pick((1, 2)) * SILENCE_SECONDS,
+            silence_seconds=SILENCE_SECONDS,
+            peer_share=pick((0.5, 1.0)),
         )
-        self.peer_share = self.chance.pick((0.5, 1.0))
-        self.alive, self.draining, self.stalled_until = True, False, 0.0
-        self.sessions = []
-        self.loop.create_task(self.engine.run(lambda outputs: self.requests.deliver(outputs)))
+        config = EngineConfig("", chunk_tokens=pick((5, 16, 16)), max_sequences=8)
+        scale = pick((1, 1.5, 3))
+        device = Device(cluster, {plane: int(size * scale) for plane, size in cluster.model.sizes.items()})
+        self.engine = Engine(self, device, config)
+        super().__init__(WorkerConfig(role, config, handoff), self.engine, [device], cluster.network, id)
 
-    # Most workers use only some of these.
+    def status(self, *arguments):
+        status = super().status(*arguments)
+        if not status.healthy:
+            self.cluster.restart(self)
+        return status
 
-    @cached_property
-    def source(self):
-        return SourceEnd(self)
-
-    @cached_property
-    def sink(self):
-        return SinkEnd(self)
-
-    @cached_property
-    def requests(self):
-        return RequestHandler(self.engine, self.sink, min_handoff_tokens=1, address=self.address)
-
-    @cached_property
-    def fetcher(self):
-        return Fetcher(self.engine, self.sink)
-
-    def at(self, when, callback, *arguments):
-        self.loop.call_at(when, self.do, callback, arguments)
-
-    def soon(self, callback, *arguments):
-        self.loop.call_at(self.loop.now + self.chance.delay(), self.do, callback, arguments)
-
-    def do(self, callback, arguments):
-        """Do something in this process: not if it has died, and not while it is stalled."""
-        if self.loop.now < self.stalled_until:
-            self.loop.call_at(self.stalled_until, self.do, callback, arguments)
-        elif self.alive:
-            callback(*arguments)
-
-    def die(self):
-        self.alive = False
-        for session in self.sessions:
-            session.break_off()
+    def _skew(self, due):
+        chance = self.cluster.chance
+        early = chance.strikes("early timer")
+        return min(due, self.cluster.loop.now + 6 * DELAY * chance.random()) if early else due
