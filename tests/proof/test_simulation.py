@@ -1,9 +1,11 @@
 """Seeded schedules of whole clusters, and evidence that each of the simulation's checks can fail."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,9 @@ from tests.proof.guards import without
 from tests.proof.simulation.chance import RATES
 from tests.proof.simulation.cluster import simulate
 from tests.proof.violation import Invariant, Violation
+from transfer.handoff.service import HandoffService
+from transfer.handoff.sink_driver import SinkDriver
+from transfer.handoff.source_driver import SourceDriver
 
 SEEDS = range(3000)
 UNDAMAGED = RATES.keys() - {"damage"}
@@ -30,17 +35,21 @@ def test_thousands_of_schedules_keep_every_invariant():
         "failed",
         "lapsed",
         "mismatch",
+        "read_failed",
+        "unreachable",
         "silent",
     )
     expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer"}
-    expected |= {"fetch committed", "move committed"}
+    expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
 def test_without_faults_every_request_is_answered():
     seen = simulate(range(200), kinds=())
-    assert set(+seen) <= {"answered", "handoff committed", "handoff after a prefix hit", "fetch committed"}
+    handoffs = {"handoff committed", "handoff after a prefix hit", "fetch committed"}
+    # Two workers that each hold pages for a handoff from the other say busy, rather than wait for ever.
+    assert set(seen) - {"handoff busy"} == {"answered", *handoffs, "schedule over nixl", "schedule over grpc"}
 
 
 def test_a_seed_replays_in_another_process():
@@ -80,6 +89,32 @@ def first_violation(machines=None, kinds=RATES):
 )
 def test_a_missing_guard_is_found(machines, kinds, invariant):
     assert first_violation(machines, kinds) is invariant
+
+
+def test_a_source_driver_that_seals_before_its_fence_is_found(monkeypatch):
+    seal = SourceDriver._seal
+    monkeypatch.setattr(SourceDriver, "_seal", lambda self, command, fences: seal(self, command, []))
+    assert first_violation() is Invariant.BYTES
+
+
+def test_a_sink_driver_that_ignores_a_cancel_is_found(monkeypatch):
+    monkeypatch.setattr(SinkDriver, "pull", partialmethod(_shielded, SinkDriver.pull))
+    assert first_violation(kinds=["cancel"]) in (Invariant.PAGES, Invariant.PROGRESS)
+
+
+def _shielded(self, method, *arguments):
+    return asyncio.shield(method(self, *arguments))
+
+
+def test_a_service_whose_leases_never_expire_is_found(monkeypatch):
+    listen = HandoffService._listen
+
+    def listen_for_ever(self, *arguments):
+        self._settings = replace(self._settings, lease_seconds=1e9)
+        return listen(self, *arguments)
+
+    monkeypatch.setattr(HandoffService, "_listen", listen_for_ever)
+    assert first_violation(kinds=["loss"]) is Invariant.PAGES
 
 
 def test_a_router_that_repeats_tokens_is_found(monkeypatch):

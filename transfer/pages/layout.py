@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
@@ -98,5 +98,5 @@ class Layout:
         """The layout as named fields, so that a mismatch between peers can be named."""
         fields = {"planes": ",".join(self._by_name), "resumable": str(self.resumable)}
         for plane in self.planes:
-            fields |= {f"{plane.name}.{key}": str(value) for key, value in asdict(plane).items()}
+            fields |= {f"{plane.name}.{key}": str(value) for key, value in vars(plane).items()}
         return fields

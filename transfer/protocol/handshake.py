@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
@@ -58,7 +59,7 @@ class Greeting:
     shards: Sequence[ShardInfo] = ()
     versions: Versions = VERSIONS
 
-    @property
+    @cached_property
     def fingerprint_hash(self) -> str:
         return blake2b(json.dumps(sorted(self.fingerprint.items())).encode(), digest_size=12).hexdigest()
 

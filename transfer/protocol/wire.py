@@ -91,7 +91,8 @@ def encode_to_source(message: ToSource) -> pb.SinkMessage:
 
 def decode_open(wire: pb.Open) -> Open:
     terms = Terms(wire.terms.version, wire.terms.source, wire.terms.fingerprint)
-    wanted = {plane: indexes.values[:] for plane, indexes in wire.wanted.items()}
+    # A protobuf map has another order in each process, and offers follow this one.
+    wanted = {plane: wire.wanted[plane].values[:] for plane in sorted(wire.wanted)}
     return Open(
         decode_lease(wire.lease),
         terms,

@@ -1,6 +1,7 @@
 """One schedule: the real router, some workers and some clients, under the faults that a seed picks."""
 
 import asyncio
+import gc
 import logging
 import re
 from collections import Counter
@@ -97,11 +98,15 @@ class Cluster:
             self.log(worker.id, "stalls until", worker.process.stalled_until)
 
     def drain(self, worker):
-        """Polls are rare here, so one falls due at once. The worker's time to drain may run out."""
+        """Polls are rare here, so one falls due soon. The worker's time to drain may run out."""
         worker.leaving = True
         worker.process.spawn(self._stop(worker, DELAY * self.chance.pick((4, 100, 100))))
+        self._process.spawn(self._poll(worker))
+
+    async def _poll(self, worker):
+        await asyncio.sleep(DELAY)
         if connection := self._router._workers.get(worker.id):
-            self._process.spawn(connection._poll())
+            await connection._poll()
 
     async def _stop(self, worker, seconds):
         await worker.stop(seconds)
@@ -209,6 +214,9 @@ def _patched(machines, metrics):
     with ExitStack() as stack:
         for target, value in patches.items():
             stack.enter_context(patch(target, value))
+        # A schedule's objects all live until its end, so collecting any sooner only takes time.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
         yield

@@ -3,10 +3,12 @@
 A page holds the salt and the tokens up to its end. The device runs behind the engine, as a GPU does.
 """
 
+import asyncio
 from dataclasses import replace
 from functools import cache, partial
 from zlib import crc32
 
+from tests.proof.simulation.chance import DELAY
 from tests.proof.simulation.device import PAGE_BYTES, page_of
 from tests.proof.violation import Invariant, Violation
 from transfer.pages.layout import Layout, Plane, Role
@@ -100,6 +102,8 @@ class Engine(SteppingEngine):
                 if not (output.finish or self._worker.leaving) and self._chance.strikes("drain"):
                     self._worker.cluster.drain(self._worker)
         self._device.queue(self._run_kernels, kernels)
+        if self._worker.leaving:
+            await asyncio.sleep(2 * DELAY)  # Or most answers would end before the order to move them.
         return await self._device.soon(list, outputs)
 
     async def _matcher(self, grammar, generated):

@@ -48,7 +48,7 @@ class Network:
                 del self.servers[address]
                 for watcher in server.watchers:
                     # A channel may notice only after a successor has the address.
-                    self.after(self.chance.pick((1, 40)) * self.chance.delay(), _settle, watcher)
+                    self.after(self.chance.pick((1, 80, 80)) * self.chance.delay(), _settle, watcher)
         for call in list(self.calls):
             if process in (call.client, call.server):
                 call.break_off()
