@@ -1,12 +1,26 @@
+import re
+
 import pytest
 
+from tests.support.paths import ROOT
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.pool import PagePool
 from transfer.pages.reservations import Progress
 from transfer.protocol.handshake import Greeting, agree
 from transfer.protocol.messages import Commit, Confirm, LeaseId, Open
 from transfer.protocol.source import Source, StopComputing
-from transfer.protocol.states import PULL, IllegalTransition, PullState
+from transfer.protocol.states import LEASE, PULL, IllegalTransition, PullState
+
+
+@pytest.mark.parametrize(
+    ("title", "transitions"), [("A lease, at the source", LEASE), ("A pull, at the sink", PULL)]
+)
+def test_the_docs_draw_the_table(title, transitions):
+    page = (ROOT / "docs/understand/protocol.md").read_text()
+    [diagram] = re.findall(rf"title: {title}\n(.*?)```", page, re.DOTALL)
+    drawn = [line.strip() for line in diagram.splitlines() if "-->" in line]
+    arrows = [f"{before} --> {after}: {event}" for (before, after), event in transitions.table.items()]
+    assert sorted(drawn) == sorted([f"[*] --> {transitions.first}", *arrows])
 
 
 def test_a_transition_outside_the_table_is_refused():
