@@ -97,9 +97,7 @@ class SourceDriver:
     def _computed(self, lease: LeaseId, progress: Progress) -> None:
         self._run(self.source.computed(lease, progress))
 
-    def _failed(self, lease: LeaseId, failure: JobFailure | str) -> None:
-        if isinstance(failure, str):
-            failure = (Busy if failure.startswith("busy") else JobFailure)(failure)
+    def _failed(self, lease: LeaseId, failure: JobFailure) -> None:
         cause = Cause.BUSY if isinstance(failure, Busy) else Cause.FAILED
         self._run(self.source.abort(lease, cause, failure.detail))
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.pattern import LAYOUT, PatternEngine, node, until
+from tests.support.pattern import LAYOUT, PatternEngine, node
+from tests.support.waiting import until
 from transfer.handoff.handoffs import DAMAGED_LIMIT
 from transfer.handoff.peer import HandoffFailed
 from transfer.pages.layout import Layout

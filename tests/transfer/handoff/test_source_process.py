@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests.support.paths import ROOT
-from tests.support.pattern import node, until
+from tests.support.pattern import node
+from tests.support.waiting import until
 from transfer.handoff.peer import HandoffFailed
 from transfer.protocol.messages import Cause
 
