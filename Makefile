@@ -12,7 +12,7 @@ TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm lint test test-slow test-vllm test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm lint test test-slow test-vllm test-install test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -39,9 +39,15 @@ test-slow: install install-tools
 test-vllm: install-vllm
 	.venv-vllm/bin/python -m pytest $(ON_VLLM) -k "not torch" $(ARGS)
 
+# Installs as users do, outside the checkout and without constraints.txt, and serves from there.
+test-install: install
+	tests/project/install.sh wheel $(ARGS)
+
 test-full: install install-tools install-vllm
 	$(BIN)/pytest
-	$(MAKE) test-vllm
+	$(MAKE) test-vllm test-install
+	tests/project/install.sh lowest
+	tests/project/install.sh git
 
 # Uses the Python at hand if there is no .venv. It needs what docs/development.md lists, but no Ray or NIXL.
 test-gpu:
