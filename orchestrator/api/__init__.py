@@ -1,1 +1,7 @@
-"""The HTTP APIs. Each reads its request into one `Job`, and writes its reply from the same `Choice`s."""
+"""The HTTP APIs, which `registry` lists. `endpoints` takes a request through the folders:
+
+1. `http/` checks the key and reads the body.
+2. `requests/` validates the body and translates it into `CompletionParams`, the same for every API.
+3. `completion/` makes the workers' requests from those, and reads their tokens into choices.
+4. `replies/` writes the choices in the API's shape, and `http/sender` sends that.
+"""

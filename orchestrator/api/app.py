@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,18 +12,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from orchestrator.api import translate
-from orchestrator.api.access import Access
-from orchestrator.api.endpoints import Endpoint, Generate, Query, Service, json_response
-from orchestrator.api.errors import ApiError, anthropic_error, as_api_error, openai_error
-from orchestrator.api.fields import Fields
-from orchestrator.api.gate import Gate, error_shape, id_headers, new_id
-from orchestrator.api.replies.chat import ChatReply
-from orchestrator.api.replies.completions import CompletionsReply
-from orchestrator.api.replies.messages import MessagesReply
-from orchestrator.api.replies.responses import ResponsesReply
-from orchestrator.api.requests import chat, completions, messages, responses
-from orchestrator.chat.model import ServedModel, load_model
+from orchestrator.api.endpoints import CompletionEndpoint, Service, TokenizerEndpoint
+from orchestrator.api.errors import ApiError, as_api_error
+from orchestrator.api.http import openapi
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.middleware import AccessMiddleware, error_shape, id_headers, new_id
+from orchestrator.api.http.sender import json_response
+from orchestrator.api.registry import ANTHROPIC_BASES, APIS, OPENAI_BASES, CompletionApi
+from orchestrator.chat.model import load_model
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import Backend, Unavailable
 
@@ -40,51 +37,29 @@ def create_app(backend: Backend, settings: ApiSettings, *, routers: Exposition =
     """
     service = Service(backend, load_model(settings), settings)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Gate, Access(settings))
-    for paths, endpoint in _post_routes(service):
-        app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in paths]
+    app.add_middleware(AccessMiddleware, Access(settings))
+    for api in APIS:
+        endpoint = (
+            CompletionEndpoint(service, api)
+            if isinstance(api, CompletionApi)
+            else TokenizerEndpoint(service, api)
+        )
+        app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in api.paths]
     _add_model_routes(app, service)
     _add_operator_routes(app, backend, routers)
+    _add_openapi_route(app)
     for kind in (HTTPException, ApiError, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)
     return app
 
 
-def _post_routes(service: Service) -> list[tuple[list[str], Endpoint]]:
-    return [
-        (translate.CHAT_PATHS, Generate(service, "chat", "chatcmpl-", openai_error, chat.job, ChatReply)),
-        (
-            translate.COMPLETIONS_PATHS,
-            Generate(service, "completions", "cmpl-", openai_error, completions.job, CompletionsReply),
-        ),
-        (
-            translate.MESSAGES_PATHS,
-            Generate(service, "messages", "msg_", anthropic_error, messages.job, MessagesReply),
-        ),
-        (
-            translate.RESPONSES_PATHS,
-            Generate(service, "responses", "resp_", openai_error, responses.job, ResponsesReply),
-        ),
-        (
-            translate.COUNT_TOKENS_PATHS,
-            Query(service, "count_tokens", "req_", anthropic_error, _count_tokens),
-        ),
-        ([translate.TOKENIZE_PATH], Query(service, "tokenize", "req_", openai_error, _tokenize)),
-    ]
+def _add_openapi_route(app: FastAPI) -> None:
+    # Made at the first call, by when the operator's routes have been added too.
+    document = cache(lambda: openapi.document(app.routes))
 
-
-def _count_tokens(body: Fields, model: ServedModel) -> dict[str, Any]:
-    return {"input_tokens": len(model.chat_format().prompt(messages.conversation(body)).tokens)}
-
-
-def _tokenize(body: Fields, model: ServedModel) -> dict[str, Any]:
-    if body.has("prompt"):
-        text = body.text("prompt")
-        tokens = model.encode_raw(text, add_special_tokens=body.flag("add_special_tokens", True))
-    else:
-        prompt = model.chat_format().prompt(chat.conversation(body))
-        text, tokens = prompt.text, list(prompt.tokens)
-    return {"count": len(tokens), "tokens": tokens, "prompt": text}
+    @app.get("/openapi.json", summary="This document")
+    def describe() -> Response:
+        return json_response(document())
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
@@ -110,23 +85,23 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         service.check_model(model)
         return json_response(card())
 
-    for base in {*translate.OPENAI_BASES, *translate.ANTHROPIC_BASES}:
-        app.get(f"{base}/models")(models)
-        app.get(f"{base}/models/{{model:path}}")(one_model)
+    for base in dict.fromkeys(OPENAI_BASES + ANTHROPIC_BASES):
+        app.get(f"{base}/models", summary="List the served model")(models)
+        app.get(f"{base}/models/{{model:path}}", summary="Describe the served model")(one_model)
 
 
 def _add_operator_routes(app: FastAPI, backend: Backend, routers: Exposition) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/health", methods=["GET", "HEAD"], summary="Whether requests can be served")
     async def health() -> Response:
         if not backend.ready:
             raise Unavailable
         return json_response({"status": "ok"})
 
-    @app.get("/status")
+    @app.get("/status", summary="The workers and their load")
     async def status() -> Response:
         return json_response(await backend.status())
 
-    @app.get("/metrics")
+    @app.get("/metrics", summary="Metrics in Prometheus text format")
     async def metrics() -> Response:
         texts = await asyncio.gather(routers(), backend.metrics())
         return Response(b"".join(texts), media_type=CONTENT_TYPE_LATEST)

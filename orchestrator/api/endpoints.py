@@ -6,24 +6,25 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-import orjson
+from pydantic import TypeAdapter
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api import metrics
-from orchestrator.api.body import parse_json, read_body
-from orchestrator.api.diagnosis import Diagnosis
-from orchestrator.api.errors import ApiError, ErrorShape, as_api_error
-from orchestrator.api.exchange import EventStream, Exchange, HungUp
-from orchestrator.api.fields import Fields
-from orchestrator.api.gate import id_headers, new_id
-from orchestrator.api.job import Job
-from orchestrator.api.plan import make_plan
+from orchestrator.api.completion.completion import prepare_completion
+from orchestrator.api.completion.monitor import ChatMonitor
+from orchestrator.api.errors import ApiError, as_api_error
+from orchestrator.api.http.body import parse_json, read_body
+from orchestrator.api.http.middleware import id_headers, new_id
+from orchestrator.api.http.sender import EventStream, HungUp, ReplySender, json_response
+from orchestrator.api.registry import Api, CompletionApi, TokenizerApi
 from orchestrator.api.replies.base import Reply
+from orchestrator.api.requests.base import Body, SamplingBody
+from orchestrator.api.requests.validation import validate
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import Backend, Overloaded
@@ -32,10 +33,13 @@ from transfer.rpc import tracing
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+B = TypeVar("B")
+A = TypeVar("A", bound=Api[Any])
 
 _LARGE_BODY_BYTES = 256 * 1024
 _MAX_WAITING_BODIES = 16
 """Of the largest size; smaller ones count by their bytes."""
+_ANY_BODY = TypeAdapter(Body)
 _HUNG_UP = 499
 _SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
 
@@ -47,20 +51,20 @@ class Service:
         self.backend = backend
         self.model = model
         self.settings = settings
-        self.diagnosis = Diagnosis(log_raw_output=settings.log_raw_output)
+        self.monitor = ChatMonitor(log_raw_output=settings.log_raw_output)
         # Two pools, so that a small request never waits behind long histories.
         self._small = ThreadPoolExecutor(2, "small-requests")
         self._large = ThreadPoolExecutor(2, "large-requests")
         self._waiting_bytes = 0
 
-    async def prepare(self, request: Request, work: Callable[[Fields], T]) -> T:
-        """Read the body, then parse it and do the work on it off the event loop."""
+    async def prepare(self, request: Request, model: TypeAdapter[B], work: Callable[[B], T]) -> T:
+        """Read the body, then validate it and do the work on it off the event loop."""
         raw = await read_body(request, self.settings.max_body_bytes)
 
         def run() -> T:
-            body = Fields(parse_json(raw, self.settings.max_json_depth))
-            self.check_model(body.text("model"))
-            return work(body)
+            sent = parse_json(raw, self.settings.max_json_depth)
+            self.check_model(validate(_ANY_BODY, sent).model)
+            return work(validate(model, sent))
 
         if self._waiting_bytes + len(raw) > _MAX_WAITING_BODIES * self.settings.max_body_bytes:
             raise Overloaded("Too many prompts are waiting to be tokenized. Retry shortly.")
@@ -78,19 +82,16 @@ class Service:
 
 
 @dataclass(eq=False)
-class Endpoint(ABC):
+class Endpoint(ABC, Generic[A]):
     service: Service
-    name: str
-    """The `api` label in metrics."""
-    id_prefix: str
-    error_shape: ErrorShape
+    api: A
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, began = new_id(self.id_prefix), time.monotonic()
+        request_id, began = new_id(self.api.id_prefix), time.monotonic()
         request, status = Request(scope, receive), _HUNG_UP
         tenant = request.user.tenant
         span = tracing.begin(
-            self.name, request.headers.get("traceparent", ""), request_id=request_id, tenant=tenant
+            self.api.name, request.headers.get("traceparent", ""), request_id=request_id, tenant=tenant
         )
         metrics.IN_FLIGHT.inc()
         try:
@@ -101,15 +102,20 @@ class Endpoint(ABC):
             error = _reported(cause, request_id)
             status = error.status
             headers = id_headers(request_id) | error.headers
-            await json_response(self.error_shape(error), status, headers)(scope, receive, send)
+            await json_response(self.api.error_shape(error), status, headers)(scope, receive, send)
         finally:
             seconds = time.monotonic() - began
             metrics.IN_FLIGHT.dec()
-            metrics.REQUESTS.labels(self.name, status).inc()
-            metrics.REQUEST_SECONDS.labels(self.name).observe(seconds)
+            metrics.REQUESTS.labels(self.api.name, status).inc()
+            metrics.REQUEST_SECONDS.labels(self.api.name).observe(seconds)
             span.end(str(status), failed=status >= 500)
             logger.info(
-                "%s %s %d in %.3f s%s", request_id, self.name, status, seconds, tenant and f" for {tenant}"
+                "%s %s %d in %.3f s%s",
+                request_id,
+                self.api.name,
+                status,
+                seconds,
+                tenant and f" for {tenant}",
             )
 
     @abstractmethod
@@ -117,64 +123,52 @@ class Endpoint(ABC):
         """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
 
 
-@dataclass(eq=False)
-class Query(Endpoint):
-    """A route that needs no worker."""
-
-    answer: Callable[[Fields, ServedModel], dict[str, Any]]
-
+class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
-        def respond(body: Fields) -> Response:
-            return json_response(self.answer(body, self.service.model), headers=id_headers(request_id))
+        def respond(body: Body) -> Response:
+            return json_response(self.api.reply(body, self.service.model), headers=id_headers(request_id))
 
-        response = await self.service.prepare(request, respond)
+        response = await self.service.prepare(request, self.api.body, respond)
         await response(request.scope, request.receive, send)
         return 200
 
 
-@dataclass(eq=False)
-class Generate(Endpoint):
-    read_job: Callable[[Fields, int], Job]
-    reply_type: type[Reply]
-
+class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
         max_length = service.backend.max_length
         session = next(filter(None, map(request.headers.get, _SESSION_HEADERS)), "")
 
-        def prepare(body: Fields) -> Reply:
-            job = self.read_job(body, service.model.vocab_size)
-            plan = make_plan(
-                request_id, job, service.model, max_length, request.user, span.traceparent, session
+        def prepare(body: SamplingBody) -> Reply:
+            caller, params = request.user, body.to_params(service.model.vocab_size)
+            params = replace(params, salt=caller.salt(params.salt), session=session or params.session)
+            completion = prepare_completion(
+                request_id, params, service.model, max_length, caller.tenant, span.traceparent
             )
-            return self.reply_type(plan, body)
+            return self.api.reply(completion, body)
 
-        reply = await service.prepare(request, prepare)
-        service.diagnosis.check_history(reply.plan)
-        stream = EventStream(send, headers)
-        exchange = Exchange(reply, stream, service.diagnosis, arrived_at, service.settings.keep_alive_seconds)
-        generations = service.backend.generate([choice.request for choice in reply.plan.choices])
+        reply = await service.prepare(request, self.api.body, prepare)
+        service.monitor.check_history(reply.completion)
+        events = EventStream(send, headers)
+        sender = ReplySender(reply, events, service.monitor, arrived_at, service.settings.keep_alive_seconds)
+        streams = service.backend.generate([choice.request for choice in reply.completion.choices])
         try:
-            await exchange.run(generations, request.receive)
+            await sender.run(streams, request.receive)
         except Exception as cause:
-            if isinstance(cause, HungUp) or not stream.begun:
+            if isinstance(cause, HungUp) or not events.begun:
                 raise
             error = _reported(cause, request_id)
-            await exchange.end_stream(error)
+            await sender.end_stream(error)
             return error.status
         finally:
-            usage = reply.plan.usage()
+            usage = reply.completion.usage()
             span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
         if reply.streams:
-            await exchange.end_stream()
+            await sender.end_stream()
         else:
             whole = await asyncio.to_thread(reply.whole)  # With logprobs, it can run to many megabytes.
             await json_response(whole, headers=headers)(request.scope, request.receive, send)
         return 200
-
-
-def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(body), status, headers, "application/json")
 
 
 def _reported(cause: Exception, request_id: str) -> ApiError:

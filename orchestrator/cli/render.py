@@ -28,8 +28,9 @@ def render(
 
 
 def _prompt(line: bytes, profile: Profile) -> str:
-    from orchestrator.api.body import parse_json
-    from orchestrator.api.translate import COMPLETIONS_PATHS, conversation_for
+    from orchestrator.api.http.body import parse_json
+    from orchestrator.api.registry import COMPLETIONS
+    from orchestrator.api.translate import conversation_for
     from orchestrator.chat.deepseek.encoder import encode
     from orchestrator.text.tokenizing import well_formed
 
@@ -37,6 +38,6 @@ def _prompt(line: bytes, profile: Profile) -> str:
     path, body = record.get("path"), record.get("body")
     if not isinstance(path, str) or not isinstance(body, dict):
         raise InvalidRequest('A line needs a "path", such as "/v1/chat/completions", and a "body" object.')
-    if path in COMPLETIONS_PATHS and isinstance(body.get("prompt"), str):
+    if path in COMPLETIONS.paths and isinstance(body.get("prompt"), str):
         return str(body["prompt"])
     return well_formed(encode(conversation_for(path, body), profile).text)

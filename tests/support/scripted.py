@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import threading
-import time
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from tokenizers import Tokenizer
 from orchestrator.api.app import create_app
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import Unavailable
+from tests.support.waiting import wait_for
 from workers.api.request import Finish, Output
 
 MODEL = "deepseek-v4-flash"
@@ -176,19 +176,12 @@ def scripted_router(folder, **settings):
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            eventually(lambda: server.started)
+            wait_for(lambda: server.started)
             with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
                 yield Router(url, backend, http)
         finally:
             server.should_exit = True
             thread.join()
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
 
 
 def call_block(name, **arguments):

@@ -1,4 +1,4 @@
-"""What an exchange needs of an API's reply."""
+"""What a `ReplySender` needs of an API's reply."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import orjson
 
-from orchestrator.api.choice import Choice, Delta
+from orchestrator.api.completion.choice import CompletionChoice, Delta
+from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError
-from orchestrator.api.fields import Fields
-from orchestrator.api.plan import Plan
+from orchestrator.api.requests.base import SamplingBody
 
 
 class Reply(ABC):
@@ -18,17 +18,16 @@ class Reply(ABC):
     shows_broken_calls: ClassVar[bool] = True
     """Whether clients notice arguments that do not parse, and tell the model. If not, they need an error."""
 
-    def __init__(self, plan: Plan, body: Fields) -> None:
-        """Reads the request's wishes for the reply's form. Raises `InvalidRequest`."""
-        self.plan = plan
-        self.streams = body.flag("stream")
+    def __init__(self, completion: Completion, body: SamplingBody) -> None:
+        self.completion = completion
+        self.streams = body.stream
         self.created = int(time.time())
 
     @abstractmethod
     def start(self) -> bytes: ...
 
     @abstractmethod
-    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+    def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         """What the choice's latest token adds. This is the hot path."""
 
     @abstractmethod

@@ -1,17 +1,21 @@
-"""What the replies of Messages and Responses share: one choice, whose parts are opened and closed in turn."""
+"""What the replies of Messages and Responses share: one choice, whose parts are sent one after another."""
 
 from abc import abstractmethod
 
-from orchestrator.api.choice import Choice, Delta, Part
-from orchestrator.api.fields import Fields
-from orchestrator.api.plan import Plan
+from orchestrator.api.completion.choice import (
+    CompletionChoice,
+    Delta,
+    Part,
+)
+from orchestrator.api.completion.completion import Completion
 from orchestrator.api.replies.base import Reply
+from orchestrator.api.requests.base import SamplingBody
 
 
 class BlocksReply(Reply):
-    def __init__(self, plan: Plan, body: Fields) -> None:
-        super().__init__(plan, body)
-        self.choice = plan.choices[0]
+    def __init__(self, completion: Completion, body: SamplingBody) -> None:
+        super().__init__(completion, body)
+        self.choice = completion.choices[0]
         self._open: Part | None = None
 
     @abstractmethod
@@ -23,7 +27,7 @@ class BlocksReply(Reply):
     @abstractmethod
     def close_part(self, part: Part) -> bytes: ...
 
-    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+    def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         events = []
         for part, text in deltas:
             if part is not self._open:

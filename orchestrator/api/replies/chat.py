@@ -5,7 +5,14 @@ from typing import Any
 
 import orjson
 
-from orchestrator.api.choice import Choice, Delta, Part
+from orchestrator.api.completion.choice import (
+    CALL,
+    CONTENT,
+    REASONING,
+    CompletionChoice,
+    Delta,
+    Part,
+)
 from orchestrator.api.replies.openai import ChoicesReply, finite
 from workers.api.request import Output
 
@@ -18,24 +25,24 @@ class ChatReply(ChoicesReply):
 
     def start(self) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}}
-        return b"".join(self.chunk(choice, opening, token=False) for choice in self.plan.choices)
+        return b"".join(self.chunk(choice, opening, token=False) for choice in self.completion.choices)
 
-    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+    def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         if self.detailed:
             changes = [_change(part, text) for part, text in deltas] or [{}]
             chunks = [self.chunk(choice, {"delta": change}, token=not i) for i, change in enumerate(changes)]
         else:
             head = self.heads[choice.index]
             chunks = [_CHUNK % (head, orjson.dumps(_change(part, text))) for part, text in deltas]
-        if choice.ending:
+        if choice.finish_reason:
             chunks.append(self.chunk(choice, {"delta": {}}, token=False, last=True))
         return b"".join(chunks)
 
-    def answer(self, choice: Choice) -> dict[str, Any]:
-        calls = [_call(part, part.text) for part in choice.parts if part.kind == "call"]
-        message: dict[str, Any] = {"role": "assistant", "content": choice.text("content")}
-        if self.plan.in_reasoning or choice.reasoning_tokens:
-            message["reasoning_content"] = choice.text("reasoning")
+    def answer(self, choice: CompletionChoice) -> dict[str, Any]:
+        calls = [_call(part, part.text) for part in choice.parts if part.kind is CALL]
+        message: dict[str, Any] = {"role": "assistant", "content": choice.text(CONTENT)}
+        if self.completion.in_reasoning or choice.reasoning_tokens:
+            message["reasoning_content"] = choice.text(REASONING)
         if calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {"message": message}
@@ -51,14 +58,14 @@ class ChatReply(ChoicesReply):
         return {"content": content, "refusal": None}
 
     def _score(self, token: int, logprob: float | None) -> dict[str, Any]:
-        data = self.plan.model.vocabulary.bytes_of(token)
+        data = self.completion.model.vocabulary.bytes_of(token)
         return {"token": self.spell(token), "logprob": finite(logprob), "bytes": list(data)}
 
 
 def _change(part: Part, text: str) -> dict[str, Any]:
-    if part.kind == "content":
+    if part.kind is CONTENT:
         return {"content": text}
-    if part.kind == "reasoning":
+    if part.kind is REASONING:
         return {"reasoning_content": text}
     # The openai SDK concatenates a repeated id or name, so only a call's first delta has them.
     call = {"function": {"arguments": text}} if text else _call(part, "")

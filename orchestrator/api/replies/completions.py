@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from orchestrator.api.choice import Choice, Delta
+from orchestrator.api.completion.choice import CONTENT, CompletionChoice, Delta
 from orchestrator.api.replies.openai import ChoicesReply, finite
 from workers.api.request import Output
 
@@ -18,15 +18,15 @@ class CompletionsReply(ChoicesReply):
     def start(self) -> bytes:
         return b""
 
-    def delta(self, choice: Choice, deltas: list[Delta]) -> bytes:
+    def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         text = "".join([text for _, text in deltas])
-        if self.detailed or choice.ending:
+        if self.detailed or choice.finish_reason:
             return self.chunk(choice, {"text": text}, token=True, last=True)
         # Even a token without text gets its chunk: load generators time tokens by chunks.
         return _CHUNK % (self.heads[choice.index], orjson.dumps(text))
 
-    def answer(self, choice: Choice) -> dict[str, Any]:
-        return {"text": choice.text("content")}
+    def answer(self, choice: CompletionChoice) -> dict[str, Any]:
+        return {"text": choice.text(CONTENT)}
 
     def logprobs(self, scored: Sequence[tuple[Output, int]]) -> dict[str, Any]:
         chosen = [(output.token or 0, finite(output.logprob)) for output, _ in scored]

@@ -4,19 +4,23 @@ from typing import Any
 
 import orjson
 
-from orchestrator.api.choice import Ending, Part
+from orchestrator.api.completion.choice import CALL, CONTENT, REASONING, FinishReason, Part
 from orchestrator.api.errors import ApiError, anthropic_error
 from orchestrator.api.replies.base import named_event
 from orchestrator.api.replies.blocks import BlocksReply
 
-_STOP_REASONS: dict[Ending | None, str] = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}
+_STOP_REASONS: dict[FinishReason | None, str] = {
+    FinishReason.STOP: "end_turn",
+    FinishReason.LENGTH: "max_tokens",
+    FinishReason.CALLS: "tool_use",
+}
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:%b}}\n\n'
 _DELTA_KEYS = {
-    "reasoning": b'"type":"thinking_delta","thinking"',
-    "content": b'"type":"text_delta","text"',
-    "call": b'"type":"input_json_delta","partial_json"',
-    "signature": b'"type":"signature_delta","signature"',
+    REASONING: b'"type":"thinking_delta","thinking"',
+    CONTENT: b'"type":"text_delta","text"',
+    CALL: b'"type":"input_json_delta","partial_json"',
 }
+_SIGNATURE_KEYS = b'"type":"signature_delta","signature"'
 # Nothing is signed or checked, but clients drop a thinking block that has no signature.
 _SIGNATURE = "unsigned"
 
@@ -40,12 +44,12 @@ class MessagesReply(BlocksReply):
     def close_part(self, part: Part) -> bytes:
         if part.open_call:  # Cut off by `max_tokens`. Clients run a call when its block stops.
             return b""
-        signature = _DELTA % (part.index, _DELTA_KEYS["signature"], orjson.dumps(_SIGNATURE))
+        signature = _DELTA % (part.index, _SIGNATURE_KEYS, orjson.dumps(_SIGNATURE))
         stop = named_event({"type": "content_block_stop", "index": part.index})
-        return signature + stop if part.kind == "reasoning" else stop
+        return signature + stop if part.kind is REASONING else stop
 
     def end(self) -> bytes:
-        delta = named_event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
+        delta = named_event({"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()})
         return self.close_last() + delta + named_event({"type": "message_stop"})
 
     def error(self, error: ApiError) -> bytes:
@@ -53,26 +57,26 @@ class MessagesReply(BlocksReply):
 
     def whole(self) -> dict[str, Any]:
         blocks = [_block(part, part.text) for part in self.choice.parts if not part.open_call]
-        return self._message(blocks, self._ending())
+        return self._message(blocks, self._stop_fields())
 
-    def _message(self, content: list[dict[str, Any]], ending: dict[str, Any]) -> dict[str, Any]:
+    def _message(self, content: list[dict[str, Any]], stop_fields: dict[str, Any]) -> dict[str, Any]:
         return {
-            "id": self.plan.id,
+            "id": self.completion.id,
             "type": "message",
             "role": "assistant",
-            "model": self.plan.model.name,
+            "model": self.completion.model.name,
             "content": content,
-            **ending,
+            **stop_fields,
             "usage": self._usage(),
         }
 
-    def _ending(self) -> dict[str, Any]:
-        if self.choice.ending == "stop" and self.choice.stop_string:
+    def _stop_fields(self) -> dict[str, Any]:
+        if self.choice.finish_reason is FinishReason.STOP and self.choice.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": self.choice.stop_string}
-        return {"stop_reason": _STOP_REASONS[self.choice.ending], "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[self.choice.finish_reason], "stop_sequence": None}
 
     def _usage(self) -> dict[str, int]:
-        usage = self.plan.usage()
+        usage = self.completion.usage()
         return {
             "input_tokens": usage.prompt - usage.cached,
             "cache_read_input_tokens": usage.cached,
@@ -82,8 +86,8 @@ class MessagesReply(BlocksReply):
 
 
 def _block(part: Part, text: str) -> dict[str, Any]:
-    if part.kind == "content":
+    if part.kind is CONTENT:
         return {"type": "text", "text": text}
-    if part.kind == "reasoning":
+    if part.kind is REASONING:
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": orjson.Fragment(text or "{}")}

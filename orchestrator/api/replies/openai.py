@@ -6,20 +6,23 @@ from typing import Any, ClassVar
 
 import orjson
 
-from orchestrator.api.choice import Choice, Ending
+from orchestrator.api.completion.choice import (
+    CompletionChoice,
+    FinishReason,
+)
+from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError, openai_error
-from orchestrator.api.fields import Fields
-from orchestrator.api.plan import Plan
 from orchestrator.api.replies.base import Reply, data_line
+from orchestrator.api.requests.base import ChoicesBody
 from workers.api.request import Output
 
-# A malformed turn gets this far only with a broken call, which the agent hands back to the model.
-FINISH_REASONS: dict[Ending | None, str | None] = {
+# A malformed answer gets this far only with a broken call, which the agent hands back to the model.
+FINISH_REASONS: dict[FinishReason | None, str | None] = {
     None: None,
-    "stop": "stop",
-    "length": "length",
-    "calls": "tool_calls",
-    "malformed": "tool_calls",
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    FinishReason.CALLS: "tool_calls",
+    FinishReason.MALFORMED: "tool_calls",
 }
 _DONE = b"data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -29,33 +32,36 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, plan: Plan, body: Fields) -> None:
-        super().__init__(plan, body)
-        stream_options = body.child("stream_options")
-        self._final_usage = stream_options.flag("include_usage")
-        self._running_usage = self._final_usage and stream_options.flag("continuous_usage_stats")
-        self._token_ids = body.flag("return_token_ids")
-        self._scores = plan.job.options.sampling.logprobs is not None
+    def __init__(self, completion: Completion, body: ChoicesBody) -> None:
+        super().__init__(completion, body)
+        self._final_usage = body.stream_options.include_usage
+        self._running_usage = self._final_usage and body.stream_options.continuous_usage_stats
+        self._token_ids = body.return_token_ids
+        self._scores = completion.params.sampling.logprobs is not None
         self.detailed = self._running_usage or self._token_ids or self._scores
         """Whether each token needs a chunk with more than its text."""
         head = orjson.dumps(self._envelope(self.chunk_object))[:-1]
-        self.heads = [b'data: %b,"choices":[{"index":%d,' % (head, choice.index) for choice in plan.choices]
+        self.heads = [
+            b'data: %b,"choices":[{"index":%d,' % (head, choice.index) for choice in completion.choices
+        ]
         """Each choice's chunks begin with the same bytes."""
 
     @abstractmethod
-    def answer(self, choice: Choice) -> dict[str, Any]:
+    def answer(self, choice: CompletionChoice) -> dict[str, Any]:
         """The fields that hold a finished choice's text."""
 
     @abstractmethod
     def logprobs(self, scored: Sequence[tuple[Output, int]]) -> dict[str, Any]: ...
 
-    def chunk(self, choice: Choice, fields: dict[str, Any], *, token: bool, last: bool = False) -> bytes:
+    def chunk(
+        self, choice: CompletionChoice, fields: dict[str, Any], *, token: bool, last: bool = False
+    ) -> bytes:
         """With `token`, the chunk carries the details of the latest token."""
         entry = {
             "index": choice.index,
             **fields,
             "logprobs": self.logprobs(choice.scored[-1:]) if token and self._scores else None,
-            "finish_reason": FINISH_REASONS[choice.ending] if last else None,
+            "finish_reason": FINISH_REASONS[choice.finish_reason] if last else None,
         }
         if self._token_ids:
             entry["token_ids"] = choice.tokens[-1:] if token else []
@@ -76,30 +82,35 @@ class ChoicesReply(Reply):
                 "index": choice.index,
                 **self.answer(choice),
                 "logprobs": self.logprobs(choice.scored) if self._scores else None,
-                "finish_reason": FINISH_REASONS[choice.ending],
+                "finish_reason": FINISH_REASONS[choice.finish_reason],
                 **(
                     {"token_ids": choice.tokens, "prompt_token_ids": list(choice.request.prompt)}
                     if self._token_ids
                     else {}
                 ),
             }
-            for choice in self.plan.choices
+            for choice in self.completion.choices
         ]
         return {**self._envelope(self.whole_object), "choices": choices, "usage": self._usage()}
 
     def spell(self, token: int) -> str:
         """A token that is only part of a character is spelled as its bytes, so that no two look alike."""
-        data = self.plan.model.vocabulary.bytes_of(token)
+        data = self.completion.model.vocabulary.bytes_of(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _envelope(self, kind: str) -> dict[str, Any]:
-        return {"id": self.plan.id, "object": kind, "created": self.created, "model": self.plan.model.name}
+        return {
+            "id": self.completion.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.completion.model.name,
+        }
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.plan.usage()
+        usage = self.completion.usage()
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.output,

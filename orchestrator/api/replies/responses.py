@@ -6,19 +6,18 @@ from typing import Any
 
 import orjson
 
-from orchestrator.api.choice import Part
+from orchestrator.api.completion.choice import CALL, CONTENT, REASONING, FinishReason, Part
+from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError
-from orchestrator.api.fields import Fields
-from orchestrator.api.plan import Plan
 from orchestrator.api.replies.base import named_event
 from orchestrator.api.replies.blocks import BlocksReply
-from orchestrator.api.requests.responses import namespaced_names
+from orchestrator.api.requests.responses import ResponsesBody
 
-_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+_ID_PREFIXES = {REASONING: "rs", CONTENT: "msg", CALL: "fc"}
 _EVENTS = {
-    "reasoning": "response.reasoning_text",
-    "content": "response.output_text",
-    "call": "response.function_call_arguments",
+    REASONING: "response.reasoning_text",
+    CONTENT: "response.output_text",
+    CALL: "response.function_call_arguments",
 }
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: dict[str, Any] = {
@@ -36,13 +35,12 @@ _ECHOED: dict[str, Any] = {
 
 
 class ResponsesReply(BlocksReply):
-    def __init__(self, plan: Plan, body: Fields) -> None:
-        super().__init__(plan, body)
-        self._names = namespaced_names(body)
+    def __init__(self, completion: Completion, body: ResponsesBody) -> None:
+        super().__init__(completion, body)
+        self._names = body.namespaced_names()
         # Written by json, which unlike orjson takes integers of any size.
         self._echo = {
-            key: orjson.Fragment(json.dumps(body.raw[key] if body.has(key) else default))
-            for key, default in _ECHOED.items()
+            key: orjson.Fragment(json.dumps(body.sent.get(key, default))) for key, default in _ECHOED.items()
         }
         self._sequence = count()
         self._delta_head = b""
@@ -59,7 +57,7 @@ class ResponsesReply(BlocksReply):
         added = self._event(
             "response.output_item.added", output_index=part.index, item=self._item(part, False)
         )
-        if part.kind == "call":
+        if part.kind is CALL:
             return added
         return added + self._event(
             "response.content_part.added", **self._place(part), part=_content(part, "")
@@ -71,7 +69,7 @@ class ResponsesReply(BlocksReply):
 
     def close_part(self, part: Part) -> bytes:
         name, place, item = f"{_EVENTS[part.kind]}.done", self._place(part), self._item(part, True)
-        if part.kind == "call":
+        if part.kind is CALL:
             events = self._event(name, **place, name=item["name"], arguments=item["arguments"])
         else:
             events = self._event(name, **place, text=part.text, **_no_logprobs(part))
@@ -87,7 +85,7 @@ class ResponsesReply(BlocksReply):
         return self._event("response.failed", response=self._response("failed", error=failure))
 
     def whole(self) -> dict[str, Any]:
-        usage, cut = self.plan.usage(), self.choice.ending == "length"
+        usage, cut = self.completion.usage(), self.choice.finish_reason is FinishReason.LENGTH
         return self._response(
             "incomplete" if cut else "completed",
             incomplete_details={"reason": "max_output_tokens"} if cut else None,
@@ -106,10 +104,10 @@ class ResponsesReply(BlocksReply):
 
     def _response(self, status: str, **fields: Any) -> dict[str, Any]:
         return {
-            "id": self.plan.id,
+            "id": self.completion.id,
             "object": "response",
             "created_at": self.created,
-            "model": self.plan.model.name,
+            "model": self.completion.model.name,
             "status": status,
             "error": None,
             "incomplete_details": None,
@@ -121,34 +119,36 @@ class ResponsesReply(BlocksReply):
         }
 
     def _item_id(self, part: Part) -> str:
-        return f"{_ID_PREFIXES[part.kind]}_{self.plan.id.partition('_')[2]}_{part.index}"
+        return f"{_ID_PREFIXES[part.kind]}_{self.completion.id.partition('_')[2]}_{part.index}"
 
     def _place(self, part: Part) -> dict[str, Any]:
         place = {"item_id": self._item_id(part), "output_index": part.index}
-        return place if part.kind == "call" else {**place, "content_index": 0}
+        return place if part.kind is CALL else {**place, "content_index": 0}
 
     def _item(self, part: Part, done: bool) -> dict[str, Any]:
         last = part is self.choice.parts[-1]
-        cut = part.open_call or (part.kind != "call" and last and self.choice.ending == "length")
+        cut = part.open_call or (
+            part.kind is not CALL and last and self.choice.finish_reason is FinishReason.LENGTH
+        )
         item = {
             "id": self._item_id(part),
             "status": ("incomplete" if cut else "completed") if done else "in_progress",
         }
-        if part.kind == "call":
+        if part.kind is CALL:
             names = self._names.get(part.name) or {"name": part.name}
             arguments = part.text if done else ""
             return {"type": "function_call", **item, "call_id": part.call_id, **names, "arguments": arguments}
         content = [_content(part, part.text)] if done else []
-        if part.kind == "reasoning":
+        if part.kind is REASONING:
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
 
 def _content(part: Part, text: str) -> dict[str, Any]:
-    if part.kind == "reasoning":
+    if part.kind is REASONING:
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": []}
 
 
 def _no_logprobs(part: Part) -> dict[str, Any]:
-    return {"logprobs": []} if part.kind == "content" else {}
+    return {"logprobs": []} if part.kind is CONTENT else {}

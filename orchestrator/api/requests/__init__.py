@@ -1,1 +1,1 @@
-"""Each API's request body, translated into a `Conversation` and `Options`."""
+"""Each API's request body as a pydantic model, with its translation into `CompletionParams`."""

@@ -1,149 +1,263 @@
 """OpenAI's Chat Completions, with DeepSeek's and vLLM's extensions."""
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.job import Job
-from orchestrator.api.requests.common import (
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from orchestrator.api.completion.params import CompletionParams
+from orchestrator.api.requests.base import MAX_LOGPROBS, ChoicesBody, ConversationBody, without_overridden
+from orchestrator.api.requests.content import (
     EFFORTS,
-    MAX_CHOICES,
-    MAX_LOGPROBS,
     PART_SEPARATOR,
-    check_tools,
-    content_parts,
-    openai_tool_choice,
-    part_text,
-    read_arguments,
-    read_effort,
-    read_options,
-    read_response_format,
-    read_text,
-    read_tool,
+    PART_TYPE,
+    AnyText,
+    EffortName,
+    JsonSchema,
+    PlainFormat,
+    RedactedThinking,
+    Text,
+    parts_of,
+    text_of,
 )
-from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
-
-_ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
-_REASONING_LISTS = {"reasoning_details": "text", "thinking_blocks": "thinking"}
-"""Where OpenRouter's and LiteLLM's clients keep reasoning, and the field that holds each piece of it."""
-_UNSUPPORTED = {
-    "functions": [],
-    "function_call": "none",
-    "audio": None,
-    "modalities": ["text"],
-    "web_search_options": None,
-    "chat_template": None,
-    "documents": [],
-    "echo": False,
-}
+from orchestrator.api.requests.tools import OpenAiFunction, ToolMode, arguments_text, check_tools
+from orchestrator.api.requests.validation import (
+    UNSUPPORTED_PARAMETER,
+    Array,
+    Maybe,
+    Needed,
+    Object,
+    OneOf,
+    integer,
+    invalid,
+    unsupported,
+)
+from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, ToolCall, ToolChoice
 
 
-def job(body: Fields, vocab_size: int) -> Job:
-    best = body.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
-    if best and not body.flag("logprobs"):
-        body.fail("top_logprobs", "needs `logprobs` to be true")
-    options = read_options(
-        body,
-        vocab_size,
-        max_tokens=body.integer("max_completion_tokens", 1) or body.integer("max_tokens", 1),
-        n=body.integer("n", 1, MAX_CHOICES),
-        logprobs=best if body.flag("logprobs") else None,
-    )
-    return Job(conversation(body), options)
+class CalledFunction(TypedDict):
+    name: str
+    arguments: Maybe[Any]
 
 
-def conversation(body: Fields) -> Conversation:
-    body.refuse(_UNSUPPORTED)
-    entries = body.children("messages")
-    if not entries:
-        body.fail("messages", "must hold at least one message")
-    tools, choice = [_tool(entry) for entry in body.children("tools")], _tool_choice(body)
-    check_tools(tools, choice)
-    form, template = body.child("response_format"), body.child("chat_template_kwargs")
-    effort = (
-        read_effort(body, "reasoning_effort")
-        or read_effort(body.child("reasoning"), "effort")
-        or read_effort(template, "reasoning_effort")
-    )
-    return Conversation(
-        messages=[_message(entry) for entry in entries],
-        tools=tools,
-        tool_choice=choice,
-        response_format=read_response_format(form, form.child("json_schema")),
-        thinking=_thinking(body, template, default=effort != "none"),
-        effort=EFFORTS[effort] if effort else None,
-        drop_thinking=body.flag("drop_thinking", template.flag("drop_thinking", True)),
-        continue_last=_continues(body, entries[-1]),
-    )
+class ChatToolCall(TypedDict):
+    type: Maybe[Literal["function", ""]]
+    id: Maybe[str]
+    function: Needed[CalledFunction]
 
 
-def _thinking(body: Fields, template: Fields, default: bool) -> bool:
-    if body.child("thinking").has("type"):
-        return body.child("thinking").one_of("type", ("enabled", "adaptive", "disabled")) != "disabled"
-    for holder, key in ((template, "thinking"), (template, "enable_thinking"), (body, "enable_thinking")):
-        if holder.has(key):
-            return holder.flag(key)
-    return body.child("reasoning").flag("enabled", default)
+class ThinkingPart(TypedDict):
+    type: Literal["thinking", "reasoning"]
+    thinking: Maybe[Text]
+    text: Maybe[str]
 
 
-def _continues(body: Fields, last: Fields) -> bool:
-    for holder, key in ((last, "prefix"), (body, "continue_final_message")):
-        if holder.flag(key):
-            if last.raw.get("role") != "assistant" or last.raw.get("tool_calls"):
-                holder.fail(key, "needs the last message to be an assistant's, without tool calls")
-            return True
-    body.refuse({"add_generation_prompt": True})
-    return False
+class ReasoningDetail(TypedDict):
+    """A piece of reasoning as OpenRouter's clients keep it."""
+
+    text: Maybe[str]
 
 
-def _message(entry: Fields) -> Message:
-    role = entry.one_of("role", _ROLES)
-    if role == "assistant":
+class ReasoningBlock(TypedDict):
+    """A piece of reasoning as LiteLLM's clients keep it."""
+
+    text: Annotated[Maybe[str], Field(alias="thinking")]
+
+
+class ChatMessage(TypedDict):
+    role: Literal["system", "developer", "user", "latest_reminder"]
+    content: Maybe[Text]
+    prefix: Maybe[bool]
+
+
+class ChatToolMessage(TypedDict):
+    role: Literal["tool"]
+    content: Maybe[Text]
+    tool_call_id: Maybe[str]
+    prefix: Maybe[bool]
+
+
+AssistantPart = Annotated[AnyText | ThinkingPart | RedactedThinking, PART_TYPE]
+
+
+class ChatAssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: Maybe[Annotated[str | Array[AssistantPart], OneOf()]]
+    refusal: Maybe[str]
+    reasoning_content: Maybe[str]
+    reasoning: Maybe[str]
+    reasoning_details: Maybe[Array[ReasoningDetail]]
+    thinking_blocks: Maybe[Array[ReasoningBlock]]
+    tool_calls: Maybe[Array[ChatToolCall]]
+    prefix: Maybe[bool]
+    function_call: Annotated[None, unsupported(), Field(default=None)]
+    audio: Annotated[None, unsupported(), Field(default=None)]
+
+
+AnyMessage = ChatMessage | ChatAssistantMessage | ChatToolMessage
+
+
+class FunctionName(Object):
+    name: str
+
+
+class ChatTool(Object):
+    type: Literal["function", ""] = "function"
+    function: Needed[OpenAiFunction]
+
+
+class ChatNamedTool(Object):
+    type: Literal["function", ""] = "function"
+    function: Needed[FunctionName]
+
+
+class ChatSchemaFormat(Object):
+    type: Literal["json_schema"]
+    json_schema: Needed[JsonSchema]
+
+    def to_format(self) -> ResponseFormat:
+        return self.json_schema.to_format()
+
+
+class ChatThinking(Object):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+
+
+class ChatReasoning(Object):
+    effort: EffortName = ""
+    enabled: bool | None = None
+
+
+class TemplateArguments(Object):
+    thinking: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: EffortName = ""
+    drop_thinking: bool = True
+
+
+class ChatConversation(ConversationBody):
+    messages: Annotated[
+        Array[Annotated[AnyMessage, OneOf("role")]],
+        Field(min_length=1),
+    ]
+    tools: Array[ChatTool] = ()
+    tool_choice: Annotated[ToolMode | ChatNamedTool, OneOf()] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Annotated[PlainFormat | ChatSchemaFormat, OneOf("type")] = PlainFormat()
+    reasoning_effort: EffortName = ""
+    reasoning: ChatReasoning = ChatReasoning()
+    thinking: ChatThinking = ChatThinking()
+    enable_thinking: bool | None = None
+    drop_thinking: bool | None = None
+    chat_template_kwargs: TemplateArguments = TemplateArguments()
+    continue_final_message: bool = False
+    add_generation_prompt: Any = True
+    functions: Annotated[None, unsupported([])] = None
+    function_call: Annotated[None, unsupported("none")] = None
+    audio: Annotated[None, unsupported()] = None
+    modalities: Annotated[None, unsupported(["text"])] = None
+    web_search_options: Annotated[None, unsupported()] = None
+    chat_template: Annotated[None, unsupported()] = None
+    documents: Annotated[None, unsupported([])] = None
+    echo: Annotated[None, unsupported(False)] = None
+
+    def to_conversation(self) -> Conversation:
+        tools, tool_choice = [tool.function.to_tool() for tool in self.tools], self._tool_choice()
+        check_tools(tools, tool_choice)
+        template = self.chat_template_kwargs
+        effort = self.reasoning_effort or self.reasoning.effort or template.reasoning_effort
+        return Conversation(
+            messages=[_message(message) for message in self.messages],
+            tools=tools,
+            tool_choice=tool_choice,
+            response_format=self.response_format.to_format(),
+            thinking=self._thinks(default=effort != "none"),
+            effort=EFFORTS[effort],
+            drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
+            continue_last=self._continues(),
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        if isinstance(self.tool_choice, str):
+            return ToolChoice(self.tool_choice or "auto", None, self.parallel_tool_calls)
+        return ToolChoice("required", self.tool_choice.function.name, self.parallel_tool_calls)
+
+    def _thinks(self, default: bool) -> bool:
+        if self.thinking.type:
+            return self.thinking.type != "disabled"
+        template = self.chat_template_kwargs
+        switches = template.thinking, template.enable_thinking, self.enable_thinking, self.reasoning.enabled
+        return next((switch for switch in switches if switch is not None), default)
+
+    def _continues(self) -> bool:
+        last = self.messages[-1]
+        if not (last["prefix"] or self.continue_final_message):
+            if self.add_generation_prompt not in (None, True):
+                raise invalid(
+                    "add_generation_prompt", "is not supported. Leave it out", UNSUPPORTED_PARAMETER
+                )
+            return False
+        if last["role"] != "assistant" or last["tool_calls"]:
+            param = (
+                f"messages[{len(self.messages) - 1}].prefix" if last["prefix"] else "continue_final_message"
+            )
+            raise invalid(param, "needs the last message to be an assistant's, without tool calls")
+        return True
+
+
+class ChatBody(ChatConversation, ChoicesBody):
+    logprobs: bool = False
+    top_logprobs: Annotated[int, integer(0, MAX_LOGPROBS)] = 0
+
+    @model_validator(mode="before")
+    @staticmethod
+    def _one_limit(sent: Any) -> Any:
+        return without_overridden(sent, "max_tokens", by="max_completion_tokens")
+
+    def to_params(self, vocab_size: int) -> CompletionParams:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs `logprobs` to be true")
+        return self._params(
+            self.to_conversation(),
+            vocab_size,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=self.stop,
+            n=self.n,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+
+def _message(entry: AnyMessage) -> Message:
+    if entry["role"] == "assistant":
         return _assistant_turn(entry)
-    content = read_text(entry, "content")
-    match role:
-        case "tool":
-            return Message("tool", content, call_id=entry.text("tool_call_id"))
-        case "user":
-            return Message("user", content)
-        case "latest_reminder":
-            return Message("latest_reminder", content)
-    return Message("system", content)
+    if entry["role"] == "tool":
+        return Message("tool", text_of(entry["content"]), call_id=entry["tool_call_id"] or "")
+    return Message("system" if entry["role"] == "developer" else entry["role"], text_of(entry["content"]))
 
 
-def _assistant_turn(entry: Fields) -> Message:
-    entry.refuse({"function_call": None, "audio": None})
-    thoughts, texts = [], []
-    for part in content_parts(entry):
-        if part.text("type") in ("thinking", "reasoning"):
-            thoughts.append(read_text(part, "thinking") or part.text("text"))
-        elif part.text("type") != "redacted_thinking":
-            texts.append(part_text(part))
-    # Gateways may repeat the reasoning under several names, some of them blank.
-    spellings = [entry.text(key) for key in ("reasoning_content", "reasoning") if entry.has(key)]
-    spellings += [PART_SEPARATOR.join(thoughts)] if thoughts else []
-    for key, field in _REASONING_LISTS.items():
-        if pieces := [piece.text(field) for piece in entry.children(key) if piece.has(field)]:
-            spellings.append("".join(pieces))
-    return Message(
-        "assistant",
-        PART_SEPARATOR.join(texts) or entry.text("refusal"),
-        max(spellings, key=lambda text: bool(text.strip()), default=None),
-        [_call(call) for call in entry.children("tool_calls")],
-    )
+def _assistant_turn(entry: ChatAssistantMessage) -> Message:
+    thoughts: list[str] = []
+    texts: list[AnyText] = []
+    for part in parts_of(entry["content"]):
+        if isinstance(part, str):
+            texts.append(part)
+        elif part["type"] == "thinking" or part["type"] == "reasoning":
+            thoughts.append(text_of(part["thinking"]) or part["text"] or "")
+        elif part["type"] != "redacted_thinking":
+            texts.append(part)
+    calls = [
+        ToolCall(call["id"] or "", call["function"]["name"], arguments_text(call["function"]["arguments"]))
+        for call in entry["tool_calls"] or ()
+    ]
+    return Message("assistant", text_of(texts) or entry["refusal"] or "", _reasoning(entry, thoughts), calls)
 
 
-def _call(call: Fields) -> ToolCall:
-    call.one_of("type", ("function",), "function")
-    function = call.child("function")
-    return ToolCall(call.text("id"), function.require("name", str), read_arguments(function))
-
-
-def _tool(entry: Fields) -> Tool:
-    entry.one_of("type", ("function",), "function")
-    return read_tool(entry.child("function"))
-
-
-def _tool_choice(body: Fields) -> ToolChoice:
-    if not isinstance(body.raw.get("tool_choice"), dict):
-        return openai_tool_choice(body, None)
-    named = body.child("tool_choice")
-    named.one_of("type", ("function",), "function")
-    return openai_tool_choice(body, named.child("function").require("name", str))
+def _reasoning(entry: ChatAssistantMessage, thoughts: list[str]) -> str | None:
+    """Gateways may repeat the reasoning under several names, some of them blank."""
+    spellings = [text for text in (entry["reasoning_content"], entry["reasoning"]) if text is not None]
+    if thoughts:
+        spellings.append(PART_SEPARATOR.join(thoughts))
+    for pieces in (entry["reasoning_details"], entry["thinking_blocks"]):
+        if pieces and (texts := [piece["text"] for piece in pieces if piece["text"] is not None]):
+            spellings.append("".join(texts))
+    return max(spellings, key=lambda text: bool(text.strip()), default=None)

@@ -1,44 +1,69 @@
 """OpenAI's Completions."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, cast
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.job import Job, RawPrompts
-from orchestrator.api.requests.common import MAX_CHOICES, MAX_LOGPROBS, read_options, token_ids
+from pydantic import model_validator
+
+from orchestrator.api.completion.params import CompletionParams, RawPrompts
+from orchestrator.api.requests.base import (
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    ChoicesBody,
+    check_token_ids,
+    without_overridden,
+)
+from orchestrator.api.requests.validation import (
+    UNSUPPORTED_PARAMETER,
+    Array,
+    explained,
+    integer,
+    invalid,
+    unsupported,
+)
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-def job(body: Fields, vocab_size: int) -> Job:
-    n = body.integer("n", 1, MAX_CHOICES) or 1
-    body.refuse(
-        {
-            "echo": False,
-            "suffix": "",
-            "best_of": n,
-            "prompt_embeds": None,
-            "response_format": {"type": "text"},
-        }
-    )
-    options = read_options(
-        body,
-        vocab_size,
-        max_tokens=body.integer("max_tokens", 1)
-        or body.integer("max_completion_tokens", 1)
-        or _DEFAULT_MAX_TOKENS,
-        n=n,
-        logprobs=None if body.raw.get("logprobs") is False else body.integer("logprobs", 0, MAX_LOGPROBS),
-    )
-    return Job(_prompts(body, vocab_size, n), options, body.flag("add_special_tokens", True))
+class CompletionsBody(ChoicesBody):
+    prompt: Annotated[
+        str | Array[int] | Array[str | Array[int]],
+        explained("must be a string, an array of token ids, or an array of either"),
+    ]
+    add_special_tokens: bool = True
+    logprobs: Annotated[
+        Annotated[int, integer(0, MAX_LOGPROBS)] | Literal[False],
+        explained(f"must be an integer from 0 to {MAX_LOGPROBS}"),
+    ] = False
+    best_of: Any = None
+    echo: Annotated[None, unsupported(False)] = None
+    suffix: Annotated[None, unsupported("")] = None
+    prompt_embeds: Annotated[None, unsupported()] = None
+    response_format: Annotated[None, unsupported({"type": "text"})] = None
 
+    @model_validator(mode="before")
+    @staticmethod
+    def _one_limit(sent: Any) -> Any:
+        return without_overridden(sent, "max_completion_tokens", by="max_tokens")
 
-def _prompts(body: Fields, vocab_size: int, n: int) -> RawPrompts:
-    value = body.require("prompt", object)
-    batch: list[Any] = (
-        value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
-    )
-    if len(batch) * n > MAX_CHOICES:
-        body.fail("prompt", f"and `n` may ask for at most {MAX_CHOICES} choices in all")
-    if not all(isinstance(prompt, str | list) for prompt in batch):
-        body.fail("prompt", "must be a string, an array of token ids, or an array of either")
-    return [p if isinstance(p, str) else token_ids(body, "prompt", p, vocab_size) for p in batch]
+    def to_params(self, vocab_size: int) -> CompletionParams:
+        if self.best_of not in (None, self.n):
+            raise invalid("best_of", "is not supported. Leave it out", UNSUPPORTED_PARAMETER)
+        return self._params(
+            RawPrompts(self._prompts(vocab_size), self.add_special_tokens),
+            vocab_size,
+            max_tokens=self.max_tokens or self.max_completion_tokens or _DEFAULT_MAX_TOKENS,
+            stop=self.stop,
+            n=self.n,
+            logprobs=None if self.logprobs is False else self.logprobs,
+        )
+
+    def _prompts(self, vocab_size: int) -> Sequence[str | Sequence[int]]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts = cast(Sequence[str | Sequence[int]], [self.prompt] if single else self.prompt)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise invalid("prompt", f"and `n` may ask for at most {MAX_CHOICES} choices in all")
+        for prompt in prompts:
+            if not isinstance(prompt, str):
+                check_token_ids("prompt", prompt, vocab_size)
+        return prompts

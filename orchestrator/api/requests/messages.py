@@ -1,108 +1,183 @@
 """Anthropic's Messages."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import itemgetter
+from typing import Annotated, Any, Literal
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.job import Job
-from orchestrator.api.requests.common import (
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from orchestrator.api.completion.params import CompletionParams
+from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
+from orchestrator.api.requests.content import (
     EFFORTS,
     PART_SEPARATOR,
-    check_tools,
-    content_parts,
-    part_text,
-    read_effort,
-    read_options,
-    read_response_format,
-    read_text,
-    read_tool,
+    PART_TYPE,
+    AnyText,
+    EffortName,
+    OutputFormat,
+    PlainFormat,
+    RedactedThinking,
+    Text,
+    parts_of,
+    text_of,
 )
-from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from orchestrator.api.requests.tools import Function, arguments_text, check_tools
+from orchestrator.api.requests.validation import Array, Maybe, Object, OneOf, unsupported
+from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
 
 _TOOL_KEYS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
 
 
-def job(body: Fields, vocab_size: int) -> Job:
-    options = read_options(
-        body, vocab_size, max_tokens=body.integer("max_tokens", 1), stop_key="stop_sequences"
-    )
-    return Job(conversation(body), options)
+class ThinkingBlock(TypedDict):
+    type: Literal["thinking"]
+    thinking: Maybe[str]
 
 
-def conversation(body: Fields) -> Conversation:
-    body.refuse({"container": None, "mcp_servers": []})
-    entries = body.children("messages")
-    if not entries:
-        body.fail("messages", "must hold at least one message")
-    system = read_text(body, "system")
-    messages = [Message("system", system)] if system else []
-    # In this API, neighbouring messages of one role are one turn.
-    for role, turn in groupby(entries, lambda entry: entry.one_of("role", ("user", "assistant", "system"))):
-        if role == "system":
-            messages += [Message("system", read_text(entry, "content")) for entry in turn]
-        else:
-            blocks = [block for entry in turn for block in content_parts(entry)]
-            messages += [_assistant_turn(blocks)] if role == "assistant" else _user_turn(blocks)
-    tools, choice = (
-        [_tool(entry) for entry in body.children("tools")],
-        _tool_choice(body.child("tool_choice")),
-    )
-    check_tools(tools, choice)
-    output = body.child("output_config")
-    form = output.child("format") if output.has("format") else body.child("output_format")
-    effort = read_effort(output, "effort")
-    modes = ("enabled", "adaptive", "between_tools", "disabled")
-    return Conversation(
-        messages=messages,
-        tools=tools,
-        tool_choice=choice,
-        response_format=read_response_format(form, form),
-        thinking=effort != "none" and body.child("thinking").one_of("type", modes, "enabled") != "disabled",
-        effort=EFFORTS[effort] if effort else None,
-        continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
-    )
+class ToolUseBlock(TypedDict):
+    type: Literal["tool_use"]
+    id: Maybe[str]
+    name: str
+    input: Maybe[dict[str, Any]]
 
 
-def _user_turn(blocks: list[Fields]) -> Iterator[Message]:
-    if not blocks:
-        yield Message("user")
-    for are_results, run in groupby(blocks, lambda block: block.text("type") == "tool_result"):
-        if are_results:
-            yield from (Message("tool", read_text(b, "content"), call_id=b.text("tool_use_id")) for b in run)
-        else:
-            yield Message("user", PART_SEPARATOR.join(map(part_text, run)))
+class ToolResultBlock(TypedDict):
+    type: Literal["tool_result"]
+    tool_use_id: Maybe[str]
+    content: Maybe[Text]
 
 
-def _assistant_turn(blocks: list[Fields]) -> Message:
+UserBlock = AnyText | ToolResultBlock
+AssistantBlock = AnyText | ThinkingBlock | RedactedThinking | ToolUseBlock
+
+
+class UserMessage(TypedDict):
+    role: Literal["user"]
+    content: Maybe[Annotated[str | Array[Annotated[UserBlock, PART_TYPE]], OneOf()]]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: Maybe[Annotated[str | Array[Annotated[AssistantBlock, PART_TYPE]], OneOf()]]
+
+
+class SystemMessage(TypedDict):
+    role: Literal["system"]
+    content: Maybe[Text]
+
+
+class MessagesTool(Function):
+    type: Literal["custom", ""] = "custom"
+    input_schema: dict[str, Any] | None = None
+
+
+class MessagesToolMode(Object):
+    type: Literal["auto", "any", "none", ""] = "auto"
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_choice(self) -> ToolChoice:
+        parallel = not self.disable_parallel_tool_use
+        return ToolChoice("required" if self.type == "any" else self.type or "auto", None, parallel)
+
+
+class MessagesNamedTool(Object):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_choice(self) -> ToolChoice:
+        return ToolChoice("required", self.name, not self.disable_parallel_tool_use)
+
+
+class MessagesThinking(Object):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled", ""] = "enabled"
+
+
+class OutputConfig(Object):
+    effort: EffortName = ""
+    format: OutputFormat | None = None
+
+
+class MessagesConversation(ConversationBody):
+    messages: Annotated[
+        Array[Annotated[UserMessage | AssistantMessage | SystemMessage, OneOf("role")]], Field(min_length=1)
+    ]
+    system: Text = ""
+    tools: Array[Annotated[MessagesTool, OneOf("type")]] = ()
+    tool_choice: Annotated[MessagesToolMode | MessagesNamedTool, OneOf("type")] = MessagesToolMode()
+    thinking: MessagesThinking = MessagesThinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat = PlainFormat()
+    container: Annotated[None, unsupported()] = None
+    mcp_servers: Annotated[None, unsupported([])] = None
+
+    def to_conversation(self) -> Conversation:
+        messages, effort = list(self._history()), self.output_config.effort
+        tools, tool_choice = (
+            [tool.to_tool(_TOOL_KEYS) for tool in self.tools],
+            self.tool_choice.to_tool_choice(),
+        )
+        check_tools(tools, tool_choice)
+        return Conversation(
+            messages=messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            response_format=(self.output_config.format or self.output_format).to_format(),
+            thinking=effort != "none" and self.thinking.type != "disabled",
+            effort=EFFORTS[effort],
+            continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
+        )
+
+    def _history(self) -> Iterator[Message]:
+        if system := text_of(self.system):
+            yield Message("system", system)
+        # In this API, neighbouring messages of one role are one turn.
+        for role, turn in groupby(self.messages, itemgetter("role")):
+            contents: list[Any] = [message["content"] for message in turn]
+            if role == "system":
+                yield from (Message("system", text_of(content)) for content in contents)
+            else:
+                blocks = [block for content in contents for block in parts_of(content)]
+                yield from [_assistant_turn(blocks)] if role == "assistant" else _user_turn(blocks)
+
+
+class MessagesBody(MessagesConversation, SamplingBody):
+    max_tokens: MaxTokens | None = None
+    stop_sequences: Stops = ()
+
+    def to_params(self, vocab_size: int) -> CompletionParams:
+        return self._params(
+            self.to_conversation(), vocab_size, max_tokens=self.max_tokens, stop=self.stop_sequences
+        )
+
+
+def _user_turn(blocks: Iterable[UserBlock]) -> list[Message]:
+    messages: list[Message] = []
+    texts: list[AnyText] = []
+    for block in blocks:
+        if isinstance(block, str) or block["type"] != "tool_result":
+            texts.append(block)
+            continue
+        if texts:
+            messages.append(Message("user", text_of(texts)))
+            texts = []
+        messages.append(Message("tool", text_of(block["content"]), call_id=block["tool_use_id"] or ""))
+    if texts or not messages:
+        messages.append(Message("user", text_of(texts)))
+    return messages
+
+
+def _assistant_turn(blocks: Iterable[AssistantBlock]) -> Message:
     thoughts, texts, calls = [], [], []
     for block in blocks:
-        match block.text("type"):
-            case "thinking":
-                thoughts.append(block.text("thinking"))
-            case "redacted_thinking":
-                pass  # Another provider's, and only that provider can read it.
-            case "tool_use":
-                arguments = json.dumps(block.get("input", dict) or {}, ensure_ascii=False)
-                calls.append(ToolCall(block.text("id"), block.require("name", str), arguments))
-            case _:
-                texts.append(part_text(block))
+        if isinstance(block, str):
+            texts.append(block)
+        elif block["type"] == "thinking":
+            thoughts.append(block["thinking"] or "")
+        elif block["type"] == "tool_use":
+            calls.append(ToolCall(block["id"] or "", block["name"], arguments_text(block["input"] or {})))
+        elif block["type"] != "redacted_thinking":
+            texts.append(block["text"])
     reasoning = PART_SEPARATOR.join(thoughts) if thoughts else None
     return Message("assistant", PART_SEPARATOR.join(texts), reasoning, calls)
-
-
-def _tool(entry: Fields) -> Tool:
-    entry.one_of("type", ("custom",), "custom")
-    return read_tool(entry, _TOOL_KEYS)
-
-
-def _tool_choice(choice: Fields) -> ToolChoice:
-    parallel = not choice.flag("disable_parallel_tool_use")
-    match choice.one_of("type", ("auto", "any", "tool", "none"), "auto"):
-        case "any":
-            return ToolChoice("required", None, parallel)
-        case "tool":
-            return ToolChoice("required", choice.require("name", str), parallel)
-        case "none":
-            return ToolChoice("none", None, parallel)
-    return ToolChoice("auto", None, parallel)

@@ -1,122 +1,183 @@
 """OpenAI's Responses, without stored state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.job import Job
-from orchestrator.api.requests.common import (
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from orchestrator.api.completion.params import CompletionParams
+from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
+from orchestrator.api.requests.content import (
     EFFORTS,
     PART_SEPARATOR,
-    check_tools,
-    openai_tool_choice,
-    read_arguments,
-    read_effort,
-    read_options,
-    read_response_format,
-    read_text,
-    read_tool,
+    EffortName,
+    OutputFormat,
+    PlainFormat,
+    Text,
+    text_of,
+)
+from orchestrator.api.requests.tools import OpenAiFunction, ToolMode, arguments_text, check_tools
+from orchestrator.api.requests.validation import (
+    UNSUPPORTED_VALUE,
+    Array,
+    Maybe,
+    Object,
+    OneOf,
+    Verbatim,
+    invalid,
+    unsupported,
 )
 from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
-_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _MAX_NAMESPACE = 256
 """A namespace's name is repeated in each of its functions' names."""
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
-_UNSUPPORTED: dict[str, object] = {
-    "conversation": None,
-    "prompt": None,
-    "background": False,
-    "context_management": [],
-    "truncation": "disabled",
-    "top_logprobs": 0,
-}
+_NOT_STORED = "is not supported, since no response is stored. Send the whole history as `input`"
 
 
-def job(body: Fields, vocab_size: int) -> Job:
-    options = read_options(body, vocab_size, max_tokens=body.integer("max_output_tokens", 1))
-    return Job(conversation(body), options)
+class MessageItem(TypedDict):
+    type: Annotated[Literal["message", "", None], Field(default="message")]
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Maybe[Text]
 
 
-def conversation(body: Fields) -> Conversation:
-    body.refuse(_UNSUPPORTED)
-    if body.has("previous_response_id"):
-        problem = "is not supported, since no response is stored. Send the whole history as `input`"
-        body.fail("previous_response_id", problem, "unsupported_parameter")
-    if "message.output_text.logprobs" in (body.get("include", list) or ()):
-        body.fail("include", "asks for logprobs, which need Chat Completions", "unsupported_value")
-    if isinstance(body.require("input", object), str):
-        messages = [Message("user", body.text("input"))]
-    elif not (messages := list(_history(body.children("input")))):
-        body.fail("input", "must hold at least one item")
-    if instructions := body.text("instructions"):
-        messages.insert(0, Message("system", instructions))
-    tools, choice = [_tool(*entry) for entry in _functions(body)], _tool_choice(body)
-    check_tools(tools, choice)
-    form = body.child("text").child("format")
-    effort = read_effort(body.child("reasoning"), "effort")
-    return Conversation(
-        messages=messages,
-        tools=tools,
-        tool_choice=choice,
-        response_format=read_response_format(form, form),
-        thinking=effort != "none",
-        effort=EFFORTS[effort] if effort else None,
-    )
+class ReasoningText(TypedDict):
+    text: Maybe[str]
 
 
-def namespaced_names(body: Fields) -> dict[str, dict[str, str]]:
-    """For each name under which the model knows a nested function, the fields that name it to the caller."""
-    return {
-        _flat_name(namespace.text("name"), function): {
-            "namespace": namespace.text("name"),
-            "name": function.text("name"),
+class ReasoningItem(TypedDict):
+    type: Literal["reasoning"]
+    content: Maybe[Array[ReasoningText]]
+    summary: Maybe[Array[ReasoningText]]
+
+
+class CallItem(TypedDict):
+    type: Literal["function_call"]
+    call_id: Maybe[str]
+    namespace: Maybe[str]
+    name: str
+    arguments: Maybe[Any]
+
+
+class CallOutputItem(TypedDict):
+    type: Literal["function_call_output"]
+    call_id: Maybe[str]
+    output: Maybe[Text]
+
+
+Item = MessageItem | ReasoningItem | CallItem | CallOutputItem
+
+
+class ResponsesTool(OpenAiFunction):
+    type: Literal["function"]
+
+    def to_tools(self) -> Iterator[Tool]:
+        yield self.to_tool(_TOOL_KEYS)
+
+
+class Namespace(Object):
+    type: Literal["namespace"]
+    name: Annotated[str, Field(max_length=_MAX_NAMESPACE)]
+    description: str = ""
+    tools: Array[Annotated[ResponsesTool, OneOf("type")]] = ()
+
+    def to_tools(self) -> Iterator[Tool]:
+        for index, function in enumerate(self.tools):
+            flat = {**function.to_tool(_TOOL_KEYS).function, "name": _flat_name(self.name, function.name)}
+            # Said once, on the first function: on each, it would grow the prompt by their product.
+            if self.description and index == 0:
+                flat["description"] = f"{self.description}{PART_SEPARATOR}{function.description}".rstrip()
+            yield Tool(flat)
+
+
+class ResponsesNamedTool(Object):
+    type: Literal["function"]
+    namespace: str = ""
+    name: str
+
+
+class ResponsesReasoning(Object):
+    effort: EffortName = ""
+
+
+class TextConfig(Object):
+    format: OutputFormat = PlainFormat()
+
+
+class ResponsesConversation(ConversationBody):
+    previous_response_id: Annotated[None, unsupported(problem=_NOT_STORED)] = None
+    conversation: Annotated[None, unsupported()] = None
+    prompt: Annotated[None, unsupported()] = None
+    background: Annotated[None, unsupported(False)] = None
+    context_management: Annotated[None, unsupported([])] = None
+    truncation: Annotated[None, unsupported("disabled")] = None
+    top_logprobs: Annotated[None, unsupported(0)] = None
+    input: Annotated[str | Array[Annotated[Item, OneOf("type")]], OneOf()]
+    instructions: str = ""
+    tools: Array[Annotated[ResponsesTool | Namespace, OneOf("type")]] = ()
+    tool_choice: Annotated[ToolMode | ResponsesNamedTool, OneOf()] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ResponsesReasoning = ResponsesReasoning()
+    include: Array[Any] = ()
+
+    def to_conversation(self) -> Conversation:
+        if "message.output_text.logprobs" in self.include:
+            raise invalid("include", "asks for logprobs, which need Chat Completions", UNSUPPORTED_VALUE)
+        messages = (
+            [Message("user", self.input)] if isinstance(self.input, str) else list(_history(self.input))
+        )
+        if not messages:
+            raise invalid("input", "must hold at least one item")
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        tools, tool_choice = [tool for entry in self.tools for tool in entry.to_tools()], self._tool_choice()
+        check_tools(tools, tool_choice)
+        return Conversation(
+            messages=messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            response_format=self.text.format.to_format(),
+            thinking=self.reasoning.effort != "none",
+            effort=EFFORTS[self.reasoning.effort],
+        )
+
+    def namespaced_names(self) -> dict[str, dict[str, str]]:
+        """For the name under which the model knows each nested function, the caller's fields for it."""
+        return {
+            _flat_name(entry.name, function.name): {"namespace": entry.name, "name": function.name}
+            for entry in self.tools
+            if entry.type == "namespace"
+            for function in entry.tools
         }
-        for namespace, function in _functions(body)
-        if namespace
-    }
+
+    def _tool_choice(self) -> ToolChoice:
+        if isinstance(self.tool_choice, str):
+            return ToolChoice(self.tool_choice or "auto", None, self.parallel_tool_calls)
+        name = _flat_name(self.tool_choice.namespace, self.tool_choice.name)
+        return ToolChoice("required", name, self.parallel_tool_calls)
 
 
-def _flat_name(namespace: str, function: Fields) -> str:
+class ResponsesBody(Verbatim, ResponsesConversation, SamplingBody):
+    max_output_tokens: MaxTokens | None = None
+    stop: Stops = ()
+
+    def to_params(self, vocab_size: int) -> CompletionParams:
+        return self._params(
+            self.to_conversation(), vocab_size, max_tokens=self.max_output_tokens, stop=self.stop
+        )
+
+
+def _flat_name(namespace: str | None, name: str) -> str:
     """The model's tools are a flat list, so a namespace becomes a prefix."""
-    name = function.require("name", str)
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def _functions(body: Fields) -> Iterator[tuple[Fields | None, Fields]]:
-    for entry in body.children("tools"):
-        if entry.one_of("type", ("function", "namespace")) == "function":
-            yield None, entry
-        elif len(entry.text("name")) > _MAX_NAMESPACE:
-            entry.fail("name", f"may have at most {_MAX_NAMESPACE} characters")
-        else:
-            for function in entry.children("tools"):
-                function.one_of("type", ("function",))
-                yield entry, function
-
-
-def _tool(namespace: Fields | None, function: Fields) -> Tool:
-    tool = read_tool(function, _TOOL_KEYS)
-    if namespace is None:
-        return tool
-    flat = {**tool.function, "name": _flat_name(namespace.require("name", str), function)}
-    # Said once, on the namespace's first function: on each, it would grow the prompt by their product.
-    if (about := namespace.text("description")) and function.raw is namespace.raw["tools"][0]:
-        flat["description"] = f"{about}{PART_SEPARATOR}{function.text('description')}".rstrip()
-    return Tool(flat)
-
-
-def _tool_choice(body: Fields) -> ToolChoice:
-    if not isinstance(body.raw.get("tool_choice"), dict):
-        return openai_tool_choice(body, None)
-    named = body.child("tool_choice")
-    named.one_of("type", ("function",))
-    return openai_tool_choice(body, _flat_name(named.text("namespace"), named))
-
-
 @dataclass
-class _Turn:
-    """An assistant's turn, which this API spreads over several items."""
+class _AssistantTurn:
+    """This API spreads one over several items."""
 
     thoughts: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
@@ -126,32 +187,27 @@ class _Turn:
         if self.thoughts or self.texts or self.calls:
             reasoning = PART_SEPARATOR.join(self.thoughts) if self.thoughts else None
             yield Message("assistant", PART_SEPARATOR.join(self.texts), reasoning, self.calls)
-        self.thoughts, self.texts, self.calls = [], [], []
+            self.thoughts, self.texts, self.calls = [], [], []
 
 
-def _history(items: list[Fields]) -> Iterator[Message]:
-    turn = _Turn()
+def _history(items: Iterable[Item]) -> Iterator[Message]:
+    turn = _AssistantTurn()
     for item in items:
-        kind = item.one_of("type", _ITEMS, "message")
-        role = (
-            item.one_of("role", ("user", "assistant", "system", "developer")) if kind == "message" else None
-        )
-        if kind == "reasoning":
+        if item["type"] == "reasoning":
             if turn.texts or turn.calls:
                 yield from turn.end()
-            parts = item.children("content") or item.children("summary")
-            turn.thoughts += [part.text("text") for part in parts]
-        elif kind == "function_call":
-            name = _flat_name(item.text("namespace"), item)
-            turn.calls.append(ToolCall(item.text("call_id"), name, read_arguments(item)))
-        elif role == "assistant":
+            turn.thoughts += [part["text"] or "" for part in item["content"] or item["summary"] or ()]
+        elif item["type"] == "function_call":
+            name = _flat_name(item["namespace"], item["name"])
+            turn.calls.append(ToolCall(item["call_id"] or "", name, arguments_text(item["arguments"])))
+        elif item["type"] == "function_call_output":
+            yield from turn.end()
+            yield Message("tool", text_of(item["output"]), call_id=item["call_id"] or "")
+        elif item["role"] == "assistant":
             if turn.texts and not turn.calls:
                 yield from turn.end()
-            turn.texts.append(read_text(item, "content"))
+            turn.texts.append(text_of(item["content"]))
         else:
             yield from turn.end()
-            if kind == "function_call_output":
-                yield Message("tool", read_text(item, "output"), call_id=item.text("call_id"))
-            else:
-                yield Message("user" if role == "user" else "system", read_text(item, "content"))
+            yield Message("user" if item["role"] == "user" else "system", text_of(item["content"]))
     yield from turn.end()

@@ -6,14 +6,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, processors
 
 from orchestrator.chat.model import load_model
-from orchestrator.chat.tool_formats.dsml.replay import Recording
+from orchestrator.chat.tool_formats.recording import Recording
 from orchestrator.config.api import ApiSettings
+from orchestrator.operations.samples import Samples
 from tests.support.api import BROKEN_CALL, CALL, CHAT_TOOLS, HI, metric
-from tests.support.scripted import MODEL, eventually, scripted_router
+from tests.support.scripted import MODEL, scripted_router
+from tests.support.waiting import wait_for
 from workers.checkpoint.files import CheckpointError
 from workers.checkpoint.tiny_model import write_tiny_model
 
@@ -50,8 +51,7 @@ def test_tokenize_shows_what_the_workers_get(http, backend):
 
 def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     def scrape():
-        families = text_string_to_metric_families(http.get("/metrics").text)
-        return {s.name: s.value for family in families for s in family.samples if not s.labels}
+        return {s.name: s.value for s in Samples(http.get("/metrics").text).all if not s.labels}
 
     caplog.set_level(logging.INFO, "orchestrator")
     backend.say("one two three")
@@ -69,7 +69,7 @@ def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     }
     assert {name: after[name] - before[name] for name in growth} == growth
     assert after["scripted_workers"] == 1
-    eventually(lambda: f"{reply['id']} completions 200" in caplog.text)
+    wait_for(lambda: f"{reply['id']} completions 200" in caplog.text)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from orchestrator.api.errors import ApiError
-from orchestrator.api.fields import Fields
-from orchestrator.api.requests import chat, completions, messages, responses
+from orchestrator.api.registry import APIS
+from orchestrator.api.requests.validation import validate
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.routing.backend import Overloaded, Unavailable
 from tests.support.api import BODIES, CHAT_TOOLS, HI, SCHEMA
@@ -192,8 +192,14 @@ def test_wrong_routes_models_and_encodings(http, path):
 CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
 FLAT_TOOL = {"type": "function", "name": "read", "description": "d", "parameters": {}, "strict": True}
 FULL_BODIES = {
-    completions: {"prompt": [[1], "a"], "stop": ["a"], "logit_bias": {"1": 1}, "stop_token_ids": [1], "n": 1},
-    chat: {
+    "completions": {
+        "prompt": [[1], "a"],
+        "stop": ["a"],
+        "logit_bias": {"1": 1},
+        "stop_token_ids": [1],
+        "n": 1,
+    },
+    "chat": {
         "messages": [*user({"type": "text", "text": "a"}), {"role": "assistant", "tool_calls": [CALL]}],
         "tools": CHAT_TOOLS,
         "tool_choice": {"type": "function", "function": {"name": "read"}},
@@ -201,7 +207,7 @@ FULL_BODIES = {
         "thinking": {"type": "enabled"},
         "reasoning_effort": "low",
     },
-    messages: {
+    "messages": {
         "system": [{"type": "text", "text": "a"}],
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {}}]},
@@ -210,7 +216,7 @@ FULL_BODIES = {
         "tools": [{"name": "read", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "read"},
     },
-    responses: {
+    "responses": {
         "input": [
             {"type": "reasoning", "content": [{"text": "a"}]},
             {"type": "function_call", "name": "read", "namespace": "n", "arguments": "{}"},
@@ -229,16 +235,17 @@ def places(value):
         yield from places(value[key])
 
 
-@pytest.mark.parametrize("api", FULL_BODIES, ids=lambda api: api.__name__)
-def test_any_value_in_any_place_is_read_or_refused(api):
-    body = copy.deepcopy(FULL_BODIES[api])
-    api.job(Fields(body), 100)
+@pytest.mark.parametrize("name", FULL_BODIES)
+def test_any_value_in_any_place_is_read_or_refused(name):
+    [model] = [api.body for api in APIS if api.name == name]
+    body = copy.deepcopy(FULL_BODIES[name])
+    validate(model, body).to_params(100)
     refused = 0
     for holder, key in list(places(body)):
         original = holder[key]
         for holder[key] in (None, True, -1, 1.5, 10**30, "", "²", [], [None], [[]], {}, {"type": []}):
             try:
-                api.job(Fields(body), 100)
+                validate(model, body).to_params(100)
             except InvalidRequest:
                 refused += 1
         holder[key] = original

@@ -1,9 +1,9 @@
-"""One answer as it grows: a worker's outputs in, parts of text out. It knows no API."""
+"""One of a completion's answers as it grows: a worker's tokens in, parts of text out."""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import StrEnum, auto
 
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
 from orchestrator.chat.format import OutputParser
@@ -11,15 +11,31 @@ from orchestrator.text.detokenizer import Detokenizer, Vocabulary
 from orchestrator.text.stop_strings import StopStrings
 from workers.api.request import Finish, Output, Request
 
-Kind = Literal["reasoning", "content", "call"]
-Ending = Literal["stop", "length", "calls", "malformed"]
+
+class PartKind(StrEnum):
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()
+
+
+# Each token needs one of these, and a global is read faster than an enum's attribute.
+REASONING, CONTENT, CALL = PartKind.REASONING, PartKind.CONTENT, PartKind.CALL
+
+
+class FinishReason(StrEnum):
+    """Why an answer is over. Each API has its own words for these."""
+
+    STOP = auto()
+    LENGTH = auto()
+    CALLS = auto()
+    MALFORMED = auto()
 
 
 @dataclass(slots=True, eq=False)
 class Part:
     """A run of reasoning or content, or one call with its arguments as the text."""
 
-    kind: Kind
+    kind: PartKind
     index: int
     pieces: list[str] = field(default_factory=list)
     name: str = ""
@@ -37,7 +53,7 @@ Delta = tuple[Part, str]
 """More text for a part. A call's first delta, and no other, has no text."""
 
 
-class Choice:
+class CompletionChoice:
     def __init__(
         self,
         index: int,
@@ -54,7 +70,7 @@ class Choice:
         """If logprobs were asked for: each output, and where its text starts in the answer."""
         self.cached_tokens = 0
         self.reasoning_tokens = 0
-        self.ending: Ending | None = None
+        self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.fault: Malformed | None = None
         self._detokenizer = Detokenizer(vocabulary)
@@ -64,7 +80,7 @@ class Choice:
         self._length = 0
 
     def take(self, token: int, output: Output) -> list[Delta]:
-        """Read one more token. Afterwards `ending` says whether the answer is over."""
+        """Read one more token. Afterwards `finish_reason` says whether the answer is over."""
         if not self.tokens:
             self.cached_tokens = output.cached_tokens
         self.tokens.append(token)
@@ -85,26 +101,26 @@ class Choice:
             self._end(finish is Finish.LENGTH, deltas)
         return deltas
 
-    def text(self, kind: Kind) -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
+    def text(self, kind: PartKind) -> str:
+        return "".join(part.text for part in self.parts if part.kind is kind)
 
     def _read(self, events: list[Event], deltas: list[Delta]) -> None:
         for event in events:
             if type(event) is Content:
-                # Stop strings apply to content alone: inside reasoning or a call they would break the turn.
-                self._add("content", self._stops.feed(event.text) if self._stops else event.text, deltas)
+                # Stop strings apply to content alone: inside reasoning or a call they would break the answer.
+                self._add(CONTENT, self._stops.feed(event.text) if self._stops else event.text, deltas)
                 if self._stops and self._stops.found:
                     self.stop_string = self._stops.found
                     return
             elif type(event) is Reasoning:
                 self.reasoning_tokens = len(self.tokens)
-                self._add("reasoning", event.text, deltas)
+                self._add(REASONING, event.text, deltas)
             elif type(event) is CallArguments:
-                self._add("call", event.text, deltas)
+                self._add(CALL, event.text, deltas)
             elif type(event) is CallStart:
                 self._release_content(deltas)
                 call_id = f"call_{secrets.token_hex(12)}"
-                self.parts.append(Part("call", len(self.parts), [], event.name, call_id, self._calls, True))
+                self.parts.append(Part(CALL, len(self.parts), [], event.name, call_id, self._calls, True))
                 self._calls += 1
                 deltas.append((self.parts[-1], ""))
             elif type(event) is CallEnd:
@@ -112,24 +128,24 @@ class Choice:
             elif type(event) is Malformed:
                 self.fault = event
 
-    def _add(self, kind: Kind, text: str, deltas: list[Delta]) -> None:
+    def _add(self, kind: PartKind, text: str, deltas: list[Delta]) -> None:
         if text:
-            if not self.parts or self.parts[-1].kind != kind:
+            if not self.parts or self.parts[-1].kind is not kind:
                 self.parts.append(Part(kind, len(self.parts)))
             self.parts[-1].pieces.append(text)
             deltas.append((self.parts[-1], text))
 
     def _release_content(self, deltas: list[Delta]) -> None:
         if self._stops and not self.stop_string:
-            self._add("content", self._stops.flush(), deltas)
+            self._add(CONTENT, self._stops.flush(), deltas)
 
     def _end(self, truncated: bool, deltas: list[Delta]) -> None:
         self._release_content(deltas)
         if self.parts and self.parts[-1].open_call and not self.parts[-1].pieces:
-            self._add("call", "{", deltas)  # Clients read empty arguments as {}, and would run the call.
+            self._add(CALL, "{", deltas)  # Clients read empty arguments as {}, and would run the call.
         if truncated and not self.stop_string:
-            self.ending = "length"
+            self.finish_reason = FinishReason.LENGTH
         elif self.fault:
-            self.ending = "malformed"
+            self.finish_reason = FinishReason.MALFORMED
         else:
-            self.ending = "calls" if self._calls else "stop"
+            self.finish_reason = FinishReason.CALLS if self._calls else FinishReason.STOP

@@ -1,4 +1,4 @@
-"""The one internal request, into which every API translates."""
+"""What a caller asks for, in the one form into which every API translates."""
 
 import secrets
 from collections.abc import Sequence
@@ -7,15 +7,21 @@ from dataclasses import dataclass
 from orchestrator.chat.conversation import Conversation
 from workers.api.request import Sampling
 
-RawPrompts = Sequence[str | list[int]]
-
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that the choices of nearby seeds do not coincide.
 
 
 @dataclass(frozen=True)
-class Options:
-    """How to generate."""
+class RawPrompts:
+    """Texts or token ids to continue as they are, with no chat format."""
 
+    prompts: Sequence[str | Sequence[int]]
+    add_special_tokens: bool
+    """Whether a text gets the tokenizer's own framing, such as Llama's BOS."""
+
+
+@dataclass(frozen=True)
+class CompletionParams:
+    source: Conversation | RawPrompts
     sampling: Sampling
     """Its seed is not used: see `seed_for`."""
     seed: int | None
@@ -33,11 +39,3 @@ class Options:
         if self.seed is None:
             return secrets.randbits(64)
         return (self.seed + choice * _SEED_STRIDE) % 2**64
-
-
-@dataclass(frozen=True)
-class Job:
-    source: Conversation | RawPrompts
-    options: Options
-    add_special_tokens: bool = True
-    """Whether a raw text gets the tokenizer's own framing, such as Llama's BOS."""

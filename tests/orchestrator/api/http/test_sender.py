@@ -6,7 +6,8 @@ import pytest
 
 from orchestrator.chat.deepseek.format import DeepSeekFormat
 from tests.support.api import BODIES, HI, events, metric
-from tests.support.scripted import Fail, Pause, eventually
+from tests.support.scripted import Fail, Pause
+from tests.support.waiting import wait_for
 from workers.api.request import Finish
 
 CHAT = "/v1/chat/completions"
@@ -28,9 +29,9 @@ def test_a_hang_up_closes_every_generation(http, backend, stream, script):
     backend.answer = lambda _: script
     before = metric("baton_requests_total", api="chat", status="499")
     with connect(http, CHAT, {"messages": HI, "n": 2, "stream": stream}):
-        eventually(lambda: len(backend.generations) == 2)
+        wait_for(lambda: len(backend.generations) == 2)
         assert not any(generation.closed for generation in backend.generations)
-    eventually(lambda: metric("baton_requests_total", api="chat", status="499") == before + 1)
+    wait_for(lambda: metric("baton_requests_total", api="chat", status="499") == before + 1)
     assert all(generation.closed for generation in backend.generations)
 
 

@@ -6,12 +6,18 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from orchestrator.api import metrics, translate
-from orchestrator.api.access import Access
+from orchestrator.api import metrics
 from orchestrator.api.errors import ApiError, ErrorShape, anthropic_error, openai_error
+from orchestrator.api.http.access import Access
+from orchestrator.api.registry import APIS
+
+_ANTHROPIC_PATHS = (
+    "/anthropic",
+    *(path for api in APIS if api.error_shape is anthropic_error for path in api.paths),
+)
 
 
-class Gate:
+class AccessMiddleware:
     """Refuses a call before its body is read, or leaves its `Caller` in the scope's `user`."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
@@ -32,9 +38,7 @@ class Gate:
 
 def error_shape(scope: Scope) -> ErrorShape:
     """That of the API which the caller seems to speak."""
-    anthropic = "anthropic-version" in Headers(scope=scope) or scope["path"].startswith(
-        ("/anthropic", *translate.MESSAGES_PATHS)
-    )
+    anthropic = "anthropic-version" in Headers(scope=scope) or scope["path"].startswith(_ANTHROPIC_PATHS)
     return anthropic_error if anthropic else openai_error
 
 

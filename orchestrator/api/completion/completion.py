@@ -1,11 +1,11 @@
-"""Turns a job into the workers' requests. It may take long, so it runs off the event loop."""
+"""A request's choices, each with the request that a worker gets for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from orchestrator.api.access import Caller
-from orchestrator.api.choice import Choice
-from orchestrator.api.job import Job
+from orchestrator.api.completion.choice import CompletionChoice
+from orchestrator.api.completion.params import CompletionParams
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.errors import InvalidRequest
@@ -21,17 +21,17 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Completion:
     id: str
     model: ServedModel
-    job: Job
-    choices: Sequence[Choice]
+    params: CompletionParams
+    choices: Sequence[CompletionChoice]
     """`n` for each prompt, in order."""
     in_reasoning: bool
 
     def usage(self) -> Usage:
         """So far. Each prompt counts once, and is cached as far as it was for all of its choices."""
-        n = self.job.options.n
+        n = self.params.n
         groups = [self.choices[start : start + n] for start in range(0, len(self.choices), n)]
         return Usage(
             prompt=sum(len(group[0].request.prompt) for group in groups),
@@ -41,16 +41,16 @@ class Plan:
         )
 
 
-def make_plan(
+def prepare_completion(
     request_id: str,
-    job: Job,
+    params: CompletionParams,
     model: ServedModel,
     max_length: int,
-    caller: Caller,
+    tenant: str,
     traceparent: str,
-    session: str,
-) -> Plan:
-    source, options = job.source, job.options
+) -> Completion:
+    """Renders and tokenizes the prompts. That may take long, so call it off the event loop."""
+    source = params.source
     prompts: list[Sequence[int]]
     if isinstance(source, Conversation):
         chat = model.chat_format()
@@ -58,32 +58,32 @@ def make_plan(
         prompts = [_checked(prompt.tokens, max_length, "messages")]
         grammar, in_reasoning = chat.grammar(source, prompt), prompt.in_reasoning
     else:
-        prompts = [_checked(_raw_tokens(raw, job, model), max_length, "prompt") for raw in source]
+        encode = partial(model.encode_raw, add_special_tokens=source.add_special_tokens)
+        prompts = [
+            _checked(encode(raw) if isinstance(raw, str) else raw, max_length, "prompt")
+            for raw in source.prompts
+        ]
         grammar, in_reasoning = None, False
-    stop_tokens = (*(() if options.ignore_eos else model.stop_tokens), *options.stop_tokens)
-    choices: list[Choice] = []
+    stop_tokens = (*(() if params.ignore_eos else model.stop_tokens), *params.stop_tokens)
+    choices: list[CompletionChoice] = []
     for tokens in prompts:
-        for draw in range(options.n):
+        for draw in range(params.n):
             request = Request(
                 id=f"{request_id}-{len(choices)}",
                 prompt=tokens,
-                max_tokens=min(options.max_tokens or max_length, max_length - len(tokens)),
-                sampling=replace(options.sampling, seed=options.seed_for(draw)),
+                max_tokens=min(params.max_tokens or max_length, max_length - len(tokens)),
+                sampling=replace(params.sampling, seed=params.seed_for(draw)),
                 stop_tokens=stop_tokens,
                 grammar=grammar,
-                salt=caller.salt(options.salt),
-                priority=options.priority,
-                tenant=caller.tenant,
+                salt=params.salt,
+                priority=params.priority,
+                tenant=tenant,
                 traceparent=traceparent,
-                session=session or options.session,
+                session=params.session,
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
-            choices.append(Choice(len(choices), request, model.vocabulary, parser, options.stop))
-    return Plan(request_id, model, job, choices, in_reasoning)
-
-
-def _raw_tokens(raw: str | list[int], job: Job, model: ServedModel) -> list[int]:
-    return raw if isinstance(raw, list) else model.encode_raw(raw, add_special_tokens=job.add_special_tokens)
+            choices.append(CompletionChoice(len(choices), request, model.vocabulary, parser, params.stop))
+    return Completion(request_id, model, params, choices, in_reasoning)
 
 
 def _checked(tokens: Sequence[int], max_length: int, param: str) -> Sequence[int]:

@@ -1,14 +1,17 @@
-"""Runs one request: reads its generations into its choices, and streams them or sends them whole."""
+"""Reads the workers' outputs into a completion's choices, and streams the reply as they grow."""
 
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import Any
 
+import orjson
+from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from orchestrator.api import metrics
-from orchestrator.api.choice import Choice
-from orchestrator.api.diagnosis import Diagnosis
+from orchestrator.api.completion.choice import CompletionChoice, FinishReason
+from orchestrator.api.completion.monitor import ChatMonitor
 from orchestrator.api.errors import ApiError
 from orchestrator.api.replies.base import Reply
 from orchestrator.routing.backend import OutputStream
@@ -45,23 +48,23 @@ class EventStream:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-class Exchange:
+class ReplySender:
     def __init__(
-        self, reply: Reply, stream: EventStream, diagnosis: Diagnosis, arrived_at: float, keep_alive: float
+        self, reply: Reply, events: EventStream, monitor: ChatMonitor, arrived_at: float, keep_alive: float
     ) -> None:
         self._reply = reply
-        self._stream = stream
-        self._diagnosis = diagnosis
+        self._events = events
+        self._monitor = monitor
         self._arrived_at = arrived_at
         self._keep_alive = keep_alive
         self._started = False
         # Shared by all choices, so that whichever writes first also writes the stream's opening.
         self._unsent: list[bytes] = []
 
-    async def run(self, generations: Sequence[OutputStream], receive: Receive) -> None:
-        """Wait for every choice to end. Raises `HungUp`, or the first failure. Closes the generations."""
-        pairs = zip(self._reply.plan.choices, generations, strict=True)
-        readers = {asyncio.create_task(self._read(choice, generation)) for choice, generation in pairs}
+    async def run(self, streams: Sequence[OutputStream], receive: Receive) -> None:
+        """Wait for every choice to end. Raises `HungUp`, or the first failure. Closes the streams."""
+        pairs = zip(self._reply.completion.choices, streams, strict=True)
+        readers = {asyncio.create_task(self._read(choice, stream)) for choice, stream in pairs}
         watchers = {asyncio.create_task(_watch_for_hang_up(receive))}
         if self._reply.streams:
             watchers.add(asyncio.create_task(self._keep_stream_alive()))
@@ -73,8 +76,8 @@ class Exchange:
                 for task in done:
                     task.result()
         finally:
-            for generation in generations:
-                generation.close()
+            for stream in streams:
+                stream.close()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -82,17 +85,17 @@ class Exchange:
     async def end_stream(self, error: ApiError | None = None) -> None:
         self._start()
         self._unsent.append(self._reply.error(error) if error else self._reply.end())
-        await self._stream.write(b"".join(self._unsent), last=True)
+        await self._events.write(b"".join(self._unsent), last=True)
 
     def _start(self) -> None:
         if not self._started:
             self._started = True
             self._unsent.append(self._reply.start())
 
-    async def _read(self, choice: Choice, generation: OutputStream) -> None:
+    async def _read(self, choice: CompletionChoice, stream: OutputStream) -> None:
         reply, unsent = self._reply, self._unsent
         previous = self._arrived_at
-        async for output in generation:
+        async for output in stream:
             if output.token is None:
                 invalid = output.finish is Finish.INVALID
                 raise ApiError(
@@ -110,42 +113,50 @@ class Exchange:
             metrics.OUTPUT_TOKENS.inc()
             if output.overruled:
                 metrics.OVERRULED_TOKENS.inc()
-            if choice.ending:
-                generation.close()
-                self._check_ending(choice)
+            if choice.finish_reason:
+                stream.close()
+                self._check_answer(choice)
             if reply.streams:
                 if data := reply.delta(choice, deltas):
                     unsent.append(data)
                 if unsent and (
-                    choice.ending or not generation.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE
+                    choice.finish_reason or not stream.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE
                 ):
                     data = b"".join(unsent)
                     unsent.clear()
-                    await self._stream.write(data)
-            if choice.ending:
+                    await self._events.write(data)
+            if choice.finish_reason:
                 return
         raise ApiError(500, "The answer was cut off before its end. Retry the request.", code="server_error")
 
-    def _check_ending(self, choice: Choice) -> None:
-        """A malformed turn is an error, unless a broken call or the token limit already tells the caller."""
-        self._diagnosis.check_answer(self._reply.plan, choice)
+    def _check_answer(self, choice: CompletionChoice) -> None:
+        """A malformed answer is an error, unless a broken call or the token limit tells the caller."""
+        self._monitor.check_answer(self._reply.completion, choice)
         fault = choice.fault
-        if fault and choice.ending == "malformed" and not (fault.in_call and self._reply.shows_broken_calls):
+        if (
+            fault
+            and choice.finish_reason is FinishReason.MALFORMED
+            and not (fault.in_call and self._reply.shows_broken_calls)
+        ):
             message = f"The model's answer was malformed ({fault.kind}). Retry the request."
             raise ApiError(500, message, code="server_error")
 
     async def _keep_stream_alive(self) -> None:
-        stream = self._stream
+        events = self._events
         while True:
-            silence = self._keep_alive if stream.begun else min(self._keep_alive, _HEADERS_GRACE_SECONDS)
-            wait = stream.written_at + silence - time.monotonic()
+            silence = self._keep_alive if events.begun else min(self._keep_alive, _HEADERS_GRACE_SECONDS)
+            wait = events.written_at + silence - time.monotonic()
             if wait > 0:
                 await asyncio.sleep(wait)
             else:
-                await stream.write(b": keep-alive\n\n")
+                await events.write(b": keep-alive\n\n")
 
 
-def _count_first_token(choice: Choice, seconds: float) -> None:
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, "application/json")
+
+
+def _count_first_token(choice: CompletionChoice, seconds: float) -> None:
     metrics.FIRST_TOKEN.observe(seconds)
     metrics.PROMPT_TOKENS.inc(len(choice.request.prompt))
     metrics.CACHED_TOKENS.inc(choice.cached_tokens)

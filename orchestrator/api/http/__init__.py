@@ -1,0 +1,1 @@
+"""The HTTP side of every API: keys, reading a body, sending a reply, and the OpenAPI document."""

@@ -1,0 +1,20 @@
+"""The replies that need only the tokenizer, and no worker."""
+
+from typing import Any
+
+from orchestrator.api.requests.base import ConversationBody
+from orchestrator.api.requests.tokenize import RawText, TokenizeBody
+from orchestrator.chat.model import ServedModel
+
+
+def count_tokens(body: ConversationBody, model: ServedModel) -> dict[str, Any]:
+    return {"input_tokens": len(model.chat_format().prompt(body.to_conversation()).tokens)}
+
+
+def tokenize(body: TokenizeBody, model: ServedModel) -> dict[str, Any]:
+    if isinstance(body, RawText):
+        text, tokens = body.prompt, model.encode_raw(body.prompt, add_special_tokens=body.add_special_tokens)
+    else:
+        prompt = model.chat_format().prompt(body.to_conversation())
+        text, tokens = prompt.text, list(prompt.tokens)
+    return {"count": len(tokens), "tokens": tokens, "prompt": text}

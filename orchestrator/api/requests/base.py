@@ -1,0 +1,162 @@
+"""What the bodies of all APIs share: the model's name, and how to sample and when to stop."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+from pydantic_core import PydanticCustomError
+
+from orchestrator.api.completion.params import CompletionParams, RawPrompts
+from orchestrator.api.requests.validation import (
+    Array,
+    Object,
+    explained,
+    integer,
+    invalid,
+    number,
+    unsupported,
+)
+from orchestrator.chat.conversation import Conversation
+from workers.api.request import Sampling
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+
+MaxTokens = Annotated[int, integer(1)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[
+    _Stop | Annotated[Array[_Stop], Field(max_length=MAX_STOPS)],
+    explained(f"must be at most {MAX_STOPS} strings, each of at most {MAX_STOP_LENGTH} characters"),
+]
+
+
+class Body(Object):
+    model: str = ""
+
+
+class ConversationBody(Body):
+    """The fields that make the prompt. Counting or showing a prompt needs no others."""
+
+    @abstractmethod
+    def to_conversation(self) -> Conversation:
+        """Raises `InvalidRequest`."""
+
+
+class SamplingBody(Body):
+    """A body that asks the workers for tokens."""
+
+    stream: bool = False
+    temperature: Annotated[float, number(0, 2)] = 1.0
+    top_p: Annotated[float, number(0, 1)] = 1.0
+    top_k: Annotated[int, integer(-1)] = 0
+    presence_penalty: Annotated[float, number(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, number(0.01, 10)] = 1.0
+    logit_bias: Mapping[str, Annotated[float, number(-100, 100)] | None] = {}
+    seed: Annotated[int, integer()] | None = None
+    stop_token_ids: Annotated[
+        Array[int],
+        Field(max_length=MAX_STOPS),
+        explained(f"must be an array of at most {MAX_STOPS} token ids"),
+    ] = ()
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
+    prompt_cache_key: str = ""
+
+    # Other servers' extensions that would change the answer.
+    min_p: Annotated[None, unsupported(0)] = None
+    min_tokens: Annotated[None, unsupported(0)] = None
+    use_beam_search: Annotated[None, unsupported(False)] = None
+    prompt_logprobs: Annotated[None, unsupported()] = None
+    truncate_prompt_tokens: Annotated[None, unsupported()] = None
+    include_stop_str_in_output: Annotated[None, unsupported(False)] = None
+    skip_special_tokens: Annotated[None, unsupported(True)] = None
+    allowed_token_ids: Annotated[None, unsupported()] = None
+    bad_words: Annotated[None, unsupported([])] = None
+    guided_json: Annotated[None, unsupported()] = None
+    guided_regex: Annotated[None, unsupported()] = None
+    guided_choice: Annotated[None, unsupported()] = None
+    guided_grammar: Annotated[None, unsupported()] = None
+    structured_outputs: Annotated[None, unsupported()] = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        """pydantic's own limit applies only after every value has been validated."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise PydanticCustomError("invalid", f"may hold at most {MAX_BIASES} tokens")
+        return biases
+
+    @abstractmethod
+    def to_params(self, vocab_size: int) -> CompletionParams:
+        """Raises `InvalidRequest`."""
+
+    def _params(
+        self,
+        source: Conversation | RawPrompts,
+        vocab_size: int,
+        *,
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        n: int = 1,
+        logprobs: int | None = None,
+    ) -> CompletionParams:
+        """The keywords are what the APIs spell differently."""
+        biased = [int(key) if key.isdecimal() and len(key) < 20 else -1 for key in self.logit_bias]
+        check_token_ids("logit_bias", biased, vocab_size)
+        check_token_ids("stop_token_ids", self.stop_token_ids, vocab_size)
+        return CompletionParams(
+            source=source,
+            sampling=Sampling(
+                temperature=self.temperature,
+                # The smallest nucleus is the best token alone.
+                top_k=min(max(self.top_k, 0), vocab_size) if self.top_p else 1,
+                top_p=self.top_p or 1.0,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                repetition_penalty=self.repetition_penalty,
+                logit_bias={t: bias or 0.0 for t, bias in zip(biased, self.logit_bias.values(), strict=True)},
+                logprobs=logprobs,
+            ),
+            seed=self.seed,
+            n=n,
+            max_tokens=max_tokens,
+            stop=[text for text in ([stop] if isinstance(stop, str) else stop) if text],
+            stop_tokens=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            salt=hashlib.sha256(self.cache_salt.encode()).digest() if self.cache_salt else b"",
+            priority=self.priority,
+            session=self.prompt_cache_key,
+        )
+
+
+class StreamOptions(Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesBody(SamplingBody):
+    """What Completions and Chat Completions share."""
+
+    n: Annotated[int, integer(1, MAX_CHOICES)] = 1
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    stop: Stops = ()
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+def without_overridden(sent: Any, field: str, *, by: str) -> Any:
+    """Of two spellings only one is read, so the other may hold a client's placeholder, such as 0."""
+    return {**sent, field: None} if isinstance(sent, dict) and sent.get(by) is not None else sent
+
+
+def check_token_ids(param: str, tokens: Sequence[int], vocab_size: int) -> None:
+    if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
+        raise invalid(param, f"must hold token ids, from 0 to {vocab_size - 1}")
