@@ -65,15 +65,8 @@ class _Check:
         self._grade(quiet)
         count = max(options.probes, options.concurrency) * options.rounds
         originals = list(itertools.islice(itertools.cycle(quiet), count))
-        loaded = await self._run_all("Under load", originals, options.concurrency)
+        loaded = await self._run_under_load("Under load", originals)
         self._compare(originals, loaded)
-        answers = list(_answers(loaded))
-        if busy := sum(answer.busy for answer in answers):
-            if busy == len(answers):
-                raise Unusable(
-                    f"{report.url} refused all of the load. Lower --concurrency or raise --timeout."
-                )
-            report.notes.append(f"{busy} requests were still refused as too busy when their time ran out.")
         await self._weigh(originals, loaded)
         if not report.faults and not _computed_anew(loaded):
             await self._load_first(originals)
@@ -107,7 +100,7 @@ class _Check:
         report.notes.append(
             "The server's cache may have held the prompts, so new ones were also run under load."
         )
-        twins = await self._run_all("Under load, new prompts", self._renamed(originals), options.concurrency)
+        twins = await self._run_under_load("Under load, new prompts", self._renamed(originals))
         pairs = enumerate(zip(originals, twins, strict=True))
         again = [
             twin for index, (original, twin) in pairs if index < options.probes or _worse(original, twin)
@@ -145,12 +138,26 @@ class _Check:
         count = math.ceil(self._capabilities.words(self._options.evict_tokens) / self._words)
         step = self._stage("Emptying the cache", count)
 
-        async def fill(_: int) -> None:
+        async def fill(_: int) -> Answer:
             text = f"{self._name()} {prose(self._chance, self._words)}"
-            await self._client.ask(CHAT, self._capabilities.body(1) | said(CHAT, text))
+            answer = await self._client.ask(CHAT, self._capabilities.body(1) | said(CHAT, text))
             step()
+            return answer
 
-        await at_once(self._options.concurrency, fill, range(count))
+        answers = await at_once(self._options.concurrency, fill, range(count))
+        if errors := [answer.error for answer in answers if answer.error]:
+            self._report.failed_requests.update(errors)
+            self._report.notes.append(
+                f"{len(errors)} of {count} filler requests failed, so the cache may not have been emptied."
+            )
+
+    async def _run_under_load(self, title: str, transcripts: Sequence[Transcript]) -> list[Transcript]:
+        loaded, report = await self._run_all(title, transcripts, self._options.concurrency), self._report
+        answers = list(_answers(loaded))
+        if all(answer.busy for answer in answers):
+            raise Unusable(f"{report.url} refused all of the load. Lower --concurrency or raise --timeout.")
+        report.failed_requests.update(answer.error for answer in answers if answer.error)
+        return loaded
 
     async def _run_all(
         self, title: str, transcripts: Sequence[Transcript], concurrency: int = 1

@@ -38,6 +38,8 @@ class Report:
     largest_rounding: float = 0.0
     faults: list[FailedTurn] = field(default_factory=list)
     quiet_failures: list[FailedTurn] = field(default_factory=list)
+    failed_requests: Counter[str] = field(default_factory=Counter)
+    """Every request under load that got no whole answer, compared or not, by its error."""
     notes: list[str] = field(default_factory=list)
 
     def count(self, comparison: Comparison) -> None:
@@ -47,7 +49,10 @@ class Report:
 
     def as_json(self) -> Json:
         answers = {name: self.answers[name] for name in _AGREEMENTS}
-        return {"passed": not self.faults, **asdict(replace(self, answers=Counter())), "answers": answers}
+        # `asdict` would count a `Counter`'s items.
+        others = asdict(replace(self, answers=Counter(), failed_requests=Counter()))
+        counts = {"answers": answers, "failed_requests": dict(self.failed_requests)}
+        return {"passed": not self.faults, **others, **counts}
 
     def lines(self) -> list[str]:
         counts = ", ".join(
@@ -61,6 +66,9 @@ class Report:
         ]
         if self.answers["rounding"]:
             lines.append(f"Rounding moved a logprob by up to {self.largest_rounding:.2g}.")
+        if self.failed_requests:
+            lines.append(f"{self.failed_requests.total()} requests under load failed:")
+            lines += [f"  {count} x {error}" for error, count in self.failed_requests.most_common(_SHOWN)]
         lines += [f"Note: {note}" for note in self.notes]
         lines += _section("Wrong even alone, so not counted", self.quiet_failures, _SHOWN // 2)
         lines += _section("Faults under load", self.faults, _SHOWN)

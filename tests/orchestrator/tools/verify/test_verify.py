@@ -1,11 +1,14 @@
 import json
 import random
+import re
 import socket
 from dataclasses import replace
 
 import pytest
 
 from orchestrator.cli.verify import verify
+from orchestrator.tools.client.answer import Answer
+from orchestrator.tools.client.streaming import Client
 from tests.support.foreign import Say, foreign, invoke, solve
 
 SMALL = "--probes=3", "--concurrency=12", "--rounds=2", "--context=64"
@@ -195,3 +198,29 @@ def test_a_server_that_stops_serving_late_in_the_check_does_not_pass():
     with foreign(answer=until_revoked) as server:
         result = invoke(verify, server.url, *SMALL)
     assert result.exit_code == 2 and "Those, alone" in result.stderr and "HTTP 401" in result.stderr
+
+
+def test_requests_that_fail_as_background_load_are_reported():
+    def cut_filler(body):
+        is_filler = re.match(r"[0-9a-f]{12} (?!is this)", body["messages"][0]["content"])
+        return replace(solve(body), cut=bool(is_filler))
+
+    result = check("--evict-tokens=128", answer=cut_filler)
+    assert "2 requests under load failed" in result.stderr
+    assert "cache may not have been emptied" in result.stderr
+    assert sum(result.report["failed_requests"].values()) == 2
+
+
+def test_new_prompts_that_are_refused_under_load_are_reported(monkeypatch):
+    ask, salts = Client.ask, {}
+
+    async def refuse_some(client, route, body, **options):
+        # After the greeting, the quiet run and the first loaded run; and none that is then asked alone.
+        if salts.setdefault(body.get("cache_salt"), len(salts)) - (2 + 3 + 24) in range(12, 24):
+            return Answer(error="still refused as too busy", busy=True, status=429)
+        return await ask(client, route, body, **options)
+
+    monkeypatch.setattr(Client, "ask", refuse_some)
+    result = check()
+    assert "32 requests under load failed" in result.stderr
+    assert result.report["failed_requests"] == {"still refused as too busy": 32}
