@@ -15,7 +15,7 @@ class StatusRequest(_message.Message):
     def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,8 @@ class StatusReply(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     id: str
@@ -44,7 +46,23 @@ class StatusReply(_message.Message):
     draining: bool
     metrics: str
     cache: CacheEvents
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ...) -> None: ...
+    health_problem: str
+    work: Work
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("seconds", "steps", "tokens", "context_tokens", "attended_tokens")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ATTENDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    steps: int
+    tokens: int
+    context_tokens: int
+    attended_tokens: int
+    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., attended_tokens: _Optional[int] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("cursor", "stored", "evicted", "reset")

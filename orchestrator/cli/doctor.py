@@ -6,7 +6,7 @@ import typer
 
 from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
 from orchestrator.operations import findings
-from orchestrator.tools.terminal import give_up
+from orchestrator.tools.terminal import give_up, plain
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -24,6 +24,6 @@ def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
         found = [*findings.of_machine("this machine", asdict(examine_machine(try_nixl())))]
         found.append(findings.Finding("warning", "workers", f"Not checked: {error}."))
     for level, subject, text in found:
-        typer.echo(f"{typer.style(level.ljust(7), fg=_COLOURS[level])}  {subject}: {text}")
+        typer.echo(f"{typer.style(level.ljust(7), fg=_COLOURS[level])}  {plain(subject)}: {plain(text)}")
     if any(finding.level == "fault" for finding in found):
         raise typer.Exit(1)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
-from orchestrator.tools.terminal import give_up
+from orchestrator.tools.terminal import give_up, plain
 
 
 def scale(
@@ -23,6 +23,6 @@ def scale(
     except NoServer as error:
         give_up(error)
     for role, pool in state["pools"].items():
-        typer.echo(f"{role}: {pool['ready']} of {pool['target']} ready")
+        typer.echo(plain(f"{role}: {pool['ready']} of {pool['target']} ready"))
     if state["planner"] != "off":
-        typer.echo(f"planner: {state['planner']}")
+        typer.echo(plain(f"planner: {state['planner']}"))

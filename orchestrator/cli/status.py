@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
-from orchestrator.tools.terminal import give_up
+from orchestrator.tools.terminal import give_up, plain
 
 _STATES = ("live", "pinned", "quarantined", "cached", "free")
 
@@ -27,23 +27,29 @@ def status(
     if as_json:
         typer.echo(json.dumps(overview))
         return
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False)
     # At its full width: a terminal may wrap a long line, but a cut id or count is of no use.
     console.width = max(console.width, 110)
-    console.print("\n".join(_summary(overview)))
+    console.print("\n".join(map(plain, _summary(overview))))
     table = Table("worker", "state", "running", "waiting", *_STATES, box=None, pad_edge=False)
-    for worker in overview["workers"]:
-        state = "unhealthy" if not worker["healthy"] else "leaving" if worker["draining"] else "ready"
-        cells = [
-            worker["id"],
-            state,
-            worker["running"],
-            worker["waiting"],
-            *map(worker["pages"].get, _STATES),
-        ]
-        table.add_row(*(Text(str(cell)) for cell in cells))
+    workers = _workers(overview)
+    for worker in workers:
+        figures = [worker.get("running", "-"), worker.get("waiting", "-")]
+        figures += [worker.get("pages", {}).get(state, "-") for state in _STATES]
+        table.add_row(*(Text(plain(str(cell))) for cell in (worker["id"], worker["state"], *figures)))
     console.print()
     console.print(table)
+    if reasons := [f"{w['id']} is {w['state']}: {w['reason']}" for w in workers if w.get("reason")]:
+        typer.echo("\n".join(["", *map(plain, reasons)]))
+
+
+def _workers(overview: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that answered, then the others. An older server gives neither `state` nor `unready`."""
+    rows = {}
+    for worker in overview["workers"]:
+        state = "unhealthy" if not worker["healthy"] else "leaving" if worker["draining"] else "ready"
+        rows[worker["id"]] = {"state": state} | worker
+    return [*rows.values(), *(worker for worker in overview.get("unready", ()) if worker["id"] not in rows)]
 
 
 def _summary(overview: dict[str, Any]) -> list[str]:

@@ -81,7 +81,7 @@ class RouterReplica:
         app = await asyncio.to_thread(
             create_app, self._dispatcher, config.api(), routers=self._siblings.metrics
         )
-        self._inspector = Inspector(credentials, self._siblings.metrics)
+        self._inspector = Inspector(credentials, self._siblings.metrics, self._dispatcher.slow_workers)
         scaler = make_scaler(config, gpus)
         add_routes(app, config.served_model_name or config.model, self._inspector, scaler)
         self._leads = False

@@ -6,7 +6,10 @@ from typing import Any, Literal, NamedTuple
 _GPU_SHARED_MEMORY = 16 * 2**30
 _SLOW_BYTES_A_SECOND = 1e8
 _TELLING_BYTES = 8 * 2**20
-"""A smaller probe measures a round trip rather than the link."""
+_ROUND_TRIP_SECONDS = 0.5
+"""A probe below `_TELLING_BYTES` measures a round trip rather than the link, and may take this long."""
+_SLOW_FACTOR, _NOISE_SECONDS = 4, 0.1
+"""A pair is also slow if it takes so many times as long as the fastest like it, and so much longer."""
 
 
 class Finding(NamedTuple):
@@ -43,18 +46,21 @@ def of_machine(subject: str, machine: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("ok", subject, size)
 
 
-def of_pair(sink: str, pair: Mapping[str, Any]) -> Finding:
+def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Finding:
     subject = f"{pair['source']} -> {sink}"
     if pair["error"]:
         advice = "Both need the same model, settings and cluster token, and open ports between them."
         return Finding("fault", subject, f"The handoff failed ({pair['error']}). {advice}")
     rate = pair["bytes"] / pair["seconds"]
     measured = f"{pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms"
-    text = f"{pair['transport']}: {measured}, {rate / 1e9:.2f} GB/s."
+    speed = f"{rate / 1e9:.2f} GB/s" if rate >= 1e8 else f"{rate / 1e6:.1f} MB/s"
+    text = f"{pair['transport']}: {measured}, {speed}."
     if pair["fallback"]:
         advice = "Put both pools in one pod, or give both an RDMA device; `--transport grpc` accepts TCP."
         return Finding("warning", subject, f"{text} NIXL has no direct path. {advice}")
-    if rate < _SLOW_BYTES_A_SECOND and pair["bytes"] >= _TELLING_BYTES:
+    beside_others = pair["seconds"] > max(_SLOW_FACTOR * fastest_seconds, fastest_seconds + _NOISE_SECONDS)
+    allowed = pair["bytes"] / _SLOW_BYTES_A_SECOND if pair["bytes"] >= _TELLING_BYTES else _ROUND_TRIP_SECONDS
+    if beside_others or pair["seconds"] > allowed:
         advice = (
             "Check the link and the workers' load, and that UCX_TLS and UCX_NET_DEVICES name the fast path."
         )
@@ -65,9 +71,20 @@ def of_pair(sink: str, pair: Mapping[str, Any]) -> Finding:
 def of_workers(reports: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
     if not reports:
         yield Finding("fault", "workers", "There are none. Look at the Serve view of Ray's dashboard.")
+    fastest: dict[tuple[str, int], float] = {}
+    for pair in (pair for report in reports for pair in report.get("pairs", ()) if not pair["error"]):
+        fastest[_kind(pair)] = min(pair["seconds"], fastest.get(_kind(pair), pair["seconds"]))
     for report in reports:
+        if reason := report.get("slow"):
+            advice = "Check its machine for throttling and for other processes."
+            yield Finding("warning", report["id"], f"It is slow, so the router avoids it: {reason}. {advice}")
         if "error" in report:
             yield Finding("fault", report["id"], f"It does not answer ({report['error']}). Read its log.")
         else:
             yield from of_machine(report["id"], report["machine"])
-            yield from (of_pair(report["id"], pair) for pair in report["pairs"])
+            yield from (of_pair(report["id"], p, fastest.get(_kind(p), 0.0)) for p in report["pairs"])
+
+
+def _kind(pair: Mapping[str, Any]) -> tuple[str, int]:
+    """Pairs of one kind should take about as long as each other."""
+    return pair["transport"], pair["bytes"]

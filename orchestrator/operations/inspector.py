@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from orchestrator.operations.overview import Overview, summarise
+from orchestrator.routing.metrics import LastMetrics
+from orchestrator.routing.readiness import Unready, ask_status
 from transfer.rpc.credentials import Credentials
 from workers.api.checkup_client import ask_for_checkup
 from workers.api.client import WorkerClient, WorkerUnreachable
@@ -14,23 +16,32 @@ _STATUS_SECONDS = 3.0
 
 
 class Inspector:
-    def __init__(self, credentials: Credentials, routers: Callable[[], Awaitable[bytes]]) -> None:
-        """`routers` gives the routers' own metrics."""
+    def __init__(
+        self,
+        credentials: Credentials,
+        routers: Callable[[], Awaitable[bytes]],
+        slow: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        """`routers` gives the routers' own metrics; `slow`, the workers that this router avoids, and why."""
         self.workers: Mapping[str, str] = {}
         """The address of each worker, by id."""
         self._credentials = credentials
         self._routers = routers
+        self._slow = slow
+        self._last_metrics = LastMetrics()
         self._examining = asyncio.Lock()
 
     async def overview(self) -> Overview:
-        statuses = await self._statuses(self.workers)
-        return await asyncio.to_thread(summarise, statuses, (await self._routers()).decode())
+        answers = await self._ask_all(self.workers)
+        metrics = [(await self._routers()).decode(), *self._last_metrics.texts(self.workers).values()]
+        return await asyncio.to_thread(summarise, answers, metrics, self._slow())
 
     async def examine(self) -> list[dict[str, Any]]:
         """Each worker's checkup. One at a time, or the pairs would slow each other down."""
         async with self._examining:
-            workers = self.workers
-            statuses = await self._statuses(workers)
+            workers, slow = self.workers, self._slow()
+            answers = await self._ask_all(workers)
+            statuses = [answer for answer in answers if isinstance(answer, WorkerStatus)]
             decoders = {status.id for status in statuses if status.role == "decode"}
             sources = {status.id: workers[status.id] for status in statuses if status.role == "prefill"}
             reports = []
@@ -41,17 +52,19 @@ class Inspector:
                     )
                 except WorkerUnreachable as error:
                     report = {"error": str(error)}
-                reports.append({"id": id, **report})
+                reports.append({"id": id, "slow": slow.get(id), **report})
             return reports
 
-    async def _statuses(self, workers: Mapping[str, str]) -> list[WorkerStatus]:
-        async def ask(address: str) -> WorkerStatus | None:
+    async def _ask_all(self, workers: Mapping[str, str]) -> list[WorkerStatus | Unready]:
+        async def ask(id: str, address: str) -> WorkerStatus | Unready:
             client = WorkerClient(address, self._credentials)
             try:
-                return await asyncio.wait_for(client.status(metrics=True), _STATUS_SECONDS)
-            except (WorkerUnreachable, TimeoutError):
-                return None
+                answer = await ask_status(id, client, _STATUS_SECONDS, metrics=True)
+                if isinstance(answer, WorkerStatus):
+                    self._last_metrics.note(id, answer.metrics)
+                return answer
             finally:
                 await client.close()
 
-        return [status for status in await asyncio.gather(*map(ask, workers.values())) if status]
+        self._last_metrics.forget_departed(workers)
+        return await asyncio.gather(*(ask(id, address) for id, address in workers.items()))

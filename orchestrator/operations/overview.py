@@ -1,11 +1,12 @@
 """The deployment at a glance, for the status page, `baton status` and the planner."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.operations.samples import Samples
+from orchestrator.routing.readiness import Unready, listing_order, state_and_reason, unready
 from workers.api.status import WorkerStatus
 
 _SHOWN = ("id", "role", "pid", "running", "waiting", "pages", "healthy", "draining")
@@ -21,12 +22,16 @@ class Total(NamedTuple):
 @dataclass(frozen=True)
 class Overview:
     workers: Sequence[WorkerStatus]
+    """Those that answered, ready or not."""
     first_token: Total
     token_gap: Total
     handoffs: Counter[str]
     """By outcome."""
     moved_bytes: Counter[str]
     """By transport."""
+    unready: Sequence[Unready] = ()
+    slow: Mapping[str, str] = field(default_factory=dict)
+    """The reason, by worker."""
 
     def waiting(self, role: str) -> int:
         return sum(worker.waiting for worker in self.workers if worker.role == role)
@@ -34,10 +39,20 @@ class Overview:
     def running(self, role: str) -> int:
         return sum(worker.running for worker in self.workers if worker.role == role)
 
-    def as_json(self) -> dict[str, Any]:
-        rows = [asdict(worker) for worker in self.workers]
+    def corrected(self, scaling: Mapping[str, Any]) -> dict[str, Any]:
+        """`Scaler.state`, with only workers that answer as ready. Serve counts a hung one for a while yet."""
+        if "pools" not in scaling:
+            return dict(scaling)
+        ready = Counter(worker.role for worker in self.workers if not unready(worker))
+        pools = {role: {**p, "ready": min(p["ready"], ready[role])} for role, p in scaling["pools"].items()}
+        return {**scaling, "pools": pools}
+
+    def as_json(self, scaling: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        rows = [(asdict(worker), state_and_reason(worker, self.slow)) for worker in self.workers]
         return {
-            "workers": [{key: row[key] for key in _SHOWN} for row in rows],
+            **self.corrected(scaling or {}),
+            "workers": [{key: row[key] for key in _SHOWN} | state for row, state in rows],
+            "unready": [worker.as_json() for worker in self.unready],
             "first_token": self.first_token._asdict(),
             "token_gap": self.token_gap._asdict(),
             "handoffs": dict(+self.handoffs),
@@ -45,9 +60,11 @@ class Overview:
         }
 
 
-def summarise(workers: Sequence[WorkerStatus], routers: str) -> Overview:
-    """`routers` is Prometheus text, as is each worker's `metrics`."""
-    samples = Samples(routers, *(worker.metrics for worker in workers))
+def summarise(
+    answers: Iterable[WorkerStatus | Unready], metrics: Iterable[str], slow: Mapping[str, str]
+) -> Overview:
+    """`metrics` are the routers' and the workers' Prometheus texts."""
+    answers, samples = sorted(answers, key=listing_order), Samples(*metrics)
 
     def total(histogram: str) -> Total:
         return Total(samples.total(f"{histogram}_sum"), samples.total(f"{histogram}_count"))
@@ -56,9 +73,11 @@ def summarise(workers: Sequence[WorkerStatus], routers: str) -> Overview:
         return Counter({value: int(count) for value, count in samples.totals_by(label, name).items()})
 
     return Overview(
-        sorted(workers, key=lambda worker: (worker.role != "prefill", worker.id)),
+        [answer for answer in answers if isinstance(answer, WorkerStatus)],
         total("baton_time_to_first_token_seconds"),
         total("baton_time_between_tokens_seconds"),
         by("outcome", "baton_handoffs_total"),
         by("transport", "baton_transfer_bytes_total"),
+        [found for found in map(unready, answers) if found],
+        slow,
     )

@@ -5,9 +5,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from orchestrator.routing.policy import Candidate, RoutingPolicy, takes_requests
+from orchestrator.routing.metrics import LastMetrics
+from orchestrator.routing.policy import Candidate, RoutingPolicy
+from orchestrator.routing.readiness import Unready, WorkerState, ask_status, leaving, unready
+from orchestrator.routing.speed import SpeedMonitor
 from orchestrator.routing.timeouts import Timeouts
-from workers.api.client import Session, WorkerClient, WorkerUnreachable
+from workers.api.client import Session, WorkerClient
 from workers.api.request import Output, Request
 from workers.api.status import WorkerStatus
 
@@ -22,6 +25,8 @@ class WorkerConnection:
         address: str,
         timeouts: Timeouts,
         policy: RoutingPolicy,
+        speeds: SpeedMonitor,
+        last_metrics: LastMetrics,
         *,
         on_outputs: Callable[[list[Output]], None],
         on_up: Callable[["WorkerConnection"], None],
@@ -30,12 +35,14 @@ class WorkerConnection:
         self.id = worker_id
         self.address = address
         self.status: WorkerStatus | None = None
-        """None until the worker answers, and whenever it is out of reach."""
+        """None until the worker answers, and whenever it is out of reach or unhealthy."""
         self.listed = True
         """False once the worker has left the directory. It may still be finishing requests."""
         self.assigned = 0
         """This router's requests that are there now."""
-        self._policy = policy
+        self.polls_metrics = False
+        self._policy, self._speeds, self._last_metrics = policy, speeds, last_metrics
+        self._last_failure = Unready(worker_id, WorkerState.STARTING, "it has not answered yet")
         self._foreign = 0
         self._missed = 0
         self._heard = False
@@ -47,9 +54,10 @@ class WorkerConnection:
 
     @property
     def candidate(self) -> Candidate | None:
-        if self.status is None or not self.listed or not takes_requests(self.status):
+        if self.status is None or not self.listed or self.status.draining:
             return None
-        return Candidate(self.status, self.assigned + self._foreign, late=self._missed > 0)
+        load = self.assigned + self._foreign
+        return Candidate(self.status, load, late=self._missed > 0, slow=self.id in self._speeds.slow)
 
     def assign(self, change: int) -> None:
         self.assigned += change
@@ -62,7 +70,7 @@ class WorkerConnection:
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         if self._session is None:
-            self._session = self._client.session(self._hear, self._drop)
+            self._session = self._client.session(self._hear, self._on_session_end)
         self._session.start(request, sources)
 
     def cancel(self, attempt_id: str) -> None:
@@ -73,27 +81,29 @@ class WorkerConnection:
         if self._session is not None:
             self._session.move(attempt_id)
 
-    async def ask(self, *, metrics: bool = False) -> WorkerStatus | None:
-        """The worker's status at this moment, or None if it does not answer."""
-        try:
-            return await self._ask(metrics)
-        except (WorkerUnreachable, TimeoutError):
-            return None
+    async def ask(self, *, metrics: bool = False) -> WorkerStatus | Unready:
+        """The worker's status at this moment, or why it gives none."""
+        answer = await ask_status(self.id, self._client, self._timeouts.poll_timeout, metrics=metrics)
+        if isinstance(answer, Unready):
+            return answer
+        if self.listed:
+            self._policy.hear(answer)
+        if metrics:
+            self._last_metrics.note(self.id, answer.metrics)
+        return replace(answer, cache=None, metrics="") if answer.cache or metrics else answer
+
+    async def ask_if_ready(self) -> WorkerStatus | Unready:
+        """Does not wait for a worker that is known not to be."""
+        if self.status is None:
+            return self._last_failure
+        return await self.ask() if self.listed else leaving(self.id)
 
     async def close(self) -> None:
         self._poller.cancel()
         self._policy.forget(self.id)
+        self._speeds.forget(self.id)
         self._end_session()
         await self._client.close()
-
-    async def _ask(self, metrics: bool) -> WorkerStatus:
-        async with asyncio.timeout(self._timeouts.poll_timeout):
-            status = await self._client.status(metrics=metrics)
-        if status.id != self.id:
-            raise WorkerUnreachable(f"another worker now listens at {self.address}")
-        if self.listed:
-            self._policy.hear(status)
-        return replace(status, cache=None) if status.cache else status
 
     async def _keep_polling(self) -> None:
         while True:
@@ -102,37 +112,43 @@ class WorkerConnection:
 
     async def _poll(self) -> None:
         assigned, self._heard = self.assigned, False
-        try:
-            status = await self._ask(metrics=False)
-        except TimeoutError:
+        answer = await self.ask(metrics=self.polls_metrics)
+        if isinstance(answer, Unready):
+            self._on_no_answer(answer)
+            return
+        self._missed = 0
+        if (problem := unready(answer)) and problem.state is WorkerState.UNHEALTHY:
+            self._drop(problem)
+            return
+        self.status = answer
+        self._foreign = max(0, answer.running + answer.waiting - max(assigned, self.assigned))
+        self._speeds.observe(answer, asyncio.get_running_loop().time())
+        self._update_policy()
+        self._on_up(self)
+
+    def _on_no_answer(self, failure: Unready) -> None:
+        if failure.state is WorkerState.UNRESPONSIVE:
             # A worker that still sends tokens is only busy, as after taking over another's requests.
             self._missed = 1 if self._heard else self._missed + 1
             self._update_policy()
-            if self._missed >= self._timeouts.missed_polls:
-                self._drop("it stopped answering")
-        except WorkerUnreachable as error:
-            self._drop(str(error))
-        else:
-            self._missed = 0
-            if not status.healthy:
-                self._drop("it reports that it is unhealthy")
+            if self._missed < self._timeouts.missed_polls:
                 return
-            self.status = status
-            self._foreign = max(0, status.running + status.waiting - max(assigned, self.assigned))
-            self._update_policy()
-            self._on_up(self)
+        self._drop(failure)
 
     def _hear(self, outputs: list[Output]) -> None:
         self._heard = True
         self._on_outputs(outputs)
 
-    def _drop(self, reason: str) -> None:
+    def _on_session_end(self, reason: str) -> None:
+        self._drop(Unready(self.id, WorkerState.UNREACHABLE, reason))
+
+    def _drop(self, failure: Unready) -> None:
         if self.assigned and self.status is not None:
-            log.warning("Lost worker %s at %s, which had requests: %s", self.id, self.address, reason)
-        self.status = None
+            log.warning("Lost worker %s at %s, which had requests: %s", self.id, self.address, failure.reason)
+        self.status, self._last_failure = None, failure
         self._update_policy()
         self._end_session()
-        self._on_down(self, reason)
+        self._on_down(self, failure.reason)
 
     def _update_policy(self) -> None:
         self._policy.update(self.id, self.candidate)

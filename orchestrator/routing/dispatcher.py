@@ -7,22 +7,25 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
 from orchestrator.routing.connection import WorkerConnection
 from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers, max_sources
-from orchestrator.routing.metrics import MIGRATIONS, RETRIES, merge_expositions, reporter
+from orchestrator.routing.metrics import MIGRATIONS, RETRIES, LastMetrics, merge_expositions, reporter
 from orchestrator.routing.policy import Route, RoutingPolicy, WorkerPool
+from orchestrator.routing.reports import FingerprintCheck, status_report
 from orchestrator.routing.request import KeptPages, RoutedRequest
 from orchestrator.routing.request_table import RequestTable
 from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes, short_hashes_by_slice
+from orchestrator.routing.speed import SpeedMonitor
 from orchestrator.routing.states import BEFORE_OUTPUT, ON_WORKER, State
 from orchestrator.routing.timeouts import Timeouts
 from transfer.rpc.tasks import Tasks
 from workers.api.client import WorkerClient
 from workers.api.request import Finish, Output, Request
+from workers.api.status import WorkerStatus
 
 
 class Dispatcher:
@@ -46,6 +49,9 @@ class Dispatcher:
         self._timeouts = timeouts or Timeouts()
         self._connect = connect
         self._policy = policy or RoutingPolicy()
+        self._speeds = SpeedMonitor(self._timeouts.slow_worker)
+        self._last_metrics = LastMetrics()
+        self._fingerprints = FingerprintCheck(self._policy)
         self._tasks = Tasks()
         self._workers: dict[str, WorkerConnection] = {}
         self._requests = RequestTable()
@@ -64,16 +70,21 @@ class Dispatcher:
                 address,
                 self._timeouts,
                 self._policy,
+                self._speeds,
+                self._last_metrics,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
                 on_down=self._on_down,
             )
+        # A scrape reaches any one of the routers on a port, so each must keep up with the counters itself.
+        shares_port = sum(endpoint == self._endpoint for endpoint in endpoints) > 1
         for worker in self._workers.values():
             worker.set_listed(worker.id in addresses)
-        for worker in [
-            worker for worker in self._workers.values() if not worker.listed and not worker.assigned
-        ]:
+            worker.polls_metrics = shares_port and self._reports(worker.id)
+        self._fingerprints.warn_of_mismatches()
+        for worker in [each for each in self._workers.values() if not each.listed and not each.assigned]:
             await self._workers.pop(worker.id).close()
+        self._last_metrics.forget_departed(self._workers)
 
     async def close(self) -> None:
         for routed in self._requests.in_state(*State):
@@ -104,21 +115,20 @@ class Dispatcher:
         return list(batch)
 
     async def status(self) -> dict[str, Any]:
-        workers = [worker for worker in self._workers.values() if worker.candidate]
-        answers = await asyncio.gather(*(worker.ask() for worker in workers))
-        found = sorted(filter(None, answers), key=lambda status: (status.role != "prefill", status.id))
-        keys = ("id", "role", "pid", "running", "waiting", "pages")
-        rows = [asdict(status) for status in found if not status.draining]
-        return {"workers": [{key: row[key] for key in keys} for row in rows]}
+        return await status_report(self._workers.values(), self._speeds.slow)
 
     async def metrics(self) -> bytes:
-        ours = [
-            worker
-            for worker in self._workers.values()
-            if reporter(worker.id, self._endpoints) == self._endpoint
-        ]
-        answers = await asyncio.gather(*(worker.ask(metrics=True) for worker in ours if worker.status))
-        return merge_expositions(status.metrics for status in answers if status).encode()
+        ours = [worker for worker in self._workers.values() if worker.status and self._reports(worker.id)]
+        answers = await asyncio.gather(*(worker.ask(metrics=True) for worker in ours))
+        texts = self._last_metrics.texts({each.id for each in answers if isinstance(each, WorkerStatus)})
+        return merge_expositions(text for id, text in texts.items() if self._reports(id)).encode()
+
+    def slow_workers(self) -> Mapping[str, str]:
+        """Those that this router avoids, each with the reason."""
+        return dict(self._speeds.slow)
+
+    def _reports(self, worker_id: str) -> bool:
+        return reporter(worker_id, self._endpoints) == self._endpoint
 
     def _require_decoders(self) -> WorkerPool:
         if self._policy.decode.members:

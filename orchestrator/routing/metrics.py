@@ -1,5 +1,6 @@
 """The dispatcher's counters, and the gathering of the workers' metrics into one page."""
 
+import re
 from collections.abc import Collection, Iterable
 
 import xxhash
@@ -7,6 +8,9 @@ from prometheus_client import Counter
 
 RETRIES = Counter("baton_request_retries", "Requests that the router resumed after a decode worker failed.")
 MIGRATIONS = Counter("baton_migrations", "Running sequences that went on from a leaving worker.")
+
+MAX_DEPARTED = 64
+"""How many workers that have gone keep their counters on the page."""
 
 
 def reporter(worker_id: str, endpoints: Collection[str]) -> str:
@@ -35,3 +39,29 @@ def merge_expositions(texts: Iterable[str]) -> str:
         for family, lines in samples.items()
         for line in (*headers.get(family, {}).values(), *lines)
     )
+
+
+class LastMetrics:
+    """Each worker's latest Prometheus text, so that no sum of counters falls when one is silent or gone."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
+        """The one that was heard from last comes last."""
+
+    def note(self, worker_id: str, text: str) -> None:
+        self._texts.pop(worker_id, None)
+        self._texts[worker_id] = text
+
+    def forget_departed(self, present: Collection[str]) -> None:
+        """All but the latest `MAX_DEPARTED`."""
+        for worker in [worker for worker in self._texts if worker not in present][:-MAX_DEPARTED]:
+            del self._texts[worker]
+
+    def texts(self, answered: Collection[str]) -> dict[str, str]:
+        """By worker. Those that have not just `answered` lose their gauges, which may no longer be true."""
+        return {id: text if id in answered else _without_gauges(text) for id, text in self._texts.items()}
+
+
+def _without_gauges(text: str) -> str:
+    families = re.split(r"(?m)^(?=# HELP )", text)
+    return "".join(family for family in families if not re.search(r"(?m)^# TYPE \S+ gauge$", family))

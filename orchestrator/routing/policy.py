@@ -32,10 +32,11 @@ class Candidate:
     """Sequences running or waiting there."""
     late: bool = False
     """It did not answer its last poll in time."""
+    slow: bool = False
 
     @property
-    def rank(self) -> tuple[bool, int, str]:
-        return self.late, self.load, self.status.id
+    def rank(self) -> tuple[bool, bool, int, str]:
+        return self.late, self.slow, self.load, self.status.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +66,6 @@ class Route:
     """Prefill workers, best first. With none, the decode worker computes the prompt."""
 
 
-def takes_requests(status: WorkerStatus) -> bool:
-    return status.healthy and not status.draining
-
-
 class WorkerPool:
     """The workers of one role that take requests."""
 
@@ -77,7 +74,7 @@ class WorkerPool:
         self.max_lengths: Counter[int] = Counter()
         self.cache = CacheIndex()
         self._load_tokens = load_tokens
-        self._by_load: list[tuple[bool, int, str]] = []
+        self._by_load: list[tuple[bool, bool, int, str]] = []
         self._sessions: OrderedDict[int, str] = OrderedDict()
 
     def add(self, candidate: Candidate) -> None:
@@ -95,7 +92,7 @@ class WorkerPool:
     def best(self, query: RouteQuery, count: int) -> list[WorkerStatus]:
         """Ties always fall the same way, so that a quiet deployment keeps hitting one cache."""
         members = self.members
-        fit = (worker for _, _, worker in self._by_load if query.fits(members[worker].status))
+        fit = (worker for _, _, _, worker in self._by_load if query.fits(members[worker].status))
         lightest = list(islice(fit, count + len(query.avoid)))
         if not lightest:
             return []
@@ -103,10 +100,10 @@ class WorkerPool:
         last = None if query.session is None else self._sessions.get(query.session)
         hits = self.cache.hits(query.hashes, [*lightest, last] if last else lightest, _HOLDERS)
 
-        def cost(each: Candidate) -> tuple[bool, bool, bool, int, str]:
+        def cost(each: Candidate) -> tuple[bool, bool, bool, bool, int, str]:
             worker = each.status.id
             tokens = each.load * self._load_tokens - hits[worker] - SESSION_TOKENS * (worker == last)
-            return worker in query.avoid, each.late, each.load >= overload, tokens, worker
+            return worker in query.avoid, each.late, each.slow, each.load >= overload, tokens, worker
 
         found = [each for worker in hits if (each := members.get(worker)) and query.fits(each.status)]
         return [each.status for each in sorted(found, key=cost)[:count]]

@@ -14,5 +14,7 @@ class Timeouts:
     """For a decode worker to appear, when a running request has lost its own."""
     warm_up: float = 30.0
     """For the rest of the pools, once a new router has found a decode worker."""
+    slow_worker: float = 15.0
+    """Before a worker that was found slow for the first time gets its share of requests again."""
     retries: int = 3
     """How often one request is resumed after its decode worker has failed."""

@@ -2,9 +2,12 @@
 
 import http.server
 import itertools
+import os
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -81,6 +84,25 @@ def test_status_and_doctor_in_a_terminal(baton):
     assert "{} -> {}: nixl: ".format(*(worker["id"] for worker in baton.workers())) in doctor.stdout
 
 
+def test_a_stopped_worker_is_listed_as_unready_and_keeps_its_counters(baton):
+    complete(baton, prompt_of(50, "stopped"), 5)
+    (worker,), before = baton.workers("prefill"), baton.metric("baton_prompt_tokens_total")
+    os.kill(worker["pid"], signal.SIGSTOP)
+    try:
+        with ThreadPoolExecutor() as threads:
+            shown = threads.submit(run, baton, "status")
+            after = threads.submit(baton.metric, "baton_prompt_tokens_total")
+            unready = baton.http.get("/status").json()["unready"]
+    finally:
+        with suppress(ProcessLookupError):  # Serve may have replaced it.
+            os.kill(worker["pid"], signal.SIGCONT)
+    assert [(row["id"], row["state"]) for row in unready] == [(worker["id"], "unresponsive")]
+    assert after.result() == before > 0
+    assert "prefill 0 of 1 ready" in shown.result().stdout
+    assert f"{worker['id']} is unresponsive: it did not answer" in shown.result().stdout
+    wait_for(lambda: baton.workers("prefill"), "the prefill worker", START_SECONDS)
+
+
 def test_scaling_needs_the_admin_key(baton):
     refused = run(baton, "scale", "--decode", "2", key="user-key")
     assert (refused.returncode, "needs the admin key" in refused.stderr) == (2, True)
@@ -114,6 +136,15 @@ def test_the_page_and_its_buttons_in_a_browser(baton):
         assert find("#token_gap path").get_attribute("d")
         shows("#handoffs", "over nixl")
         assert not find("#decode [data-step='-1']").is_enabled()
+
+        worker = baton.workers("prefill")[0]
+        os.kill(worker["pid"], signal.SIGSTOP)
+        try:
+            shows("#workers", "unresponsive: it did not answer")
+            assert "0 of 1 ready" in find("#prefill").text
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(worker["pid"], signal.SIGCONT)
 
         click("#prefill [data-step='-1']")
         shows("#prefill", "of 0 ready")

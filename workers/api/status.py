@@ -1,9 +1,11 @@
 """What a worker says about itself."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents
+from workers.api.work import Work
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,15 @@ class WorkerStatus:
     """Prometheus text, where asked for. Every sample has a `worker` label."""
     cache: CacheEvents | None = None
     """What has changed since this client last asked, if the engine tells."""
+    health_problem: str = ""
+    work: Work = field(default_factory=Work)
+    """Since the worker's start."""
+
+
+def new_worker_id(role: str) -> str:
+    return f"{role}-{uuid.uuid4().hex[:16]}"
+
+
+def role_of(worker_id: str) -> str:
+    """For a worker that does not answer."""
+    return worker_id.partition("-")[0]

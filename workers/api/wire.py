@@ -9,6 +9,7 @@ from transfer.protocol.handshake import VERSIONS, Versions, common_version
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Finish, Output, Request, Sampling
 from workers.api.status import WorkerStatus
+from workers.api.work import Work
 
 
 def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
@@ -100,6 +101,7 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     common_version(router=VERSIONS, worker=Versions(wire.min_version, wire.max_version))
     values = {f.name: getattr(wire, f.name) for f in fields(WorkerStatus)}
     values["pages"] = PageCounts(**{f.name: getattr(wire.pages, f.name) for f in fields(PageCounts)})
+    values["work"] = Work(**{f.name: getattr(wire.work, f.name) for f in fields(Work)})
     cache = wire.cache
     events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
     values["cache"] = events if wire.HasField("cache") else None

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,7 +16,7 @@ from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard
 from workers.api.config import WorkerConfig
 from workers.api.engine import Engine
-from workers.api.status import WorkerStatus
+from workers.api.status import WorkerStatus, new_worker_id
 from workers.engines.registry import load_engine
 from workers.server.checkup import CheckupService
 from workers.server.fetching import Fetcher
@@ -41,7 +40,7 @@ class Worker:
         network: Network = GRPC,
         id: str | None = None,
     ) -> None:
-        self.id = id or f"{config.role}-{uuid.uuid4().hex[:16]}"
+        self.id = id or new_worker_id(config.role)
         self._config = config
         self._engine = engine
         self._shards = shards
@@ -82,7 +81,7 @@ class Worker:
             raise Unhealthy(f"worker {self.id} must restart: {health_problem}")
 
     def status(self, metrics: bool = False, cache_cursor: int | None = None) -> WorkerStatus:
-        stats = self._engine.stats()
+        stats, health_problem = self._engine.stats(), self._health_problem()
         return WorkerStatus(
             id=self.id,
             role=self._config.role,
@@ -92,8 +91,10 @@ class Worker:
             running=stats.running,
             waiting=stats.waiting + self._requests.pulling,
             pages=stats.pages,
-            healthy=self._health_problem() is None,
+            healthy=health_problem is None,
+            health_problem=health_problem or "",
             draining=self._draining,
+            work=stats.work,
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )

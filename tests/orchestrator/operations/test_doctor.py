@@ -29,6 +29,7 @@ PAIR = {"source": "p", "error": "", "transport": "nixl", "fallback": False, "byt
         ({}, {"transport": "grpc", "fallback": True}, "one pod"),
         ({}, {"seconds": 10}, "UCX_NET_DEVICES"),
         ({}, {"bytes": 1e4}, None),
+        ({}, {"bytes": 1e6, "seconds": 1}, "1.0 MB/s. That is slow"),
         ({}, {"error": "mismatch: dtype"}, "same model"),
     ],
 )
@@ -36,6 +37,17 @@ def test_each_problem_comes_with_its_fix(machine, pair, advice):
     found = findings.of_workers([{"id": "d", "machine": HEALTHY | machine, "pairs": [PAIR | pair]}])
     problems = [finding.text for finding in found if finding.level != "ok"]
     assert [advice in text for text in problems] == ([True] if advice else [])
+
+
+def test_a_small_handoff_is_judged_beside_the_other_pairs():
+    pairs = [PAIR | {"source": f"p{n}", "bytes": 1e6, "seconds": s} for n, s in enumerate((0.004, 0.02, 0.2))]
+    found = findings.of_workers([{"id": "d", "machine": HEALTHY, "pairs": pairs}])
+    assert [finding.subject for finding in found if finding.level != "ok"] == ["p2 -> d"]
+
+
+def test_a_worker_that_the_router_finds_slow_is_named():
+    found = findings.of_workers([{"id": "d", "machine": HEALTHY, "pairs": [], "slow": "it takes long"}])
+    assert ["it takes long" in finding.text for finding in found if finding.level != "ok"] == [True]
 
 
 def test_a_real_nixl_is_tried(monkeypatch):

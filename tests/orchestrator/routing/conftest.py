@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.deepseek import write_variant
+from tests.support.fake_workers import World
 from tests.support.tiny_llama import write_tiny_llama
 
 
@@ -18,3 +19,17 @@ def v4(tmp_path_factory):
 @pytest.fixture(params=["llama", "v4"])
 def model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+async def make():
+    worlds = []
+
+    async def make(*names, **options):
+        worlds.append(World(**options))
+        await worlds[-1].list(*names)
+        return worlds[-1]
+
+    yield make
+    for world in worlds:
+        await world.router.close()

@@ -4,109 +4,10 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.routing.backend import Overloaded, Unavailable
-from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.request import MAX_UNREAD
-from orchestrator.routing.timeouts import Timeouts
+from tests.support.fake_workers import QUICK
 from tests.support.waiting import until
-from transfer.pages.pool import PageCounts
-from workers.api.client import WorkerUnreachable
 from workers.api.request import Finish, Output, Request
-from workers.api.status import WorkerStatus
-
-QUICK = Timeouts(poll_period=0.005, poll_timeout=0.02, replacement=30, warm_up=30)
-
-
-class FakeWorker:
-    """A client and its session in one. The token at each position of an answer is that position."""
-
-    def __init__(self, name):
-        role = {"p": "prefill", "d": "decode"}[name[0]]
-        self.state = WorkerStatus(
-            name, role, 1, "f", 9999, 0, 0, PageCounts(free=4), True, False, f"up_{name} 1\n"
-        )
-        self.running, self.started, self.moves = {}, [], []
-        self.dead = self.hung = self.closed = False
-
-    async def status(self, metrics=False):
-        if self.dead:
-            raise WorkerUnreachable("refused")
-        if self.hung:
-            await asyncio.Event().wait()
-        return self.state
-
-    def session(self, on_outputs, on_end):
-        self.emit, self.end = on_outputs, on_end
-        return FakeSession(self)
-
-    async def close(self):
-        self.closed = True
-
-    def step(self, times=1):
-        for _ in range(times):
-            for request in list(self.running.values()):
-                token = len(request.generated)
-                self.running[request.id] = replace(request, generated=(*request.generated, token))
-                finish = Finish.LENGTH if token + 1 == request.max_tokens else None
-                if finish:
-                    del self.running[request.id]
-                self.emit([Output(request.id, token, finish, cached_tokens=7)])
-
-    def fail(self):
-        self.emit([Output(self.running.popitem()[0], None, Finish.ERROR, error="out of order")])
-
-    def die(self):
-        self.dead = True
-        self.end("connection reset")
-
-
-class FakeSession:
-    def __init__(self, worker):
-        self.worker = worker
-
-    def start(self, request, sources):
-        self.worker.running[request.id] = request
-        self.worker.started.append((request, sources))
-
-    def cancel(self, request_id):
-        self.worker.running.pop(request_id, None)
-
-    def move(self, request_id):
-        self.worker.moves.append(request_id)
-
-    def close(self):
-        self.worker.running.clear()
-
-
-class World(dict):
-    def __init__(self, pools=None, endpoint="", **timeouts):
-        self.router = Dispatcher(
-            max_requests=4,
-            pools=pools or {"decode": 1},
-            endpoint=endpoint,
-            timeouts=replace(QUICK, **timeouts),
-            connect=lambda address: self.setdefault(address, FakeWorker(address)),
-        )
-
-    async def list(self, *names, endpoints=()):
-        await self.router.follow({name: name for name in names}, endpoints)
-        await asyncio.sleep(0)
-
-    def ask(self, max_tokens=5):
-        return self.router.generate([Request("r", [1, 2, 3], max_tokens)])[0]
-
-
-@pytest.fixture
-async def make():
-    worlds = []
-
-    async def make(*names, **options):
-        worlds.append(World(**options))
-        await worlds[-1].list(*names)
-        return worlds[-1]
-
-    yield make
-    for world in worlds:
-        await world.router.close()
 
 
 async def read(stream):
@@ -201,7 +102,7 @@ async def test_the_wait_for_a_replacement_is_bounded(make):
 
 async def differing(world, name, **change):
     state = world[name].state = replace(world[name].state, **change)
-    await until(lambda: world.router._workers[name].status == state)
+    await until(lambda: world.router._workers[name].status == replace(state, metrics=""))
 
 
 @pytest.mark.parametrize("change", [{"fingerprint": "new"}, {"max_length": 5}], ids=["model", "length"])
@@ -380,22 +281,3 @@ async def test_a_new_router_waits_for_its_pools_but_not_for_ever(make):
     assert world.router.ready
     hasty = await make("d1", pools=pools, warm_up=0.01)
     await until(lambda: hasty.router.ready)
-
-
-async def test_status_is_fresh_and_lists_only_ready_workers(make):
-    world = await make("d1", "d2", "d3", poll_period=60)
-    world["d1"].state = replace(world["d1"].state, running=2)
-    world["d2"].state = replace(world["d2"].state, draining=True)
-    world["d3"].dead = True
-    pages = {"free": 4, "cached": 0, "live": 0, "pinned": 0, "quarantined": 0}
-    row = {"id": "d1", "role": "decode", "pid": 1, "running": 2, "waiting": 0, "pages": pages}
-    assert await world.router.status() == {"workers": [row]}
-
-
-async def test_two_endpoints_report_each_worker_once(make):
-    names, lines = [f"d{i}" for i in range(8)], []
-    for endpoint in "ab":
-        world = await make(endpoint=endpoint)
-        await world.list(*names, endpoints=["a", "b"])
-        lines += (await world.router.metrics()).decode().splitlines()
-    assert sorted(lines) == [f"up_{name} 1" for name in names]

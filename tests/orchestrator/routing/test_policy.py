@@ -18,7 +18,7 @@ def worker(name, load=0, late=False, **changes):
     return Candidate(replace(status, **changes), load, late)
 
 
-def fleet_of(*workers):
+def policy_of(*workers):
     policy = RoutingPolicy()
     for each in workers:
         policy.update(each.status.id, each)
@@ -26,7 +26,7 @@ def fleet_of(*workers):
 
 
 def route(workers, length, **query):
-    return fleet_of(*workers).route(RouteQuery(length, **query))
+    return policy_of(*workers).route(RouteQuery(length, **query))
 
 
 def cache(policy, name, tokens, salt=b""):
@@ -69,7 +69,7 @@ def test_ties_do_not_depend_on_the_order():
 
 
 def test_the_longest_hit_wins_in_both_pools_under_its_own_salt_only():
-    policy = fleet_of(*(worker(f"{role}{i}", load=i // 8) for role in "dp" for i in range(10)))
+    policy = policy_of(*(worker(f"{role}{i}", load=i // 8) for role in "dp" for i in range(10)))
     prompt = range(1000)
     for name, length in {"d3": 400, "d9": 900, "p8": 900, "p9": 600}.items():
         cache(policy, name, prompt[:length], b"salt")
@@ -80,13 +80,13 @@ def test_the_longest_hit_wins_in_both_pools_under_its_own_salt_only():
 
 
 def test_a_short_hit_does_not_outweigh_load():
-    policy = fleet_of(worker("d1", 3), worker("d2"))
+    policy = policy_of(worker("d1", 3), worker("d2"))
     cache(policy, "d1", range(1000))
     assert [policy.route(query(range(n))).decode for n in (64, 128)] == ["d2", "d1"]
 
 
 def test_a_popular_prefix_spreads():
-    policy, loads = fleet_of(*(worker(f"d{i}") for i in range(4))), Tally()
+    policy, loads = policy_of(*(worker(f"d{i}") for i in range(4))), Tally()
     for number in range(40):
         wanted = query([*range(20_000), *[number] * 100], session=1)
         policy.note(chosen := policy.route(wanted), wanted)
@@ -97,7 +97,7 @@ def test_a_popular_prefix_spreads():
 
 
 def test_a_session_returns_to_its_workers_but_yields_to_a_real_hit():
-    policy = fleet_of(worker("d1"), worker("d2", 2), worker("p1"), worker("p2"))
+    policy = policy_of(worker("d1"), worker("d2", 2), worker("p1"), worker("p2"))
     policy.note(Route("d2", ("p2",)), RouteQuery(10, session=5))
     assert policy.route(RouteQuery(10, session=5)) == Route("d2", ("p2", "p1"))
     assert policy.route(RouteQuery(10, session=6)) == Route("d1", ("p1", "p2"))
@@ -107,7 +107,7 @@ def test_a_session_returns_to_its_workers_but_yields_to_a_real_hit():
 
 def test_a_decision_looks_at_no_more_workers_among_many(monkeypatch):
     def looks(size):
-        policy, seen = fleet_of(*(worker(f"{role}{i}", i % 7) for role in "dp" for i in range(size))), []
+        policy, seen = policy_of(*(worker(f"{role}{i}", i % 7) for role in "dp" for i in range(size))), []
         for role in "dp":
             for i in range(size):
                 cache(policy, f"{role}{i}", range(200))

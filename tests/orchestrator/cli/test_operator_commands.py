@@ -1,0 +1,47 @@
+"""`baton status`, `scale` and `doctor`, on answers that the tests write."""
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from orchestrator.cli import doctor, scale, status
+
+HOSTILE, SHOWN = "\x1b]0;x\x07\x9b\nok", r"\x1b]0;x\x07\x9b\nok"
+WORKER = {"role": "decode", "running": 0, "waiting": 0, "pages": {}, "healthy": True, "draining": False}
+NONE_YET = {"seconds": 0, "tokens": 0}
+OVERVIEW = {"model": "m", "handoffs": {}, "moved_bytes": {}, "first_token": NONE_YET, "token_gap": NONE_YET}
+
+
+def run(monkeypatch, module, answer, *arguments):
+    monkeypatch.setattr(module, "call", lambda *_: answer)
+    app = typer.Typer()
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+    return CliRunner().invoke(app, arguments, color=True, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("module", "answer", "arguments", "count"),
+    [
+        (
+            status,
+            OVERVIEW | {"model": HOSTILE, "scaling_error": HOSTILE, "workers": [WORKER | {"id": HOSTILE}]},
+            (),
+            3,
+        ),
+        (scale, {"pools": {HOSTILE: {"ready": 1, "target": 1}}, "planner": HOSTILE}, ("--release",), 2),
+        (doctor, {"workers": [{"id": HOSTILE, "error": HOSTILE}]}, (), 2),
+    ],
+    ids=["status", "scale", "doctor"],
+)
+def test_a_servers_text_stays_text(monkeypatch, module, answer, arguments, count):
+    shown = run(monkeypatch, module, answer, *arguments)
+    assert shown.count(SHOWN) == count
+    assert "\x1b]" not in shown
+
+
+def test_status_says_which_workers_are_slow_or_do_not_answer_and_why(monkeypatch):
+    slow = WORKER | {"id": "d1", "state": "slow", "reason": "it takes long"}
+    stopped = {"id": "d2", "role": "decode", "state": "unresponsive", "reason": HOSTILE}
+    lines = run(monkeypatch, status, OVERVIEW | {"workers": [slow], "unready": [stopped]}).splitlines()
+    assert [line.split()[:2] for line in lines[-5:-3]] == [["d1", "slow"], ["d2", "unresponsive"]]
+    assert lines[-2:] == ["d1 is slow: it takes long", f"d2 is unresponsive: {SHOWN}"]
