@@ -175,7 +175,7 @@ class Pool(Endpoint):
                 self._announce()
             case ("done",):
                 node.done += 1
-            case "sick", reason:
+            case "unhealthy", reason:
                 self.restarts.append(reason)
                 node.kill()
             case "struck", name, stopping:

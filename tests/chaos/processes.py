@@ -37,7 +37,7 @@ async def worker(pipe, config, island):
             serving.check_health()
             await asyncio.sleep(0.2)
     except Unhealthy as health_problem:
-        pipe.send(("sick", str(health_problem)))
+        pipe.send(("unhealthy", str(health_problem)))
         await asyncio.Event().wait()
 
 
