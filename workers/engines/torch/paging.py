@@ -137,10 +137,12 @@ class Paging:
     def advance(self, sequence: PagedSequence, end: int) -> None:
         """Move a sequence on to `end`: cache the pages that filled, and drop those that slid out."""
         start, sequence.computed = sequence.computed, end
-        manifest = self.layout.manifest(end)
+        manifest = None
         for plane in self.layout.planes:
-            self._publish(sequence, plane, range(start // plane.page_tokens, end // plane.page_tokens))
+            if filled := range(start // plane.page_tokens, end // plane.page_tokens):
+                self._publish(sequence, plane, filled)
             if plane.slides:
+                manifest = manifest or self.layout.manifest(end)
                 table = sequence.tables[plane.name]
                 for index in table.keys() - manifest[plane.name]:
                     useful = any(index in plane.span(point) for point in sequence.resume_points)
