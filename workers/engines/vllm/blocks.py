@@ -65,5 +65,5 @@ class Blocks:
             held = {block.block_id for block in blocks if block.ref_cnt and not block.is_null}
             self._counted = unused + len(held.difference(self._pins, self.quarantined)) + pinned + quarantined
             self._next_scan = began + (time.thread_time() - clock) / _SCAN_SHARE
-        cached, live = min(self._cached, unused), self._counted - unused - pinned - quarantined
+        cached, live = min(self._cached, unused), max(0, self._counted - unused - pinned - quarantined)
         return PageCounts(unused - cached, cached, live, pinned, quarantined)

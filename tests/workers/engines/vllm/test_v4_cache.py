@@ -218,18 +218,6 @@ async def test_an_idle_engine_keeps_quarantined_blocks_until_their_release(pair)
     assert engine.uncached(asked) == 299
 
 
-async def test_a_block_that_is_lost_or_in_two_states_shows_in_the_total(pair):
-    sink, pool = pair.sink, pair.sink.engine._scheduler.kv_cache_manager.block_pool
-    assert await sink.idle() == sink.blocks == len(pool.blocks) - 1
-    block = pool.free_block_queue.popleft()
-    await sink.until(lambda status: status.pages.total == sink.blocks - 1)
-    pool.free_block_queue.append(block)
-    block.ref_cnt += 1
-    await sink.until(lambda status: status.pages.total == sink.blocks + 1)
-    block.ref_cnt -= 1
-    await sink.until(lambda status: status.pages.total == sink.blocks)
-
-
 async def test_a_block_that_is_filled_again_has_a_new_generation(pair):
     engine, seen = pair.source.engine, {}
     for seed in range(3):

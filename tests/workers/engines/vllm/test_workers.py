@@ -194,6 +194,18 @@ async def test_a_request_that_no_worker_could_serve_is_refused_before_any_handof
     await assert_nothing_lost(pair)
 
 
+async def test_a_block_that_is_lost_or_in_two_states_shows_in_the_total(pair):
+    sink, pool = pair.sink, pair.engine._scheduler.kv_cache_manager.block_pool
+    assert await sink.idle() == pair.blocks == len(pool.blocks) - 1
+    block = pool.free_block_queue.popleft()
+    await sink.until(lambda status: status.pages.total == pair.blocks - 1)
+    pool.free_block_queue.append(block)
+    block.ref_cnt += 1
+    await sink.until(lambda status: status.pages.total == pair.blocks + 1)
+    block.ref_cnt -= 1
+    await sink.until(lambda status: status.pages.total == pair.blocks)
+
+
 async def survives(pair, faults, *outcomes):
     """Returns how many prompt tokens the sink computed."""
 
