@@ -14,8 +14,8 @@ from tests.support.paths import ROOT
 VLLM = [Requirement(line) for line in PYPROJECT["project"]["optional-dependencies"]["vllm"]]
 BUILD = [Requirement(line) for line in PYPROJECT["build-system"]["requires"]]
 DECLARED = {canonicalize_name(requirement.name) for requirement in DEPENDENCIES}
-# vLLM is an extra, and torch's CUDA builds bring the Triton that they need.
-OPTIONAL_MODULES = {"vllm", "triton"}
+# vLLM is an extra. pydantic and torch's CUDA builds each pin the exact release of the other two.
+UNDECLARED = {"vllm", "pydantic_core", "triton"}
 # uvicorn imports it for us, by name.
 USED_BY_NAME = {"httptools"}
 
@@ -30,7 +30,7 @@ def providers():
                 modules |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module.partition(".")[0])
-    modules -= {*sys.stdlib_module_names, *PACKAGES, *OPTIONAL_MODULES}
+    modules -= {*sys.stdlib_module_names, *PACKAGES, *UNDECLARED}
     installed = packages_distributions()
     return {module: set(map(canonicalize_name, installed.get(module, ()))) for module in modules}
 

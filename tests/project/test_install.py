@@ -73,6 +73,7 @@ def test_it_answers_a_chat_through_a_handoff(venv):
         # Each of these needs a dependency that a plain chat does not.
         chunks = create(**ask, stream=True, response_format={"type": "json_schema", "json_schema": schema})
         assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == "Paris"
+        assert "/v1/chat/completions" in baton.http.get("/openapi.json").json()["paths"]
         assert "prefill" in output(cluster.BATON, "status", "--url", baton.url)
         cluster.wait_for(lambda: spans, "a span")
 
