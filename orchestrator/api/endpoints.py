@@ -57,14 +57,14 @@ class Service:
         self._large = ThreadPoolExecutor(2, "large-requests")
         self._waiting_bytes = 0
 
-    async def prepare(self, request: Request, model: TypeAdapter[B], work: Callable[[B], T]) -> T:
+    async def prepare(self, request: Request, schema: TypeAdapter[B], work: Callable[[B], T]) -> T:
         """Read the body, then validate it and do the work on it off the event loop."""
         raw = await read_body(request, self.settings.max_body_bytes)
 
         def run() -> T:
             sent = parse_json(raw, self.settings.max_json_depth)
             self.check_model(validate(_ANY_BODY, sent).model)
-            return work(validate(model, sent))
+            return work(validate(schema, sent))
 
         if self._waiting_bytes + len(raw) > _MAX_WAITING_BODIES * self.settings.max_body_bytes:
             raise Overloaded("Too many prompts are waiting to be tokenized. Retry shortly.")

@@ -14,10 +14,10 @@ _BODIES = {path: TypeAdapter(api.conversation) for api in APIS if api.conversati
 
 def conversation_for(path: str, body: dict[str, Any]) -> Conversation:
     """The conversation in a request to `path`. Raises `InvalidRequest`."""
-    model = _BODIES.get(path.partition("?")[0])
-    if model is None:
+    schema = _BODIES.get(path.partition("?")[0])
+    if schema is None:
         raise InvalidRequest(
             f"{path[:64]!r} is not a chat route. Use /v1/chat/completions, /v1/messages or /v1/responses.",
             param="path",
         )
-    return validate(model, body).to_conversation()
+    return validate(schema, body).to_conversation()

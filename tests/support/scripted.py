@@ -36,7 +36,7 @@ class Fail:
     error: str
 
 
-class ScriptedGeneration:
+class ScriptedStream:
     """Plays a script: text, token ids, pauses and failures. Then comes the stop token."""
 
     def __init__(self, backend, request, script):
@@ -90,7 +90,7 @@ class ScriptedBackend:
     def reset(self):
         self.scripts = deque()
         self.answer = lambda prompt: "Hm.</think>Hello." if prompt.endswith("<think>") else "Hello."
-        self.generations = []
+        self.streams = []
         self.ready = True
         self.refusal = None
         self.length = CONTEXT
@@ -108,7 +108,7 @@ class ScriptedBackend:
 
     @property
     def requests(self):
-        return [generation.request for generation in self.generations]
+        return [stream.request for stream in self.streams]
 
     @property
     def prompts(self):
@@ -124,12 +124,12 @@ class ScriptedBackend:
         if self.refusal:
             raise self.refusal
         started = [
-            ScriptedGeneration(
+            ScriptedStream(
                 self, r, self.scripts.popleft() if self.scripts else self.answer(self.decode(r.prompt))
             )
             for r in requests
         ]
-        self.generations += started
+        self.streams += started
         return started
 
     async def status(self):

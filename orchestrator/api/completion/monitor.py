@@ -48,7 +48,7 @@ class ChatMonitor:
         if choice.fault is None:
             return
         metrics.MALFORMED_TURNS.labels(choice.fault.kind).inc()
-        logger.warning("%s is a malformed turn: %s", choice.request.id, choice.fault.kind)
+        logger.warning("%s is a malformed answer: %s", choice.request.id, choice.fault.kind)
         if self._log_raw_output:
             logger.warning(
                 "raw output: %s", json.dumps(_replay(completion, completion.params.source, choice))

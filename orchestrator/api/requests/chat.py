@@ -22,7 +22,6 @@ from orchestrator.api.requests.content import (
 )
 from orchestrator.api.requests.tools import OpenAiFunction, ToolMode, arguments_text, check_tools
 from orchestrator.api.requests.validation import (
-    UNSUPPORTED_PARAMETER,
     Array,
     Maybe,
     Needed,
@@ -30,6 +29,7 @@ from orchestrator.api.requests.validation import (
     OneOf,
     integer,
     invalid,
+    not_supported,
     unsupported,
 )
 from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, ToolCall, ToolChoice
@@ -193,9 +193,7 @@ class ChatConversation(ConversationBody):
         last = self.messages[-1]
         if not (last["prefix"] or self.continue_final_message):
             if self.add_generation_prompt not in (None, True):
-                raise invalid(
-                    "add_generation_prompt", "is not supported. Leave it out", UNSUPPORTED_PARAMETER
-                )
+                raise not_supported("add_generation_prompt")
             return False
         if last["role"] != "assistant" or last["tool_calls"]:
             param = (

@@ -14,11 +14,11 @@ from orchestrator.api.requests.base import (
     without_overridden,
 )
 from orchestrator.api.requests.validation import (
-    UNSUPPORTED_PARAMETER,
     Array,
     explained,
     integer,
     invalid,
+    not_supported,
     unsupported,
 )
 
@@ -48,7 +48,7 @@ class CompletionsBody(ChoicesBody):
 
     def to_params(self, vocab_size: int) -> CompletionParams:
         if self.best_of not in (None, self.n):
-            raise invalid("best_of", "is not supported. Leave it out", UNSUPPORTED_PARAMETER)
+            raise not_supported("best_of")
         return self._params(
             RawPrompts(self._prompts(vocab_size), self.add_special_tokens),
             vocab_size,

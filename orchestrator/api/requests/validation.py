@@ -29,8 +29,9 @@ from orchestrator.config.errors import InvalidRequest
 
 T = TypeVar("T")
 
-UNSUPPORTED_PARAMETER = "unsupported_parameter"
 UNSUPPORTED_VALUE = "unsupported_value"
+_UNSUPPORTED_PARAMETER = "unsupported_parameter"
+_LEAVE_OUT = "is not supported. Leave it out"
 _VARIANT = "\0"
 """Marks the steps in an error's location that name a union's variant, and so no field."""
 _JSON_TYPES = {str: "a string", list: "an array", dict: "an object"}
@@ -115,12 +116,12 @@ def _explained(schema: CoreSchema, problem: str) -> CoreSchema:
     return core_schema.custom_error_schema(schema, "invalid", custom_error_message=problem)
 
 
-def unsupported(neutral: Any = None, problem: str = "is not supported. Leave it out") -> GetPydanticSchema:
+def unsupported(neutral: Any = None, problem: str = _LEAVE_OUT) -> GetPydanticSchema:
     """A field that cannot be honoured is refused, unless it has the value that asks for nothing."""
 
     def check(value: Any) -> None:
         if value not in (None, neutral):
-            raise PydanticCustomError(UNSUPPORTED_PARAMETER, problem)
+            raise PydanticCustomError(_UNSUPPORTED_PARAMETER, problem)
 
     return GetPydanticSchema(
         lambda *_: core_schema.no_info_plain_validator_function(check),
@@ -177,16 +178,21 @@ class OneOf:
         return [*get_args(field.annotation), *([] if field.is_required() else [None])]
 
 
-def validate(model: TypeAdapter[T], sent: Mapping[str, Any]) -> T:
+def validate(schema: TypeAdapter[T], sent: Mapping[str, Any]) -> T:
     """Raises `InvalidRequest`, for the first field that is wrong."""
     try:
-        return model.validate_python(sent)
+        return schema.validate_python(sent)
     except ValidationError as errors:
         raise _refusal(errors.errors(include_url=False)[0]) from None
 
 
 def invalid(param: str, problem: str, code: str | None = None) -> InvalidRequest:
     return InvalidRequest(f"`{param}` {problem}.", param=param, code=code)
+
+
+def not_supported(param: str) -> InvalidRequest:
+    """As `unsupported`, for a field whose harmless value depends on other fields."""
+    return invalid(param, _LEAVE_OUT, _UNSUPPORTED_PARAMETER)
 
 
 def _refusal(error: ErrorDetails) -> InvalidRequest:
@@ -203,7 +209,7 @@ def _refusal(error: ErrorDetails) -> InvalidRequest:
     if value is None and isinstance(steps[-1], str):
         kind = "missing"
     problem = _PROBLEMS[kind].format(**context) if kind in _PROBLEMS else error["msg"]
-    return invalid(param, problem, kind if kind in (UNSUPPORTED_PARAMETER, UNSUPPORTED_VALUE) else None)
+    return invalid(param, problem, kind if kind == _UNSUPPORTED_PARAMETER else None)
 
 
 def _unknown_value(param: str, value: object, advice: str) -> InvalidRequest:

@@ -76,7 +76,7 @@ def test_metrics_count_a_request_and_include_the_workers(http, backend, caplog):
     ("output", "kind"),
     [(BROKEN_CALL, "early_stop"), (CALL + '<｜DSML｜invoke name="read">', "forbidden_call")],
 )
-def test_a_malformed_turn_is_counted_and_its_log_line_replays(http, backend, caplog, output, kind):
+def test_a_malformed_answer_is_counted_and_its_log_line_replays(http, backend, caplog, output, kind):
     backend.say(output)
     before = metric("baton_malformed_turns_total", kind=kind)
     http.post(CHAT, json={"messages": HI, "tools": CHAT_TOOLS, "parallel_tool_calls": False})
@@ -97,7 +97,7 @@ def test_stripped_reasoning_warns_once_and_text_stays_out_of_the_log(tmp_path, c
             router.http.post(CHAT, json={"messages": [*HI, turn, kept, turn], "tools": CHAT_TOOLS, **extra})
     assert metric("baton_stripped_reasoning_turns_total") == before + 4
     assert caplog.text.count("without their reasoning") == 1
-    assert "malformed turn" in caplog.text
+    assert "malformed answer" in caplog.text
     assert "Look first" not in caplog.text
 
 

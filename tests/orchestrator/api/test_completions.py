@@ -91,12 +91,12 @@ def test_sampling_reaches_the_worker(http, backend):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_stop_string_across_tokens_ends_the_generation(http, backend, stream):
+def test_a_stop_string_across_tokens_ends_the_stream(http, backend, stream):
     backend.say("one two three four five six")
     response = complete(http, stop=["wo thr", "", "never"], stream=stream)
     choices = [chunk["choices"][0] for chunk in (events(response) if stream else [response.json()])]
     assert ("".join(c["text"] for c in choices), choices[-1]["finish_reason"]) == ("one t", "stop")
-    assert backend.generations[0].closed
+    assert backend.streams[0].closed
 
 
 def test_text_that_only_began_a_stop_string_is_kept(http, backend):

@@ -55,7 +55,7 @@ def test_the_prompt_and_its_count_are_those_of_chat_completions(anthropic_sdk, h
 
 
 @pytest.mark.parametrize("script", [BROKEN_CALL, ["Hm", Pause(0.01), BROKEN_CALL], STRAY_MARKUP])
-def test_every_malformed_turn_is_an_error(ask, script):
+def test_every_malformed_answer_is_an_error(ask, script):
     with pytest.raises(anthropic.APIStatusError, match="malformed") as caught:
         ask(script)
     assert caught.value.body["error"]["type"] == "api_error"

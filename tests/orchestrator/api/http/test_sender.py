@@ -25,20 +25,20 @@ def connect(http, path, body):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("script", [[Pause()], ["Hm", Pause()]], ids=["queued", "running"])
-def test_a_hang_up_closes_every_generation(http, backend, stream, script):
+def test_a_hang_up_closes_every_stream(http, backend, stream, script):
     backend.answer = lambda _: script
     before = metric("baton_requests_total", api="chat", status="499")
     with connect(http, CHAT, {"messages": HI, "n": 2, "stream": stream}):
-        wait_for(lambda: len(backend.generations) == 2)
-        assert not any(generation.closed for generation in backend.generations)
+        wait_for(lambda: len(backend.streams) == 2)
+        assert not any(stream.closed for stream in backend.streams)
     wait_for(lambda: metric("baton_requests_total", api="chat", status="499") == before + 1)
-    assert all(generation.closed for generation in backend.generations)
+    assert all(stream.closed for stream in backend.streams)
 
 
 def test_one_choices_failure_closes_the_others(http, backend):
     backend.say([Pause()], [Fail(Finish.ERROR, "lost")])
     assert http.post(CHAT, json={"messages": HI, "n": 2}).status_code == 500
-    assert all(generation.closed for generation in backend.generations)
+    assert all(stream.closed for stream in backend.streams)
 
 
 @each_api
