@@ -47,10 +47,10 @@ class Overview:
         pools = {role: {**p, "ready": min(p["ready"], ready[role])} for role, p in scaling["pools"].items()}
         return {**scaling, "pools": pools}
 
-    def as_json(self, scaling: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def as_json(self, scaling: Mapping[str, Any]) -> dict[str, Any]:
         rows = [(asdict(worker), state_and_reason(worker, self.slow)) for worker in self.workers]
         return {
-            **self.corrected(scaling or {}),
+            **self.corrected(scaling),
             "workers": [{key: row[key] for key in _SHOWN} | state for row, state in rows],
             "unready": [worker.as_json() for worker in self.unready],
             "first_token": self.first_token._asdict(),

@@ -51,8 +51,8 @@ def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -
             scaling = await scaler.state()
         except DashboardError as error:
             scaling = {"scaling_error": str(error)}
-        seen = (await inspector.overview()).as_json()
-        return json_response({"model": model, "host": socket.gethostname(), **scaling, **seen})
+        seen = (await inspector.overview()).as_json(scaling)
+        return json_response({"model": model, "host": socket.gethostname(), **seen})
 
     @app.post(
         "/admin/scale", summary="Resize the pools", openapi_extra=request_body(_SCALE_BODY.json_schema())
@@ -63,7 +63,7 @@ def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -
                 await scaler.scale(sizes)
             else:
                 await scaler.release()
-            return json_response(await scaler.state())
+            return json_response((await inspector.overview()).corrected(await scaler.state()))
         except InvalidRequest as error:
             raise as_api_error(error, "") from None
         except DashboardError as error:

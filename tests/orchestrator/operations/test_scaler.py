@@ -96,3 +96,14 @@ async def test_the_overview_says_whose_latency_totals_it_has():
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         seen = (await http.get("/admin/overview")).json()
     assert (seen["host"], seen["first_token"]) == (socket.gethostname(), {"seconds": 3, "tokens": 2})
+
+
+async def test_a_worker_that_serve_counts_is_not_ready_unless_it_answers():
+    async def routers():
+        return b""
+
+    app = FastAPI()
+    add_routes(app, "model", Inspector(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+        replies = await http.get("/admin/overview"), await http.post("/admin/scale", json={"decode": 1})
+    assert [reply.json()["pools"] for reply in replies] == [{"decode": {"target": 1, "ready": 0}}] * 2
