@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.kubernetes.chart import helm, tool
-from tests.support.cluster import free_port, wait_for
+from tests.support.cluster import free_port
+from tests.support.waiting import wait_for
 
 
 class ApiServer:

@@ -18,8 +18,8 @@ import pytest
 
 from orchestrator.cluster.environment import LOOPBACK
 from orchestrator.cluster.supervisor import make_scratch
-from tests.support.cluster import wait_for
 from tests.support.network import CLONE_NEWNET
+from tests.support.waiting import wait_for
 
 SUBNET = "10.77.0"
 START_SECONDS = 900

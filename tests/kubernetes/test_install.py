@@ -7,9 +7,9 @@ import pytest
 
 from tests.kubernetes.apiserver import ApiServer
 from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
-from tests.support.cluster import wait_for
 from tests.support.network import require_isolation
 from tests.support.paths import shared
+from tests.support.waiting import wait_for
 
 RAY_SERVICES = "/apis/ray.io/v1/namespaces/default/rayservices"
 PODS = "/api/v1/namespaces/default/pods"

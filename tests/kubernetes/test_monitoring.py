@@ -16,10 +16,11 @@ from orchestrator.cluster.http import HttpServer
 from orchestrator.config.settings import Config
 from orchestrator.routing.dispatcher import Dispatcher
 from tests.kubernetes.chart import EVERYTHING, Release, tool
-from tests.support.cluster import free_port, wait_for
+from tests.support.cluster import free_port
 from tests.support.completions import prompt_of
 from tests.support.network import require_isolation
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 from workers.server.worker import start_worker
 
 

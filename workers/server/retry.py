@@ -1,4 +1,4 @@
-"""Where a decode worker turns when a handoff fails."""
+"""Which source a decode worker tries next when a handoff fails."""
 
 from collections.abc import Sequence
 
