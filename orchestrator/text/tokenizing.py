@@ -3,20 +3,17 @@
 import re
 import secrets
 import sys
-import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from tokenizers import AddedToken, Tokenizer
 
 from orchestrator.config.errors import InvalidRequest
+from orchestrator.text.cache import TenantCache
 from orchestrator.text.prompt import Prompt
 
 CACHE_BYTES = 128 << 20
-_ENTRY_BYTES = 100
-"""What the cache's own table spends on an entry."""
 _BATCH_CHARACTERS = 1 << 17
 """Ids become Python objects under the GIL, so they are fetched in batches of about this much text."""
 _CHARACTERS_PER_TOKEN = 5
@@ -45,7 +42,7 @@ class PromptTokenizer:
     """Safe to share between threads.
 
     A tokenizer cuts its input at the markers and encodes each run of text between them by itself. So does
-    this, but it looks for markers in `Markup` only, and remembers the runs.
+    this, but it looks for markers in `Markup` only, and remembers each tenant's runs.
     """
 
     def __init__(
@@ -60,18 +57,19 @@ class PromptTokenizer:
         self.marker_ids: dict[str, int] = {token.content: i for i, token in self._added.items()}
         self.markers = re.compile(_any_of(sorted(self.marker_ids)) if self.marker_ids else "(?!)")
         self._plain = _PlainTokenizer(tokenizer, spaces)
-        self._cache = _RunCache(cache_bytes)
+        self._cache: TenantCache[str, Sequence[int]] = TenantCache(cache_bytes)
+        """The key is a run's own text, so a hit is never wrong."""
 
-    def prompt(self, pieces: Iterable[str], *, in_reasoning: bool = False) -> Prompt:
+    def prompt(self, pieces: Iterable[str], tenant: str = "", *, in_reasoning: bool = False) -> Prompt:
         pieces = list(pieces)
         (first, *runs), markers = self._cut(pieces)
-        known = self._cache.get(runs)
+        known = {run: ids for run in dict.fromkeys(runs) if (ids := self._cache.get(tenant, run)) is not None}
         missing = [run for run in dict.fromkeys(runs) if run not in known]
         self._refuse_excess([first, *missing])
         for batch in _batches(missing):
-            new = dict(zip(batch, self._plain.encode(["", *batch])[1:], strict=True))
-            self._cache.put(new)
-            known |= new
+            for run, ids in zip(batch, self._plain.encode(["", *batch])[1:], strict=True):
+                self._cache.put(tenant, run, ids, sys.getsizeof(run) + sys.getsizeof(ids))
+                known[run] = ids
         # Some tokenizers treat the start of their input specially, so the first run shares no cache entry.
         tokens = list(self._plain.encode([first])[0]) if first else []
         for marker, run in zip(markers, runs, strict=True):
@@ -149,40 +147,6 @@ class _PlainTokenizer:
             encoded.append(array("I", map(self._original.get, run, run) if self._original else run))
             start = end + 1
         return encoded
-
-
-class _RunCache:
-    """The ids of the most recently used runs. The key is the text itself, so a hit is never wrong."""
-
-    def __init__(self, capacity: int) -> None:
-        self._free_bytes = capacity
-        self._largest = capacity // 4
-        self._entries: OrderedDict[str, Sequence[int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, runs: Iterable[str]) -> dict[str, Sequence[int]]:
-        found = {}
-        for run in runs:
-            with self._lock:
-                if (ids := self._entries.get(run)) is not None:
-                    self._entries.move_to_end(run)
-                    found[run] = ids
-        return found
-
-    def put(self, entries: dict[str, Sequence[int]]) -> None:
-        for run, ids in entries.items():
-            size = _size(run, ids)
-            with self._lock:
-                if size > self._largest or run in self._entries:
-                    continue
-                self._entries[run] = ids
-                self._free_bytes -= size
-                while self._free_bytes < 0:
-                    self._free_bytes += _size(*self._entries.popitem(last=False))
-
-
-def _size(run: str, ids: Sequence[int]) -> int:
-    return sys.getsizeof(run) + sys.getsizeof(ids) + _ENTRY_BYTES
 
 
 def _batches(runs: Iterable[str]) -> Iterator[list[str]]:

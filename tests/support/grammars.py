@@ -133,7 +133,8 @@ class RandomModel:
 
     def matcher(self, conversation, dialect=V4):
         tool_format, thinking = TOOL_FORMATS[dialect.name], conversation.thinking
-        grammar = answer_spec(conversation, tool_format, in_reasoning=thinking, marker_ids=self.ids).build()
+        spec = answer_spec(conversation, tool_format, in_reasoning=thinking, marker_ids=self.ids)
+        grammar = spec.build(lambda subject: None)
         matcher = LLMatcher(self.guide, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         assert not matcher.is_error(), matcher.get_error()
         return matcher

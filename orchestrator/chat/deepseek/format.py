@@ -1,14 +1,13 @@
 """DeepSeek's chat format: the encoder for prompts, and the profile's tool format for answers."""
 
 import logging
-from functools import lru_cache
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.deepseek import wording
 from orchestrator.chat.deepseek.encoder import encode
 from orchestrator.chat.deepseek.profiles import Profile, choose_profile
 from orchestrator.chat.deepseek.vectors import check_vectors
-from orchestrator.chat.format import OutputParser
+from orchestrator.chat.format import ChatFormat, OutputParser
 from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.chat.tool_formats.answer_grammar import answer_spec
 from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
@@ -19,7 +18,7 @@ from workers.checkpoint.files import Checkpoint
 log = logging.getLogger(__name__)
 
 
-class DeepSeekFormat:
+class DeepSeekFormat(ChatFormat):
     def __init__(self, profile: Profile, tokenizer: PromptTokenizer) -> None:
         self.name = profile.name
         self._profile = profile
@@ -27,28 +26,22 @@ class DeepSeekFormat:
         self._tool_format = TOOL_FORMATS[profile.dialect.name]
         self.markers = self._tool_format.markers
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
         pieces, in_reasoning = encode(conversation, self._profile)
-        return self._tokenizer.prompt(pieces, in_reasoning=in_reasoning)
+        return self._tokenizer.prompt(pieces, tenant, in_reasoning=in_reasoning)
 
-    def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
-        spec = answer_spec(
+    def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
+        return answer_spec(
             conversation,
             self._tool_format,
             in_reasoning=prompt.in_reasoning,
             marker_ids=self._tokenizer.marker_ids,
         )
-        return _build(spec) if spec else None
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser:
         return self._tool_format.parser(
             conversation.tools, conversation.tool_choice, in_reasoning=prompt.in_reasoning
         )
-
-
-@lru_cache(maxsize=64)
-def _build(spec: GrammarSpec) -> str:
-    return spec.build()
 
 
 def deepseek_format(

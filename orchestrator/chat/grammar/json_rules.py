@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
+from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.lark import (
     Banned,
     LarkWriter,
@@ -20,7 +21,13 @@ from orchestrator.chat.grammar.lark import (
     literal,
     regex,
 )
-from orchestrator.chat.grammar.schema_shapes import Schema, branches, is_plain_object, self_contained
+from orchestrator.chat.grammar.schema_shapes import (
+    Schema,
+    branches,
+    dereferenced,
+    is_plain_object,
+    self_contained,
+)
 from orchestrator.chat.grammar.string_rules import bounds, repeat
 
 # Runs of digits and whitespace are bounded, so that no model can stay in one for good.
@@ -62,7 +69,11 @@ class JsonRules:
     def branches(self, schema: Any) -> list[Schema]:
         return branches(schema, self._root, strict=self.strict)
 
+    def dereferenced(self, schema: Any) -> Any:
+        return dereferenced(schema, self._root)
+
     def value(self, schema: Any) -> str:
+        schema = self.dereferenced(schema)
         if id(schema) not in self._rules:
             name = self._lark.reserve()
             self._rules[id(schema)] = schema, name
@@ -112,9 +123,12 @@ class JsonRules:
     def compiled(self, schema: Schema, *, lenient: bool = False) -> str:
         """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
         options = _OPTIONS | _unicode_escapes() | {"lenient": lenient}
-        body = "%json " + json.dumps(self_contained(schema, self._root) | {"x-guidance": options})
+        schema = self_contained(schema, self._root)
+        body = "%json " + json.dumps(schema | {"x-guidance": options})
         self._lark.spend(body)
-        check(f"start: {body}")
+        if cause := cost.excess(schema):
+            raise Unenforceable(cause)
+        check(f"start: {body}", schema)
         return self._lark.rule(body)
 
     def _branch(self, schema: Schema) -> str:

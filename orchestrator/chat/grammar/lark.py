@@ -1,14 +1,20 @@
 """Writes grammars in llguidance's Lark syntax. Callers' text enters only through `literal` and `regex`."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
+
+from orchestrator.chat.grammar import cost
 
 ANYTHING = "/(?s:.*)/"
 MAX_UNORDERED = 64
 """A rule's parameter has this many bits, and each member takes one."""
+_PAST_A_LIMIT = re.compile(
+    r"Unable to determine if regex is empty|can't determine if|fuel|too (big|large|complex)"
+)
 
 
 class Unenforceable(Exception):
@@ -48,8 +54,14 @@ def lacking(pattern: str) -> str:
     return f"({ANYTHING} & ~({ANYTHING} {regex(pattern)} {ANYTHING}))"
 
 
-def check(grammar: str) -> None:
-    if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar)):
+def check(grammar: str, schema: Any = None) -> None:
+    """Raises `Unenforceable`, and blames `schema` if the grammar is past one of llguidance's own limits.
+
+    Those are left at their defaults, as in a worker, which must be able to compile whatever passes here.
+    """
+    if error := LLMatcher.validate_grammar(grammar):
+        if _PAST_A_LIMIT.search(error):
+            raise Unenforceable(f"it is too complex{cost.blame(cost.weights(schema))}")
         lines = [line.strip() for line in error.splitlines() if line.strip()]
         # A bad pattern's cause comes after its echo; any other cause comes first.
         cause = next((line for line in lines if line.startswith("error:")), lines[0])
@@ -85,7 +97,7 @@ class LarkWriter:
     def spend(self, body: str) -> None:
         self._budget -= len(body)
         if self._budget < 0:
-            raise OverBudget("it refers to large definitions too many times")
+            raise OverBudget("its `$ref`s lead to large definitions too many times")
 
     def _named(self, prefix: str, body: str) -> str:
         self.spend(body)

@@ -79,6 +79,14 @@ def branches(schema: Any, root: Any, *, strict: bool) -> list[Schema]:
     return _with_constants_joined(found)
 
 
+def dereferenced(schema: Any, root: Any) -> Any:
+    """What a schema that is only a `$ref` points at, so that all its uses can share their rules."""
+    if isinstance(schema, Mapping) and schema.keys() & _KEYWORDS == {"$ref"}:
+        target = referent(schema["$ref"], root)
+        return schema if target is None else target
+    return schema
+
+
 def is_plain_object(schema: Schema) -> bool:
     required = schema.get("required", [])
     return (

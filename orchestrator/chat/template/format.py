@@ -11,6 +11,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.format import ChatFormat
+from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.chat.template.grammar import json_answer_spec
 from orchestrator.chat.template.parser import ThinkParser
 from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN, THINK_TAGS
@@ -26,9 +28,9 @@ _END_OF_PREFIX = "\udfff"
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
-class TemplateFormat:
+class TemplateFormat(ChatFormat):
     name = "template"
-    markers: tuple[str, ...] = THINK_TAGS
+    markers = THINK_TAGS
 
     def __init__(
         self, source: str, variables: Mapping[str, str], tokenizer: Tokenizer, prompts: PromptTokenizer
@@ -49,17 +51,17 @@ class TemplateFormat:
         initials = sorted({marker[0] for marker in markers if not marker[0].isspace()})
         self._stand_ins = {char: chr(_FIRST_STAND_IN + rank) for rank, char in enumerate(initials)}
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
         _refuse_tools(conversation)
         text = self._render(conversation)
         in_reasoning = self._thinks and text.rstrip().endswith(THINK_OPEN)
         if in_reasoning and not _may_think(conversation):  # Some templates open the block regardless.
             text, in_reasoning = f"{text}{THINK_CLOSE}\n\n", False
-        return self._prompts.prompt(self._pieces(text), in_reasoning=in_reasoning)
+        return self._prompts.prompt(self._pieces(text), tenant, in_reasoning=in_reasoning)
 
-    def grammar(self, conversation: Conversation, prompt: Prompt) -> str | None:
+    def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
         response = conversation.response_format
-        return json_answer_spec(response).build() if response else None
+        return json_answer_spec(response) if response else None
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> ThinkParser:
         return ThinkParser(may_open=self._thinks, in_reasoning=prompt.in_reasoning)

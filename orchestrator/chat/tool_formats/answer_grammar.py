@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.chat.conversation import Conversation, Tool, ToolChoice
+from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.json_rules import JsonRules
 from orchestrator.chat.grammar.lark import LarkWriter, check, either, lacking, literal, regex
-from orchestrator.chat.grammar.spec import refusing
+from orchestrator.chat.grammar.spec import Announce, Subject, working_on
 from orchestrator.chat.think import THINK_CLOSE, THINK_TAGS
 from orchestrator.chat.tool_formats.base import ToolFormat
 from orchestrator.config.errors import InvalidRequest
 
 _BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
+_RESPONSE = Subject("the schema of response_format", "response_format")
+_TOGETHER = Subject("the request's schemas together", "tools")
 _BLANK = r"[ \t\r\n]*"
 
 
@@ -22,13 +27,14 @@ class AnswerSpec:
 
     schemas: str
     """As JSON: the tools that may be called, and the response's schema."""
+    subject: Subject
     choice: ToolChoice
     tool_format: ToolFormat
     in_reasoning: bool
     think_ids: tuple[int | None, ...]
     """Of the think tags that are single tokens, which llguidance never matches as text."""
 
-    def build(self) -> str:
+    def build(self, announce: Announce) -> str:
         functions, response = json.loads(self.schemas)
         tools, banned = [Tool(function) for function in functions], self.tool_format.banned
         lark = LarkWriter(_BASE_BUDGET + _BUDGET_PER_CHARACTER * len(self.schemas))
@@ -37,9 +43,17 @@ class AnswerSpec:
         prose = lark.terminal(lacking(banned.pattern))
         may_speak = self.choice.mode != "required"
 
+        parts: list[tuple[int, Subject]] = []
+
+        def part(subject: Subject, schema: Any) -> AbstractContextManager[None]:
+            weights = cost.weights(schema)
+            subject = subject._replace(blame=cost.blame(weights))
+            parts.append((weights.total(), subject))
+            return working_on(subject, announce)
+
         answers = []
         if may_speak and response:
-            with refusing("the schema of response_format", "response_format"):
+            with part(_RESPONSE, response):
                 answers.append(JsonRules(lark, response, strict=True, banned=banned).value(response))
         elif may_speak and tools and self.in_reasoning:
             # An agent that gets reasoning and nothing else stops without a word.
@@ -49,7 +63,7 @@ class AnswerSpec:
         if tools:
             frame, calls = self.tool_format.frame(lark, either(think_tokens) if think_tokens else None), []
             for tool in tools:
-                with refusing(f"the schema of the tool {tool.name!r}", "tools"):
+                with part(Subject(f"the schema of the tool {tool.name[:256]!r}", "tools"), tool.parameters):
                     calls.append(frame.call(tool, enforced=tool.strict or not may_speak))
             call = lark.rule(" | ".join(calls))
             parallel = self.choice.parallel and self.choice.name is None
@@ -63,8 +77,11 @@ class AnswerSpec:
                 f"{prose} {think_close}" if think_close else lark.terminal(f"{prose} {literal(THINK_CLOSE)}")
             )
         grammar = lark.text(f"{reasoning} {either(answers)}")
-        with refusing("the request's schemas together", "tools" if tools else "response_format"):
-            check(grammar)
+        whole = max(parts)[1] if parts else self.subject
+        if len(parts) > 1:
+            whole = whole._replace(name=f"{_TOGETHER.name}, of which the costliest is {whole.name}")
+        with working_on(whole, announce):
+            check(grammar, [*(tool.parameters for tool in tools), response])
         return grammar
 
 
@@ -91,4 +108,5 @@ def answer_spec(
         response and (response.schema or {"type": "object"}),
     ]
     think_ids = tuple(map(marker_ids.get, THINK_TAGS))
-    return AnswerSpec(json.dumps(schemas), choice, tool_format, in_reasoning, think_ids)
+    subject = _TOGETHER if tools else _RESPONSE
+    return AnswerSpec(json.dumps(schemas), subject, choice, tool_format, in_reasoning, think_ids)

@@ -136,6 +136,13 @@ def test_the_next_turn_tokenizes_only_what_is_new(tokenizer, tokenized):
     assert tokenized == ["three"]
 
 
+def test_what_one_tenant_has_sent_saves_another_no_work(tokenized):
+    tokenizer = PromptTokenizer(real_tokenizer())
+    for tenant in ("key-1", "key-2", "key-1", "key-2"):
+        tokenizer.prompt([USER, "a secret"], tenant)
+    assert tokenized == ["a secret"] * 2
+
+
 def test_a_full_cache_forgets_the_least_recently_used(tokenized):
     tokenizer = PromptTokenizer(real_tokenizer(), cache_bytes=2000)
     for i in range(50):

@@ -41,6 +41,8 @@ class DsmlFrame:
         self._think = think
         self._raw = lark.terminal(lacking(MARKER))
         self._close = literal(dialect.parameter_close + "\n")
+        self._flags_and_values: dict[str, str] = {}
+        """By the rule for the value as JSON."""
         self._any_json = self._json_rules({}, strict=False)
 
     def call(self, tool: Tool, *, enforced: bool) -> str:
@@ -123,7 +125,14 @@ class DsmlFrame:
         return lark.rule(either(forms if schema.get("required") else [*forms, _NEWLINE]))
 
     def _flag_and_value(self, rules: JsonRules, schema: Any) -> str:
-        forms = [" ".join([literal(' string="false">'), rules.value(schema), self._close])]
+        schema = rules.dereferenced(schema)
+        value = rules.value(schema)
+        if value not in self._flags_and_values:
+            self._flags_and_values[value] = self._both_flags(rules, schema, value)
+        return self._flags_and_values[value]
+
+    def _both_flags(self, rules: JsonRules, schema: Any, value: str) -> str:
+        forms = [" ".join([literal(' string="false">'), value, self._close])]
         if raw := [rule for branch in rules.branches(schema) if (rule := self._raw_value(rules, branch))]:
             forms.append(literal(' string="true">') + " " + either(raw))
         return self._lark.rule(" | ".join(forms))
@@ -142,7 +151,7 @@ class DsmlFrame:
             return None
         try:
             if terminals := constraints(schema, _BANNED_IN_VALUES):
-                check(f"start: VALUE\nVALUE: {' & '.join(terminals)}")
+                check(f"start: VALUE\nVALUE: {' & '.join(terminals)}", schema)
                 return self._lark.terminal(f"({' & '.join(terminals)}) {self._close}")
         except Unenforceable:
             if rules.strict:

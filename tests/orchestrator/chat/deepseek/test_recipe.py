@@ -1,4 +1,4 @@
-"""Equality with DeepSeek's own `deepseek-recipe`, within the bounds that docs/prompts.md lists."""
+"""Equality with DeepSeek's own `deepseek-recipe`, within the bounds that docs/use/chat.md lists."""
 
 import json
 import random

@@ -104,7 +104,7 @@ def test_the_widest_strict_object_works_and_a_wider_one_is_refused():
 def test_references_cannot_make_the_work_quadratic():
     def schema(uses):
         definitions = {"$defs": {"e": {"enum": [f"{i:0100}" for i in range(100)]}}}
-        return shape(**{f"p{i}": {"$ref": "#/$defs/e"} for i in range(uses)}) | definitions
+        return shape(**{f"p{i}": {"anyOf": [{"$ref": "#/$defs/e"}]} for i in range(uses)}) | definitions
 
     small().matcher(request({"a": schema(20)}, REQUIRED))
     with pytest.raises(InvalidRequest, match="too many times"):

@@ -96,7 +96,7 @@ def test_a_response_format_admits_only_what_fits(smol, tokenizer):
     schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
     assert [admits(schema, value) for value in ({"a": 1}, {"a": "x"}, {})] == [True, False, False]
     assert [admits(None, value) for value in ({"a": [1, 2], "b": None}, [1])] == [True, False]
-    with pytest.raises(InvalidRequest, match="cannot be enforced"):
+    with pytest.raises(InvalidRequest, match="Cannot enforce the schema of response_format"):
         grammar({"type": "nothing"})
 
 
