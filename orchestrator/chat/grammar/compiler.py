@@ -10,6 +10,7 @@ import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.builder import CompilerUnavailable, Order, Outcome, OutOfTime
@@ -42,8 +43,9 @@ class _Build:
     running: bool = False
     needs_full_time: bool = False
 
-    def wanted(self) -> bool:
-        return bool(self.futures)
+    def rank(self, last_served: dict[str, float]) -> tuple[float, int]:
+        """Tenants alternate. Of one tenant's builds, the one that looks cheapest goes first."""
+        return last_served.get(self.tenant, 0), self.cost_class
 
 
 class GrammarCompiler:
@@ -120,7 +122,8 @@ class GrammarCompiler:
                 if client is None or not client.alive:
                     client = BuilderClient()
                 order = Order(build.spec, cpu_seconds, limits.memory_bytes)
-                outcome = client.build(order, build.deadline - time.monotonic(), build.wanted)
+                goes_on = partial(self._goes_on, build, quick, last_served)
+                outcome = client.build(order, build.deadline - time.monotonic(), goes_on)
             except Exception as error:  # This thread must outlive any one build.
                 outcome = CompilerUnavailable(
                     f"The request's schemas could not be compiled ({error}). Retry."
@@ -131,27 +134,26 @@ class GrammarCompiler:
             client.close()
 
     def _take(self, quick: bool, last_served: dict[str, float]) -> _Build | None:
-        """Tenants alternate. Of one tenant's builds, the one that looks cheapest goes first."""
-
-        def rank(build: _Build) -> tuple[float, int, float]:
-            # Newest first, so that a new request does not wait out a burst that came before it.
-            return (
-                last_served.get(build.tenant, 0),
-                build.cost_class,
-                -build.deadline if quick else build.deadline,
-            )
-
         with self._changed:
             while not self._closed:
                 waiting = self._waiting()
                 ready = [b for b in waiting if not quick or (self._main_is_busy and not b.needs_full_time)]
                 if ready:
-                    build = min(ready, key=rank)
+                    # The quick one takes the newest, so that a request does not wait out a burst before it.
+                    build = min(reversed(ready) if quick else ready, key=lambda b: b.rank(last_served))
                     build.running = self._main_is_busy = True
                     self._changed.notify_all()
                     return build
                 self._changed.wait(min(b.deadline for b in waiting) - time.monotonic() if waiting else None)
         return None
+
+    def _goes_on(self, build: _Build, quick: bool, last_served: dict[str, float]) -> bool:
+        """Even the short time is long on a busy host, so the quick builder yields to a cheaper build."""
+        with self._changed:
+            new = [b for b in self._builds.values() if quick and not b.running and not b.needs_full_time]
+            return bool(build.futures) and not any(
+                b.cost_class < build.cost_class and b.rank(last_served) < build.rank(last_served) for b in new
+            )
 
     def _waiting(self) -> list[_Build]:
         """Those past their deadline fail here."""
@@ -169,10 +171,10 @@ class GrammarCompiler:
         with self._changed:
             if not quick:
                 self._main_is_busy = False
-            if quick and isinstance(outcome, OutOfTime):
-                build.running, build.needs_full_time = False, True
+            if outcome is None or (quick and isinstance(outcome, OutOfTime)):
+                build.running, build.needs_full_time = False, outcome is not None
                 self._changed.notify_all()
-            elif outcome is not None:
+            else:
                 self._finish(build, outcome)
 
     def _finish(self, build: _Build, outcome: str | Exception) -> None:

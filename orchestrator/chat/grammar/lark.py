@@ -62,6 +62,8 @@ def check(grammar: str, schema: Any = None) -> None:
     if error := LLMatcher.validate_grammar(grammar):
         if _PAST_A_LIMIT.search(error):
             raise Unenforceable(f"it is too complex{cost.blame(cost.weights(schema))}")
+        if "Regex is empty" in error:  # What follows is llguidance's own notation.
+            raise Unenforceable("no string fits its `pattern` together with its other keywords")
         lines = [line.strip() for line in error.splitlines() if line.strip()]
         # A bad pattern's cause comes after its echo; any other cause comes first.
         cause = next((line for line in lines if line.startswith("error:")), lines[0])

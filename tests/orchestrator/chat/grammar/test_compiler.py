@@ -121,6 +121,17 @@ def test_ordinary_schemas_go_ahead_of_any_number_of_costly_ones(start):
     assert not any(future.done() for future in costly)
 
 
+def test_the_quick_builder_yields_to_a_cheaper_schema_and_loses_no_build(start):
+    compiler = start(**UNHURRIED, quick_cpu_seconds=100)
+    costly = [compiler.submit(response(disguised(n)), "") for n in range(2)]
+    until(lambda: len(compiler.forks()) == 2)
+    forks = compiler.forks()
+    assert compiler.submit(ordinary(), "").result(30)
+    assert sum(map(ended, forks)) == 1
+    until(lambda: len(compiler.forks()) == 2)
+    assert not any(future.done() for future in costly)
+
+
 def test_a_build_that_needs_more_than_the_short_time_is_done_later(start):
     compiler = start(**UNHURRIED, quick_cpu_seconds=0.001)
     costly = compiler.submit(response(disguised()), "")
