@@ -2,6 +2,8 @@
 # Its options are checked against vLLM's source, but it has never run on a GPU. See docs/operate/deploy.md.
 model: nvidia/DeepSeek-V4-Flash-NVFP4
 served_model_name: deepseek-v4-flash
+# April's release. For the 0731 one, write v4-0731.
+profile: v4
 engine: vllm
 prefill: 1
 decode: 1

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Profile:
     name: str
+    release: str
+    """As a user would know it."""
     dialect: dialects.Dialect
     tools: tuple[str, str]
     """The instructions before and after the tool definitions."""
@@ -32,6 +34,7 @@ class Profile:
 
 V32 = Profile(
     "v32",
+    "V3.2",
     dialects.V32,
     wording.v32_tools(dialects.V32),
     efforts={},
@@ -41,14 +44,21 @@ V32 = Profile(
 )
 V4 = Profile(
     "v4",
+    "April's release",
     dialects.V4,
     wording.v4_tools(dialects.V4),
     efforts={"max": wording.ABSOLUTE_EFFORT},
     any_json=wording.V4_ANY_JSON,
 )
-V4_0731 = replace(V4, name="v4-0731", efforts={"high": wording.ABSOLUTE_EFFORT, "max": wording.BEYOND_EFFORT})
+V4_0731 = replace(
+    V4,
+    name="v4-0731",
+    release="the 0731 release",
+    efforts={"high": wording.ABSOLUTE_EFFORT, "max": wording.BEYOND_EFFORT},
+)
 V41 = Profile(
     "v41",
+    "V4.1",
     dialects.V41,
     wording.v4_tools(dialects.V41),
     efforts={
@@ -66,7 +76,10 @@ _ARCHITECTURES = {"deepseek_v32": [V32], "deepseek_v4": [V4_0731, V4], "deepseek
 
 
 def choose_profile(checkpoint: Checkpoint, name: str | None) -> Profile | None:
-    """The named profile, or else the checkpoint's: None if that is not one of DeepSeek's. Logs the choice."""
+    """The named profile, or else the checkpoint's: None if that is not one of DeepSeek's.
+
+    Logs the choice. Raises `CheckpointError` rather than guess, since every prompt would then be wrong.
+    """
     candidates = _ARCHITECTURES.get(checkpoint.model_type, [])
     told = _told(checkpoint, candidates)
     if name is not None:
@@ -82,19 +95,16 @@ def choose_profile(checkpoint: Checkpoint, name: str | None) -> Profile | None:
         return told
     if not candidates:
         return None
-    newest, *older = candidates
-    log.warning(
-        "Prompt profile %s, the newest for %s: the checkpoint does not tell its release. "
-        "For an earlier one, pass --profile %s.",
-        newest.name,
-        checkpoint.model_type,
-        " or ".join(profile.name for profile in older),
+    choices = " or ".join(f"--profile {profile.name} ({profile.release})" for profile in candidates)
+    raise CheckpointError(
+        f"{checkpoint.name} does not tell which release of {checkpoint.model_type} it is, and each has a "
+        f"prompt of its own. Pass {choices}, or set `profile` in the config."
     )
-    return newest
 
 
 def _told(checkpoint: Checkpoint, candidates: list[Profile]) -> Profile | None:
-    if len(candidates) == 1:
+    # Random weights were trained on no prompt, so Baton's own tiny models take the newest.
+    if len(candidates) == 1 or (candidates and checkpoint.config.get("baton_tiny_model")):
         return candidates[0]
     # Releases of one architecture differ in the effort paragraphs of the encoder that they ship. A newer
     # one holds the older one's too. The encoder is read as text, never run.

@@ -7,6 +7,8 @@ from orchestrator.chat.deepseek import wording
 from orchestrator.chat.deepseek.format import DeepSeekFormat, deepseek_format
 from orchestrator.chat.deepseek.profiles import PROFILES
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Reasoning
+from orchestrator.chat.model import load_model
+from orchestrator.config.api import ApiSettings
 from orchestrator.text.tokenizing import PromptTokenizer
 from tests.support.prompts import READ, assistant, call, real_tokenizer, result, system, user
 from workers.checkpoint.files import Checkpoint, CheckpointError
@@ -37,8 +39,7 @@ def checkpoint(path, model_type, encoder=None):
             "v4-0731",
             "from the checkpoint",
         ),
-        ("deepseek_v4", None, None, "v4-0731", "pass --profile v4."),
-        ("deepseek_v4", "unknown", None, "v4-0731", "does not tell"),
+        ("deepseek_v4", None, "v4", "v4", "v4, as configured"),
         ("deepseek_v4", wording.ABSOLUTE_EFFORT, "v4-0731", "v4-0731", "although the checkpoint is v4"),
         ("llama", None, "v4", "v4", "v4, as configured"),
     ],
@@ -50,6 +51,18 @@ def test_the_profile_is_chosen_and_logged(
     caplog.set_level(logging.INFO)
     assert deepseek_format(checkpoint(tmp_path, model_type, encoder), configured, tokenizer).name == expected
     assert logged in caplog.text
+
+
+@pytest.mark.parametrize("encoder", [None, "unknown"])
+def test_a_checkpoint_that_does_not_tell_its_release_needs_a_profile(tmp_path, tokenizer, encoder):
+    with pytest.raises(CheckpointError, match=r"does not tell.*--profile v4-0731 .*--profile v4 \(April"):
+        deepseek_format(checkpoint(tmp_path, "deepseek_v4", encoder), None, tokenizer)
+
+
+def test_a_tiny_model_needs_no_profile(tmp_path):
+    from workers.checkpoint.tiny_model import write_tiny_model
+
+    assert load_model(ApiSettings(str(write_tiny_model("v4", tmp_path)))).chat.name == "v4-0731"
 
 
 def test_other_models_have_no_profile(tmp_path, tokenizer):
@@ -67,7 +80,7 @@ def test_a_differing_vector_stops_the_start(tmp_path, tokenizer):
     (folder / "test_input_1.json").write_text('[{"role": "user", "content": "Hi"}]')
     (folder / "test_output_1.txt").write_bytes(f"{wording.BOS}<｜Human｜>Hi".encode())
     with pytest.raises(CheckpointError, match=r"expects .*<｜Human｜>Hi.* writes .*<｜User｜>Hi"):
-        deepseek_format(checkpoint(tmp_path, "deepseek_v4"), None, tokenizer)
+        deepseek_format(checkpoint(tmp_path, "deepseek_v4"), "v4", tokenizer)
 
 
 @pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)
