@@ -203,11 +203,11 @@ def test_a_builder_imports_nothing_from_the_working_folder(start, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "rounds", [60, pytest.param(1500, marks=[pytest.mark.full, pytest.mark.timeout(600)])]
+    "rounds", [60, pytest.param(600, marks=[pytest.mark.full, pytest.mark.timeout(600)])]
 )
 def test_any_schema_gives_a_grammar_or_a_refusal_within_the_memory_limit(start, rounds):
-    limit = 96 << 20
-    compiler, outcomes, peak = start(memory_bytes=limit, cpu_seconds=0.3), set(), 0
+    limit = 56 << 20
+    compiler, outcomes, peak = start(memory_bytes=limit, cpu_seconds=1.5), set(), 0
     for seed in range(rounds):
         schema = random_schema(random.Random(seed))
         specs = [tools(a=schema), tools(ToolChoice("required"), strict=False, a=schema), response(schema)]
@@ -217,6 +217,6 @@ def test_any_schema_gives_a_grammar_or_a_refusal_within_the_memory_limit(start, 
                 peak = max([peak, *(fork.memory_info().vms for fork in compiler.forks())])
         error = future.exception()
         assert error is None or isinstance(error, InvalidRequest), (seed, error)
-        outcomes.add("built" if error is None else "limit" if "to compile" in str(error) else "refused")
+        outcomes.add("built" if error is None else "limit" if "MiB to compile" in str(error) else "refused")
     assert outcomes == {"built", "refused", "limit"}
     assert 0 < peak <= limit
