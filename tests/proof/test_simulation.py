@@ -20,6 +20,7 @@ from tests.proof.violation import Invariant, Violation
 from transfer.handoff.service import HandoffService
 from transfer.handoff.sink_driver import SinkDriver
 from transfer.handoff.source_driver import SourceDriver
+from transfer.pages.pool import PagePool
 
 SEEDS = range(3000)
 UNDAMAGED = RATES.keys() - {"damage"}
@@ -115,6 +116,11 @@ def test_a_service_whose_leases_never_expire_is_found(monkeypatch):
 
     monkeypatch.setattr(HandoffService, "_listen", listen_for_ever)
     assert first_violation(kinds=["loss"]) is Invariant.PAGES
+
+
+def test_a_pool_that_counts_a_page_twice_is_found(monkeypatch):
+    monkeypatch.setattr(PagePool, "quarantine", lambda self, pages: self._quarantined.update(pages))
+    assert first_violation() is Invariant.COUNTS
 
 
 def test_a_router_that_repeats_tokens_is_found(monkeypatch):

@@ -6,6 +6,7 @@ from enum import StrEnum
 class Invariant(StrEnum):
     BYTES = "live pages hold exactly their own request's bytes"
     OWNER = "a page with a read in flight has no new owner"
+    COUNTS = "each page is counted in exactly one state"
     PAGES = "once faults stop, every page comes back"
     PROGRESS = "once faults stop, every request ends"
     TOKENS = "an answer has the right tokens, each once, or a clear error"

@@ -160,9 +160,3 @@ async def node(engine=None, **settings):
         await started.handoffs.close()
         for shard in started.shards:
             shard.close()
-
-
-async def until(condition, seconds=60):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)

@@ -27,7 +27,7 @@ from workers.api.client import WorkerClient
 from workers.api.request import Finish, Request
 
 TIMEOUTS = Timeouts(
-    poll_period=60 * DELAY, poll_timeout=41 * DELAY, missed_polls=1, replacement=1000 * DELAY, retries=2
+    poll_period=60 * DELAY, poll_timeout=44 * DELAY, missed_polls=1, replacement=1000 * DELAY, retries=2
 )
 DEADLINE = 20_000 * DELAY
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
@@ -38,7 +38,7 @@ _DECODE_FAULTS = "crash", "stall", "broken session", "step error", "drain"
 
 class Cluster:
     def __init__(self, seed, kinds, trace):
-        self.loop = Loop()
+        self.loop = Loop(lag=seed % 2 * DELAY / 2)
         self.log = None if trace is None else partial(self._log, trace)
         self.chance = Chance(seed, kinds, self.log)
         self.network, self.devices = Network(self.loop, self.chance, self.log), {}
@@ -67,7 +67,7 @@ class Cluster:
         for role, count in ("prefill", self._prefills), ("decode", self._decodes):
             for number in range(count):
                 await self._start(role, f"{role[0].upper()}{number}")
-        await asyncio.sleep(2 * DELAY)  # For the first polls.
+        await asyncio.sleep(3 * DELAY)  # For the first polls.
         self.loop.call_later(self._span + 40 * DELAY, self.chance.heal)
         self._tasks += [self.loop.create_task(self._client(n)) for n in range(self._requests)]
         for worker in self._workers.values():
@@ -179,6 +179,8 @@ class Cluster:
             for plane, pool in worker.engine.pins.items():
                 if pool.available != pool.size:
                     return f"{worker.id} has {pool.counts()} in {plane}"
+            if worker.shares:
+                return f"{worker.id} still counts pages against the shares of {worker.shares}"
         return None
 
     def _log(self, trace, *words):
@@ -201,16 +203,17 @@ class _RaiseErrors(logging.Handler):
 
 
 @contextmanager
-def _patched(machines, metrics):
+def _patched(machines, kinds, metrics):
     patches = {
         "transfer.handoff.source_driver.Source": machines.source,
         "transfer.handoff.handoffs.Sink": machines.sink,
         # One for all workers: it sums their outcomes, and making one costs as much as a handoff.
         "transfer.handoff.handoffs.TransferMetrics": lambda registry: metrics,
-        # Small enough that a slow reader's request leaves its worker in mid-answer.
-        "orchestrator.routing.request.MAX_UNREAD": 2,
         "logging.root.handlers": [_RaiseErrors()],
     }
+    if "slow reader" in kinds:
+        # Small enough that its request leaves the worker in mid-answer.
+        patches["orchestrator.routing.request.MAX_UNREAD"] = 2
     with ExitStack() as stack:
         for target, value in patches.items():
             stack.enter_context(patch(target, value))
@@ -225,7 +228,7 @@ def _patched(machines, metrics):
 def simulate(seeds, machines=None, kinds=RATES, trace=None):
     """Run a schedule for each seed, and count what happened. `trace`, a list, gets a line for each event."""
     totals, registry = Counter(), CollectorRegistry()
-    with _patched(machines or Machines(), TransferMetrics(registry)):
+    with _patched(machines or Machines(), kinds, TransferMetrics(registry)):
         for seed in seeds:
             try:
                 totals.update(Cluster(seed, kinds, trace).run())

@@ -49,7 +49,9 @@ class _Call(list):
 class Loop(asyncio.AbstractEventLoop):
     """Unlike asyncio's own, it lets an exception in a callback end the run."""
 
-    def __init__(self):
+    def __init__(self, lag):
+        """It wakes `lag` seconds late, as a busy loop does, and then has several events in one pass."""
+        self._lag = lag
         self.now, self.ended = 0.0, False
         self._ready, self._timers, self._serials = deque(), [], count()
         self._tasks = []
@@ -101,11 +103,13 @@ class Loop(asyncio.AbstractEventLoop):
     def _run(self, main, deadline):
         ready, timers = self._ready, self._timers
         while ready or (timers and timers[0][0] < deadline and not main.done()):
-            call = ready.popleft() if ready else heappop(timers)
-            when, _, callback, arguments, context = call
+            if not ready:
+                self.now = max(self.now, timers[0][0]) + self._lag
+                while timers and timers[0][0] <= self.now:
+                    ready.append(heappop(timers))
+            _, _, callback, arguments, context = call = ready.popleft()
             if callback is None:
                 continue
-            self.now = max(self.now, when)
             if (until := context[_PROCESS].stalled_until) > self.now:
                 call[:2] = until, next(self._serials)
                 heappush(timers, call)

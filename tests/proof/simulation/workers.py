@@ -4,6 +4,7 @@ from tests.proof.simulation.chance import DELAY
 from tests.proof.simulation.device import Device
 from tests.proof.simulation.engine import Engine
 from tests.proof.simulation.loop import Process
+from tests.proof.violation import Invariant, Violation
 from transfer.protocol.settings import HandoffSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.server.worker import Worker
@@ -12,7 +13,7 @@ SILENCE_SECONDS = 40 * DELAY
 
 
 class SimulatedWorker(Worker):
-    """Changes nothing that `Worker` does. It only tells the cluster when it asks for a restart."""
+    """Changes nothing that `Worker` does. It checks each status, and passes on the need to restart."""
 
     def __init__(self, cluster, role, id):
         self.cluster, self.role, self.leaving = cluster, role, False
@@ -34,8 +35,15 @@ class SimulatedWorker(Worker):
         self.engine = Engine(self, device, config)
         super().__init__(WorkerConfig(role, config, handoff), self.engine, [device], cluster.network, id)
 
+    @property
+    def shares(self):
+        """The sources whose share of this worker's pool is in use."""
+        return list(self._handoffs._shares._held)
+
     def status(self, *arguments):
         status = super().status(*arguments)
+        if sum(vars(status.pages).values()) != sum(pool.size for pool in self.engine.pins.values()):
+            raise Violation(Invariant.COUNTS, f"{self.id} reports {status.pages}")
         if not status.healthy:
             self.cluster.restart(self)
         return status
