@@ -24,7 +24,7 @@ from benchmarks.ports import free_port
 from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
 from orchestrator.chat.deepseek.wording import EOS
 from orchestrator.cluster.environment import embedded_environment
-from orchestrator.cluster.supervisor import make_scratch
+from orchestrator.cluster.folders import make_scratch
 from orchestrator.config.settings import Config
 from protos import worker_pb2 as pb
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -54,8 +54,8 @@ class SyntheticWorker:
     """Speaks a decode worker's wire, and gives every sequence one token a step."""
 
     async def __init__(self, model: str, tokens: list[int], step_seconds: float) -> None:  # type: ignore[misc]
+        from orchestrator.cluster.credentials import shared_token
         from orchestrator.cluster.directory import Directory
-        from orchestrator.cluster.token import shared_token
 
         self._tokens, self._step_seconds = tokens, step_seconds
         self._server, address = open_server("127.0.0.1", Credentials(shared_token()))
@@ -184,7 +184,7 @@ def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
 
     worker = deployment(SyntheticWorker, "decode", 1, config, 0).bind(model, tokens, step_seconds)
     router = serve.run(
-        deployment(RouterReplica, "router", 1, config, 0).bind(config, worker),
+        deployment(RouterReplica, "router", 1, config, 0).bind(config, 0, worker),
         name="baton",
         route_prefix=None,
     )

@@ -26,11 +26,11 @@ def serve(model_argument: str | None = None, config: Path | None = None, **flags
                     f"the model is given as {model_argument!r} and as {flags['model']!r}; keep one"
                 )
             flags["model"] = model_argument
-        checked = preflight(load_config(flags, os.environ, config))
+        status = supervise(preflight(load_config(flags, os.environ, config)))
     except (ConfigError, CheckpointError) as error:
         typer.echo(f"baton: {error}", err=True)
         raise typer.Exit(2) from None
-    raise typer.Exit(supervise(checked))
+    raise typer.Exit(status)
 
 
 def _option(name: str, field: FieldInfo) -> Parameter:

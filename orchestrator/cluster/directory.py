@@ -5,10 +5,10 @@ from dataclasses import astuple, dataclass
 
 import ray
 import xxhash
-from ray import serve
-from ray.experimental import internal_kv
 
-_NAMESPACE = b"baton"
+from orchestrator.cluster.ray_internals import KeyValueStore, replica_actor_name
+
+_STORE = KeyValueStore("baton")
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,20 @@ class Directory:
 
     def __init__(self, model: str) -> None:
         # While one model replaces another, a router must not send its token ids to the other's workers.
-        self._prefix = xxhash.xxh3_64_hexdigest(model.encode(errors="surrogateescape")).encode()
+        self._prefix = xxhash.xxh3_64_hexdigest(model.encode(errors="surrogateescape"))
 
     def join(self, role: str, member_id: str, address: str, metrics_port: int = 0) -> Member:
         """Enter the calling replica."""
-        actor = serve.get_replica_context().replica_id.to_full_id_str()
-        member = Member(role, member_id, address, actor, metrics_port)
-        internal_kv._internal_kv_put(self._key(member), b"", namespace=_NAMESPACE)
+        member = Member(role, member_id, address, replica_actor_name(), metrics_port)
+        _STORE.put(self._key(member), "")
         return member
 
     def leave(self, member: Member) -> None:
-        internal_kv._internal_kv_del(self._key(member), namespace=_NAMESPACE)
+        _STORE.delete(self._key(member))
 
     def members(self) -> list[Member]:
         """The living members. Removes the entries of the dead."""
-        keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
+        keys = _STORE.keys(self._prefix)
         # Read second: an actor has its name before it joins, so one that lacks it by now has died.
         alive = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
         members = [Member(*json.loads(key.removeprefix(self._prefix))) for key in keys]
@@ -53,5 +52,5 @@ class Directory:
                 self.leave(member)
         return [member for member in members if member.actor in alive]
 
-    def _key(self, member: Member) -> bytes:
-        return self._prefix + json.dumps(astuple(member)).encode()
+    def _key(self, member: Member) -> str:
+        return self._prefix + json.dumps(astuple(member))

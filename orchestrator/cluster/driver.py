@@ -19,7 +19,9 @@ from rich.console import Console
 
 from orchestrator.cluster.application import NAME, bind
 from orchestrator.cluster.connect import join_ray, start_ray
-from orchestrator.cluster.report import banner, progress, start_failure
+from orchestrator.cluster.folders import ray_folder
+from orchestrator.cluster.progress import banner, progress, start_failure
+from orchestrator.cluster.ray_internals import begin_deleting
 from orchestrator.cluster.supervisor import kill_session
 from orchestrator.config.settings import Config
 
@@ -29,12 +31,13 @@ STOP_MARGIN_SECONDS = 15
 """What a stop may take beyond the drain, before everything is killed."""
 
 
-class Failure(Exception):
+class DeploymentError(Exception):
     """The deployment cannot go on."""
 
 
 class Driver:
-    def __init__(self, config: Config, scratch: Path) -> None:
+    def __init__(self, config: Config, scratch: Path | None) -> None:
+        """`scratch` is for an embedded Ray; a cluster that is joined has its own folders."""
         self._config = config
         self._scratch = scratch
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -44,13 +47,13 @@ class Driver:
         """Whether killing this session would cut requests, or leave the application behind in a cluster."""
 
     def run(self) -> None:
-        threading.Thread(target=self._watch_lifeline, daemon=True).start()
+        threading.Thread(target=self._stop_when_input_ends, daemon=True).start()
         try:
             self._serve()
         except Exception as error:
-            self._say(f"baton: {error if isinstance(error, Failure) else repr(error)}")
-            if not self._config.address:
-                self._say(f"Ray's logs are in {self._scratch / 'session_latest' / 'logs'}")
+            self._say(f"baton: {error if isinstance(error, DeploymentError) else repr(error)}")
+            if self._scratch:
+                self._say(f"Ray's logs are in {ray_folder(self._scratch) / 'session_latest' / 'logs'}")
         finally:
             try:
                 if self._must_delete:
@@ -64,8 +67,9 @@ class Driver:
         config, dashboard = self._config, None
         if config.address:
             self._say(f"Joining Ray at {config.address}")
-            join_ray(self._scratch, config.address)
+            join_ray(config.address)
         else:
+            assert self._scratch
             self._say("Starting Ray")
             addresses = start_ray(
                 self._scratch, dashboard=config.dashboard, dashboard_port=config.dashboard_port
@@ -75,9 +79,9 @@ class Driver:
         # The routers listen for themselves. Serve's proxy would cost many times as much for each token.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         if NAME in serve.status().applications:
-            raise Failure(f"this cluster already runs an application named {NAME}; stop it first")
+            raise DeploymentError(f"this cluster already runs an application named {NAME}; stop it first")
         if config.address:
-            from orchestrator.cluster.head import reset_planner  # Slow to import, and an embedded Ray is new.
+            from orchestrator.cluster.scaling import reset_planner  # Slow, and an embedded Ray is new.
 
             reset_planner()
         with self._lock:
@@ -99,7 +103,7 @@ class Driver:
             while not self._stop.wait(POLL_SECONDS):
                 status = self._status()
                 if cause := start_failure(status):
-                    raise Failure(cause)
+                    raise DeploymentError(cause)
                 if (line := progress(status, self._config)) != shown:
                     shown = line
                     (spinner.update if self._console.is_terminal else self._say)(line)
@@ -112,21 +116,21 @@ class Driver:
     def _status(self) -> ApplicationStatusOverview:
         status = serve.status().applications.get(NAME)
         if status is None:
-            raise Failure(f"the application {NAME} was deleted from the cluster")
+            raise DeploymentError(f"the application {NAME} was deleted from the cluster")
         return status
 
     def _check_alive(self) -> None:
         """Nothing here may need Serve's controller: requests go on while it restarts."""
         if not any(node["Alive"] for node in ray.nodes()):
             self._must_delete = False
-            raise Failure("Ray's node has died")
+            raise DeploymentError("Ray's node has died")
 
     def _delete(self) -> None:
-        serve.delete(NAME, _blocking=False)  # Serve's own wait is shorter than a drain may be.
+        begin_deleting(NAME)
         while NAME in serve.status().applications:
             time.sleep(POLL_SECONDS)
 
-    def _watch_lifeline(self) -> None:
+    def _stop_when_input_ends(self) -> None:
         os.read(sys.stdin.fileno(), 1)
         with self._lock:
             self._stop.set()
@@ -145,10 +149,10 @@ class Driver:
             self._console.show_cursor()
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Ray would report its own end.
         kill_session(os.getpid())
-        if self._stop.is_set() or self._config.address:
+        if self._scratch and self._stop.is_set():
             shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(0 if self._stop.is_set() else 1)
 
 
 if __name__ == "__main__":
-    Driver(Config(**json.loads(sys.stdin.readline())), Path(sys.argv[1])).run()
+    Driver(Config(**json.loads(sys.stdin.readline())), Path(sys.argv[1]) if sys.argv[1] else None).run()

@@ -7,6 +7,13 @@ from pathlib import Path
 REPLICA = {
     # By default a replica wakes ten times a second to export Serve's request metrics, which stay empty here.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "30000",
+    # vLLM starts `python -m` and `python -c`, which would import from the working directory.
+    "PYTHONSAFEPATH": "1",
+}
+
+DRIVER = {
+    # Under `uv run`, Ray would copy the working directory to its shared folder, and import from there.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
 LOOPBACK = {
@@ -31,13 +38,17 @@ _DEFAULTS = {
 }
 
 
+def ray_token_path(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser().absolute()
+
+
 def embedded_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environ` for a process that starts an embedded Ray."""
-    token = Path(environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser().absolute()
     return {
         **{name: value for name, value in _DEFAULTS.items() if name not in environ},
+        **DRIVER,
         **LOOPBACK,
         # Ray's own processes get another home, and must still find these.
-        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_AUTH_TOKEN_PATH": str(ray_token_path(environ)),
         "PYTHONUSERBASE": site.getuserbase(),
     }

@@ -7,10 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
 from orchestrator.chat.model import load_model
+from orchestrator.cluster.environment import ray_token_path
+from orchestrator.cluster.folders import ensure_ray_token
 from orchestrator.config.errors import ConfigError
+from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import Config
-from transfer.rpc.credentials import CredentialsError, load_tls
 from workers.checkpoint.files import locate
 from workers.engines.torch.servable import check_servable
 
@@ -22,10 +26,13 @@ def preflight(config: Config) -> Config:
     """
     api = config.api()
     if config.tls_dir and not config.address:  # A cluster's nodes have their own files.
-        config = config.model_copy(update={"tls_dir": _checked_tls(config.tls_dir)})
+        config.tls()
+        config = config.model_copy(update={"tls_dir": str(Path(config.tls_dir).expanduser().absolute())})
     if config.slots and not config.address:
         raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")
-    if config.address:
+    if config.address == "auto":
+        config = config.model_copy(update={"address": _own_cluster()})
+    elif config.address:
         _check_reachable(config.address)
     elif config.dashboard and config.dashboard_port:
         _check_free("127.0.0.1", config.dashboard_port, "--dashboard-port")
@@ -41,6 +48,8 @@ def preflight(config: Config) -> Config:
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
     if not config.address or Path(model).expanduser().is_dir():
         model = str(locate(model, weights=not config.address).path.absolute())
+        _check_model_code(config, Path(model))
+    _check_ray_token(config)
     return config.model_copy(update={"model": model, "served_model_name": name})
 
 
@@ -50,12 +59,36 @@ def listen(host: str, port: int, *, shared: bool) -> socket.socket:
     return socket.create_server((host, port), family=family, reuse_port=shared)
 
 
-def _checked_tls(folder: str) -> str:
-    try:
-        load_tls(folder)
-    except CredentialsError as error:
-        raise ConfigError(f"tls_dir: {error}") from None
-    return str(Path(folder).expanduser().absolute())
+def _check_ray_token(config: Config) -> None:
+    path = ray_token_path(os.environ)
+    if not config.address:
+        ensure_ray_token(path)
+    elif os.path.lexists(path) or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        require_protected(path, "Ray's token")
+
+
+def _check_model_code(config: Config, folder: Path) -> None:
+    """With trust_remote_code, vLLM imports the checkpoint's modules that its JSON files name."""
+    if any(config.pool_vllm_options(role).get("trust_remote_code") for role in config.pools):
+        for path in (folder, *folder.glob("*.json"), *folder.rglob("*.py")):
+            require_protected(path, "the model's code in")
+
+
+def _own_cluster() -> str:
+    """Ray's own search trusts a file in /tmp/ray, and the command line of any user's process."""
+    if (address := os.environ.get("RAY_ADDRESS") or "auto") != "auto":
+        return address
+    found = {
+        argument.removeprefix("--gcs-address=")
+        for process in psutil.process_iter(["name", "uids", "cmdline"])
+        if process.info["name"] == "raylet" and process.info["uids"].real == os.getuid()
+        for argument in process.info["cmdline"] or ()
+        if argument.startswith("--gcs-address=")
+    }
+    if len(found) != 1:
+        running = f"the Ray clusters at {' and '.join(sorted(found))}" if found else "no Ray node"
+        raise ConfigError(f"--address is auto, but you run {running} on this host; give a head's HOST:PORT")
+    return found.pop()
 
 
 def _check_free(host: str, port: int, flag: str) -> None:
@@ -69,8 +102,6 @@ def _check_free(host: str, port: int, flag: str) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    if address == "auto":
-        return
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:

@@ -10,12 +10,11 @@ from functools import partial
 from typing import Literal
 
 import ray
-from ray import serve
-from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica as serve_replica
 
+from orchestrator.cluster.credentials import cluster_credentials
 from orchestrator.cluster.directory import Directory
-from orchestrator.cluster.token import cluster_credentials
+from orchestrator.cluster.folders import leave_shared_folders
+from orchestrator.cluster.ray_internals import keep_replica_on_loopback, replica_id
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import with_secrets
 from transfer.rpc import tracing
@@ -27,9 +26,9 @@ FOLLOW_SECONDS = 0.5
 
 class WorkerReplica:
     async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
+        node = _prepare_process(role)
         from workers.server.worker import start_worker  # Imports torch, which a router must not.
 
-        node = _prepare_process(role)
         self._drain_seconds = config.drain_seconds
         self._directory = Directory(config.model)
         threads = min(threads, os.cpu_count() or 1)
@@ -56,9 +55,9 @@ class RouterReplica:
         """`gpus` are each worker's. `pools` only makes the workers part of the application: no request goes
         through Serve's handles."""
         from orchestrator.api.app import create_app
-        from orchestrator.cluster.head import make_scaler
         from orchestrator.cluster.http import HttpServer, url_of
-        from orchestrator.cluster.siblings import Siblings
+        from orchestrator.cluster.router_metrics import RouterMetrics
+        from orchestrator.cluster.scaling import make_scaler
         from orchestrator.operations.inspector import Inspector
         from orchestrator.operations.routes import add_routes
         from orchestrator.routing.dispatcher import Dispatcher
@@ -76,12 +75,10 @@ class RouterReplica:
             endpoint=endpoint,
             connect=partial(WorkerClient, credentials=credentials),
         )
-        self._siblings = Siblings(serve.get_replica_context().replica_id.unique_id)
-        metrics_port = await self._siblings.listen()
-        app = await asyncio.to_thread(
-            create_app, self._dispatcher, config.api(), routers=self._siblings.metrics
-        )
-        self._inspector = Inspector(credentials, self._siblings.metrics, self._dispatcher.slow_workers)
+        self._metrics = RouterMetrics(replica_id())
+        metrics_port = await self._metrics.listen()
+        app = await asyncio.to_thread(create_app, self._dispatcher, config.api(), routers=self._metrics.page)
+        self._inspector = Inspector(credentials, self._metrics.page, self._dispatcher.slow_workers)
         scaler = make_scaler(config, gpus)
         add_routes(app, config.served_model_name or config.model, self._inspector, scaler)
         self._leads = False
@@ -103,7 +100,7 @@ class RouterReplica:
             await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
             self._follower.cancel()
             self._planner.cancel()
-            self._siblings.close()
+            self._metrics.close()
             await self._dispatcher.close()
             await asyncio.to_thread(tracing.stop)
 
@@ -111,7 +108,7 @@ class RouterReplica:
         while True:
             try:
                 members = await asyncio.to_thread(self._directory.members)
-                self._siblings.ports = [m.metrics_port for m in members if m.address == endpoint]
+                self._metrics.ports = [m.metrics_port for m in members if m.address == endpoint]
                 workers = {member.id: member.address for member in members if member.role != "router"}
                 self._inspector.workers = workers
                 first = min(((m.address, m.id) for m in members if m.role == "router"), default=None)
@@ -125,19 +122,15 @@ class RouterReplica:
 def _prepare_process(role: str) -> str:
     """Returns the node's address."""
     _show_logs()
+    leave_shared_folders()
     if tracing.is_requested(os.environ):
         from transfer.rpc.otel import OtlpExporter  # Slow to import.
 
         tracing.start(OtlpExporter(f"baton-{role}", os.environ))
     node: str = ray.util.get_node_ip_address()
     if node == "127.0.0.1":
-        _keep_serve_on_loopback()
+        keep_replica_on_loopback()
     return node
-
-
-def _keep_serve_on_loopback() -> None:
-    """After `__init__`, Serve opens a gRPC port on every interface, and has no setting for that."""
-    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")  # type: ignore[attr-defined]
 
 
 def _show_logs() -> None:

@@ -1,6 +1,6 @@
 """Runs Ray's driver as a child in a session of its own, and sees to it that the whole session ends.
 
-The terminal's signals so reach only this process. The child's standard input is a lifeline: its end, by a
+The terminal's signals so reach only this process. The child's standard input stays open: its end, by a
 signal here or by this process's death, tells the child to stop.
 """
 
@@ -11,14 +11,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 from types import FrameType
 
 import psutil
 
-from orchestrator.cluster.environment import embedded_environment
+from orchestrator.cluster.environment import DRIVER, embedded_environment
+from orchestrator.cluster.folders import make_scratch
 from orchestrator.config.keys import reveal
 from orchestrator.config.settings import Config
 
@@ -28,13 +27,13 @@ REPEAT_SECONDS = 0.5
 
 
 def supervise(config: Config) -> int:
-    """Serve until a signal or a failure. Returns the exit status."""
-    scratch = make_scratch()
+    """Serve until a signal or a failure. Returns the exit status. Raises `ConfigError`."""
+    scratch = None if config.address else make_scratch()
     child = subprocess.Popen(
         # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
-        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch)],
+        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch or "")],
         stdin=subprocess.PIPE,
-        env=os.environ | ({} if config.address else embedded_environment(os.environ)),
+        env=os.environ | (DRIVER if config.address else embedded_environment(os.environ)),
         start_new_session=True,
     )
     assert child.stdin is not None
@@ -58,17 +57,12 @@ def supervise(config: Config) -> int:
     status = child.wait()
     kill_session(child.pid)
     if stopped_at is not None:
-        shutil.rmtree(scratch, ignore_errors=True)
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
         return 0
     if status < 0:
         print(f"baton: Ray's driver was ended by {signal.Signals(-status).name}", file=sys.stderr)
     return 1
-
-
-def make_scratch() -> Path:
-    """A private folder for Ray's sockets and logs. A socket's whole path must fit in 107 bytes."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= 20
-    return Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
 
 
 def kill_session(session: int) -> None:

@@ -1,6 +1,7 @@
 """The settings of a deployment: their names, defaults and checks."""
 
 import json
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -18,8 +19,9 @@ from orchestrator.config import vllm_settings
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, read_secret, reveal
+from orchestrator.config.permissions import require_protected
 from transfer.protocol.settings import HandoffSettings, TransportChoice
-from transfer.rpc.credentials import THIS_PROCESS, Credentials
+from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError, Tls, load_tls
 from transfer.rpc.host import is_loopback
 from workers.api.config import DType, EngineConfig, IndexDType, WorkerConfig
 from workers.api.vllm_options import tensor_parallel_size
@@ -238,6 +240,18 @@ class Config(BaseModel):
             admin_key=reveal(self.admin_key),
             on_loopback=on_loopback,
         )
+
+    def tls(self) -> Tls | None:
+        """Reads this host's files. Raises `ConfigError`."""
+        if not self.tls_dir:
+            return None
+        try:
+            tls = load_tls(self.tls_dir)
+        except CredentialsError as error:
+            raise ConfigError(f"tls_dir: {error}") from None
+        for name in ("tls.crt", "tls.key", "ca.crt"):
+            require_protected(Path(self.tls_dir, name), "the TLS file")
+        return tls
 
     def worker(
         self,

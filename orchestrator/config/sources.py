@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS
+from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import PREFIX, Config
 
 # Kubernetes gives each pod variables for every Service, such as BATON_SERVICE_HOST for one named baton.
@@ -94,6 +95,7 @@ def _read_file(path: Path) -> Layer:
         raise ConfigError(f"{path} is not valid YAML{place}: {problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    require_protected(path, "the config file")
     if document is None or tree is None:
         return {}
     if not isinstance(document, dict):

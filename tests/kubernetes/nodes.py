@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from orchestrator.cluster.environment import LOOPBACK
-from orchestrator.cluster.supervisor import make_scratch
+from orchestrator.cluster.folders import make_scratch
 from tests.support.network import CLONE_NEWNET
 from tests.support.waiting import wait_for
 

@@ -5,7 +5,7 @@ from collections import Counter
 import prometheus_client
 import pytest
 
-from orchestrator.cluster.siblings import Siblings
+from orchestrator.cluster.router_metrics import RouterMetrics
 from orchestrator.operations.samples import Samples
 from tests.support.api import metric
 from tests.support.paths import ROOT
@@ -117,12 +117,12 @@ async def test_any_router_on_a_port_reports_each_of_them_once():
     for name, count in (("a", 1), ("b", 20), ("c", 300)):
         registry = prometheus_client.CollectorRegistry()
         prometheus_client.Counter("calls", "Calls.", registry=registry).inc(count)
-        routers.append(Siblings(name, registry))
+        routers.append(RouterMetrics(name, registry))
     ports = [await router.listen() for router in routers]
 
     async def seen_by(router):
         router.ports = ports
-        text = (await router.metrics()).decode()
+        text = (await router.page()).decode()
         assert text.count("# TYPE") == 1
         return sorted((sample.labels["router"], sample.value) for sample in Samples(text).all)
 

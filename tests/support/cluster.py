@@ -16,7 +16,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.ports import free_port as free_port
 from orchestrator.cluster.environment import embedded_environment
-from orchestrator.cluster.supervisor import kill_session, make_scratch
+from orchestrator.cluster.folders import make_scratch
+from orchestrator.cluster.supervisor import kill_session
 from orchestrator.config.sources import flag
 from orchestrator.operations.samples import Samples
 from tests.support.network import require_isolation

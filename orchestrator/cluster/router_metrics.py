@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 from orchestrator.routing.metrics import merge_expositions
 from transfer.handoff.metrics import labelled
 
-_PATIENCE_SECONDS = 3.0
+_TIMEOUT_SECONDS = 3.0
 
 
-class Siblings(Collector):
+class RouterMetrics(Collector):
     """Each sample has its router's label, so one that restarts or is late disturbs no other's series."""
 
     def __init__(self, router: str, registry: Collector = REGISTRY) -> None:
@@ -25,7 +25,7 @@ class Siblings(Collector):
 
     async def listen(self) -> int:
         """Returns the port, on loopback. It gives what /metrics gives to anyone, and reads nothing."""
-        self._server = await asyncio.start_server(self._tell, "127.0.0.1", 0)
+        self._server = await asyncio.start_server(self._send, "127.0.0.1", 0)
         self._port = int(self._server.sockets[0].getsockname()[1])
         return self._port
 
@@ -35,19 +35,19 @@ class Siblings(Collector):
     def collect(self) -> Iterable[Metric]:
         return labelled(self._registry.collect(), {"router": self._router})
 
-    async def metrics(self) -> bytes:
-        others = await asyncio.gather(*map(_ask, set(self.ports) - {self._port}))
+    async def page(self) -> bytes:
+        others = await asyncio.gather(*map(_fetch, set(self.ports) - {self._port}))
         return merge_expositions(text.decode() for text in (generate_latest(self), *others)).encode()
 
-    def _tell(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _send(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(generate_latest(self) + b"\0")
         writer.close()
 
 
-async def _ask(port: int) -> bytes:
+async def _fetch(port: int) -> bytes:
     """All of a router's text, or none of it."""
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
             with closing(writer):
                 return (await reader.readuntil(b"\0"))[:-1]

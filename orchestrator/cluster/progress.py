@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 
-from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatusOverview
 
 from orchestrator.config.settings import Config
@@ -16,7 +15,10 @@ _EXCEPTION = re.compile(r"^[\w.]+(Error|Exception)\b.*", re.MULTILINE)
 def progress(status: ApplicationStatusOverview, config: Config) -> str:
     wanted = {**config.pools, "router": config.routers}
     states = {name: deployment.replica_states for name, deployment in status.deployments.items()}
-    running = {name: counts.get(ReplicaState.RUNNING, 0) for name, counts in states.items()}
+    running = {
+        name: sum(count for state, count in counts.items() if state == "RUNNING")
+        for name, counts in states.items()
+    }
     counts = [f"{name} {running.get(name, 0)}/{count}" for name, count in wanted.items()]
     waits = {
         deployment.message for deployment in status.deployments.values() if "schedul" in deployment.message

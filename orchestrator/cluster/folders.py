@@ -1,0 +1,66 @@
+"""Keeps Ray's and the replicas' files where no other user of the host can write."""
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from orchestrator.config.errors import ConfigError
+from orchestrator.config.permissions import exposure, require_protected
+
+log = logging.getLogger(__name__)
+
+_LONGEST_TEMP_FOLDER = 16
+"""A socket's whole path must fit in 107 bytes, and Ray's are deep."""
+
+
+def make_scratch() -> Path:
+    """A folder that only this user can enter. Raises `ConfigError`."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
+    scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
+    if reason := exposure(scratch):
+        scratch.rmdir()
+        raise ConfigError(f"another user could replace Ray's folder: {reason}, or set TMPDIR to another")
+    return scratch
+
+
+def ray_folder(scratch: Path) -> Path:
+    """Ray makes its folder and those in it writable by all, so it must not be the scratch folder itself."""
+    return scratch / "ray"
+
+
+def ensure_ray_token(path: Path) -> None:
+    """Ray makes a missing token only in its home, where the user would not find it. Raises `ConfigError`."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), open(path, "x", opener=_open_for_owner) as file:
+            file.write(secrets.token_hex(32))
+    except OSError as error:
+        raise ConfigError(
+            f"cannot make Ray's token {path}: {error.strerror}; set RAY_AUTH_TOKEN_PATH"
+        ) from None
+    require_protected(path, "Ray's token")
+
+
+def leave_shared_folders() -> None:
+    """For a replica, before it imports an engine."""
+    # A replica inherits the folder in which its node was started, and UCX reads a ucx.conf there.
+    if reason := exposure(Path.cwd()):
+        log.warning("Working in / instead of %s, since %s.", Path.cwd(), reason)
+        os.chdir("/")
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(_compiler_cache())
+
+
+def _compiler_cache() -> Path:
+    """torch imports compiled code from a folder in /tmp, whoever has made it."""
+    cache = Path(tempfile.gettempdir(), f"torchinductor-baton-{os.geteuid()}")
+    with contextlib.suppress(FileExistsError):
+        cache.mkdir(0o700)
+    return Path(tempfile.mkdtemp(prefix=f"{cache.name}-")) if exposure(cache) else cache
+
+
+def _open_for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
