@@ -58,10 +58,10 @@ class SyntheticWorker:
         from orchestrator.cluster.directory import Directory
 
         self._tokens, self._step_seconds = tokens, step_seconds
-        self._server, address = open_server("127.0.0.1", Credentials(shared_token()))
+        self._server, address = open_server("127.0.0.1", Credentials(shared_token("baton")))
         add_WorkerServicer_to_server(self, self._server)
         await self._server.start()
-        Directory(model).join("decode", "synthetic", address)
+        Directory("baton", model).join("decode", "synthetic", address)
 
     async def Status(self, request: Any, context: Any) -> pb.StatusReply:
         return wire.encode_status(

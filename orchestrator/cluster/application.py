@@ -12,7 +12,6 @@ from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args
 
-NAME = "baton"
 STOP_SECONDS = 5
 """What a replica may take to stop after its drain, before Serve kills it."""
 
@@ -62,7 +61,7 @@ def with_gpu_share(config: Config, gpus: float) -> Config:
 
 
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:
-    slot = {f"{NAME}-{name}": 1} if config.slots else {}
+    slot = {f"baton-{name}": 1} if config.slots else {}
     declared: serve.Deployment = serve.deployment(
         replica,
         name=name,

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 from rich.console import Console
 
-from orchestrator.cluster.application import NAME, bind
+from orchestrator.cluster.application import bind
 from orchestrator.cluster.connect import join_ray, start_ray
 from orchestrator.cluster.folders import ray_folder
 from orchestrator.cluster.progress import banner, progress, start_failure
@@ -59,7 +59,7 @@ class Driver:
                 if self._must_delete:
                     self._delete()
             except Exception as error:
-                self._say(f"baton: cannot delete the application {NAME}: {error!r}")
+                self._say(f"baton: cannot delete the application {self._config.name}: {error!r}")
             finally:
                 self._exit()
 
@@ -78,15 +78,19 @@ class Driver:
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         # The routers listen for themselves. Serve's proxy would cost many times as much for each token.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
-        if NAME in serve.status().applications:
-            raise DeploymentError(f"this cluster already runs an application named {NAME}; stop it first")
+        if config.name in serve.status().applications:
+            raise DeploymentError(
+                f"the cluster already runs an application named {config.name}; stop it, or change --name"
+            )
         if config.address:
             from orchestrator.cluster.scaling import reset_planner  # Slow, and an embedded Ray is new.
 
-            reset_planner()
+            reset_planner(config.name)
         with self._lock:
             self._must_delete = bool(config.address)
-        target = serve.RunTarget(bind(config), name=NAME, route_prefix=None, external_scaler_enabled=True)
+        target = serve.RunTarget(
+            bind(config), name=config.name, route_prefix=None, external_scaler_enabled=True
+        )
         (router,) = serve.run_many([target], wait_for_applications_running=False)
         if url := self._wait_until_ready(router):
             with self._lock:
@@ -114,9 +118,9 @@ class Driver:
         return None
 
     def _status(self) -> ApplicationStatusOverview:
-        status = serve.status().applications.get(NAME)
+        status = serve.status().applications.get(self._config.name)
         if status is None:
-            raise DeploymentError(f"the application {NAME} was deleted from the cluster")
+            raise DeploymentError(f"the application {self._config.name} was deleted from the cluster")
         return status
 
     def _check_alive(self) -> None:
@@ -126,8 +130,8 @@ class Driver:
             raise DeploymentError("Ray's node has died")
 
     def _delete(self) -> None:
-        begin_deleting(NAME)
-        while NAME in serve.status().applications:
+        begin_deleting(self._config.name)
+        while self._config.name in serve.status().applications:
             time.sleep(POLL_SECONDS)
 
     def _stop_when_input_ends(self) -> None:

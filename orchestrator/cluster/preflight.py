@@ -78,7 +78,7 @@ def _own_cluster() -> str:
     """Ray's own search trusts a file in /tmp/ray, and the command line of any user's process."""
     if (address := os.environ.get("RAY_ADDRESS") or "auto") != "auto":
         return address
-    found = {
+    found: set[str] = {
         argument.removeprefix("--gcs-address=")
         for process in psutil.process_iter(["name", "uids", "cmdline"])
         if process.info["name"] == "raylet" and process.info["uids"].real == os.getuid()

@@ -1,5 +1,7 @@
 """All that Baton uses of Ray beyond its public interface. Check this file when Ray's version changes."""
 
+import logging
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,16 @@ def replica_actor_name() -> str:
 def begin_deleting(application: str) -> None:
     """Serve's own wait is shorter than a drain may be."""
     serve.delete(application, _blocking=False)
+
+
+def keep_replica_log_open() -> None:
+    """NIXL and vLLM call `logging.config.dictConfig` when imported, which closes every handler.
+
+    A restarted controller asks each replica for its handler's file, and replaces the replica if that raises.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]
 
 
 def keep_replica_on_loopback() -> None:

@@ -10,11 +10,13 @@ from functools import partial
 from typing import Literal
 
 import ray
+from ray import serve
 
 from orchestrator.cluster.credentials import cluster_credentials
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.folders import leave_shared_folders
-from orchestrator.cluster.ray_internals import keep_replica_on_loopback, replica_id
+from orchestrator.cluster.ray_internals import keep_replica_log_open, keep_replica_on_loopback, replica_id
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import with_secrets
 from transfer.rpc import tracing
@@ -30,9 +32,12 @@ class WorkerReplica:
         from workers.server.worker import start_worker  # Imports torch, which a router must not.
 
         self._drain_seconds = config.drain_seconds
-        self._directory = Directory(config.model)
+        application = _application(config)
+        self._directory = Directory(application, config.model)
         threads = min(threads, os.cpu_count() or 1)
-        credentials = await asyncio.to_thread(cluster_credentials, with_secrets(config, os.environ))
+        credentials = await asyncio.to_thread(
+            cluster_credentials, with_secrets(config, os.environ), application
+        )
         self._worker = await start_worker(
             config.worker(role, host=node, threads=threads, credentials=credentials)
         )
@@ -67,8 +72,9 @@ class RouterReplica:
         config = with_secrets(config, os.environ)
         self._url = url_of(config.host, config.port, node)
         endpoint = f"{node}:{config.port}"
-        self._directory = Directory(config.model)
-        credentials = await asyncio.to_thread(cluster_credentials, config)
+        application = _application(config)
+        self._directory = Directory(application, config.model)
+        credentials = await asyncio.to_thread(cluster_credentials, config, application)
         self._dispatcher = Dispatcher(
             max_requests=config.max_requests,
             pools=config.pools,
@@ -79,15 +85,19 @@ class RouterReplica:
         metrics_port = await self._metrics.listen()
         app = await asyncio.to_thread(create_app, self._dispatcher, config.api(), routers=self._metrics.page)
         self._inspector = Inspector(credentials, self._metrics.page, self._dispatcher.slow_workers)
-        scaler = make_scaler(config, gpus)
+        scaler = make_scaler(config, application, gpus)
         add_routes(app, config.served_model_name or config.model, self._inspector, scaler)
         self._leads = False
         self._planner = asyncio.create_task(scaler.run(self._inspector.overview, leads=lambda: self._leads))
         self._follower = asyncio.create_task(self._follow(endpoint))
-        self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
         self._member = await asyncio.to_thread(
             self._directory.join, "router", str(os.getpid()), endpoint, metrics_port
         )
+        # The kernel would let both listen, and spread the callers over the two. Checked after joining, so
+        # that of two that start together at least one sees the other.
+        if others := await asyncio.to_thread(self._directory.others_at, endpoint):
+            raise ConfigError(f"the application {min(others)} listens on {endpoint}; choose another port")
+        self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
 
     async def url_if_ready(self) -> str | None:
         return self._url if self._dispatcher.ready else None
@@ -96,7 +106,7 @@ class RouterReplica:
         self._http.check_health()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_member"):
+        if hasattr(self, "_http"):
             await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
             self._follower.cancel()
             self._planner.cancel()
@@ -119,8 +129,17 @@ class RouterReplica:
             await asyncio.sleep(FOLLOW_SECONDS)
 
 
+def _application(config: Config) -> str:
+    """The name of this replica's application. A Serve config gives it outside the settings."""
+    name = serve.get_replica_context().app_name
+    if "name" in config.model_fields_set and config.name != name:
+        raise ConfigError(f"name is {config.name!r} in the args of the application {name!r}; remove it there")
+    return name
+
+
 def _prepare_process(role: str) -> str:
     """Returns the node's address."""
+    keep_replica_log_open()
     _show_logs()
     leave_shared_folders()
     if tracing.is_requested(os.environ):

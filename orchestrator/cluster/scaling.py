@@ -4,38 +4,42 @@ import asyncio
 import json
 from typing import Any
 
-from ray import serve
-
 from orchestrator.cluster.ray_internals import KeyValueStore, locate_dashboard
 from orchestrator.config.settings import Config
 from orchestrator.operations.dashboard import Dashboard
 from orchestrator.operations.planner import Targets
 from orchestrator.operations.scaler import NOTE_KEYS, Scaler
 
-_STORE = KeyValueStore("baton-planner")
 
-
-def make_scaler(config: Config, gpus: float) -> Scaler:
-    """For the application of the calling replica, whose workers take `gpus` each."""
+def make_scaler(config: Config, application: str, gpus: float) -> Scaler:
+    """For an application whose workers take `gpus` each."""
     targets = None
     if config.planner_gpus:
         workers = int(config.planner_gpus / (gpus or 1))
         targets = Targets(config.target_first_token_seconds, config.target_token_gap_seconds, workers)
-    dashboard = Dashboard(serve.get_replica_context().app_name, lambda: asyncio.to_thread(locate_dashboard))
-    return Scaler(dashboard, _HeadNotes(), targets)
+    dashboard = Dashboard(application, lambda: asyncio.to_thread(locate_dashboard))
+    return Scaler(dashboard, _HeadNotes(application), targets)
 
 
-def reset_planner() -> None:
+def reset_planner(application: str) -> None:
     """The notes outlive an application. Those of an earlier one would put the next one's planner on hold."""
     for key in NOTE_KEYS:
-        _STORE.delete(key)
+        _store(application).delete(key)
+
+
+def _store(application: str) -> KeyValueStore:
+    return KeyValueStore(f"baton-planner-{application}")
 
 
 class _HeadNotes:
     """Implements `Notes` in Ray's key-value store."""
 
+    def __init__(self, application: str) -> None:
+        self._store = _store(application)
+
     async def get(self, key: str) -> Any:
-        return json.loads(await asyncio.to_thread(_STORE.get, key) or "null")
+        text = await asyncio.to_thread(self._store.get, key)
+        return json.loads(text or "null")
 
     async def put(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(_STORE.put, key, json.dumps(value))
+        await asyncio.to_thread(self._store.put, key, json.dumps(value))

@@ -153,6 +153,12 @@ class Config(BaseModel):
         default=None, description="A folder with tls.crt, tls.key and ca.crt, for mutual TLS with workers."
     )
 
+    name: str = Field(
+        default="baton",
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$",
+        max_length=63,
+        description="The Serve application's name. Each one in a cluster needs its own.",
+    )
     address: str | None = Field(
         default=None, description="Join the Ray cluster at HOST:PORT instead of starting one."
     )

@@ -66,6 +66,11 @@ def test_without_prefill_workers_there_is_no_such_group():
     assert [*demands(release)] == [each["name"] for each in release.application["deployments"]]
 
 
+def test_the_name_in_the_settings_is_the_applications():
+    assert Release().application["name"] == "baton"
+    assert Release({"settings": {"name": "second"}}).application["name"] == "second"
+
+
 def test_the_schema_has_the_configs_keys():
     stored = json.loads(settings_schema.SCHEMA.read_text())["properties"]["settings"]["properties"]
     assert stored == settings_schema.settings(), "run python -m tests.kubernetes.settings_schema"

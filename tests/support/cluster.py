@@ -161,7 +161,7 @@ class Baton(Endpoint):
 
 @contextlib.contextmanager
 def serve(model, **options):
-    """A ready `Baton`. The shared Ray holds one at a time; `embedded=True` gives it a Ray of its own."""
+    """A ready `Baton`. The shared Ray holds one of each name; `embedded=True` gives it a Ray of its own."""
     baton = Baton(model, **options)
     try:
         baton.wait_for_line("Baton is ready")

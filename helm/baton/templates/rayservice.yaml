@@ -8,7 +8,7 @@ spec:
     # The routers listen for themselves.
     proxy_location: Disabled
     applications:
-      - name: baton
+      - name: {{ .Values.settings.name | default "baton" | quote }}
         import_path: orchestrator.cluster.application:build
         route_prefix: null
         external_scaler_enabled: true

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Baton, wait_for
+from tests.support.cluster import Baton
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture

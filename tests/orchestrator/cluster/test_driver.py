@@ -11,12 +11,12 @@ class Deploying(Exception):
     pass
 
 
-def test_an_earlier_application_does_not_hold_the_planner_of_the_next(monkeypatch):
-    store = {"held": "true", "planned": '{"decode": 5}'}
-    monkeypatch.setattr(internal_kv, "_internal_kv_del", lambda key, namespace: store.pop(key))
+def test_an_application_resets_the_planner_of_its_name_and_no_other(monkeypatch):
+    store = {(f"baton-planner-{name}".encode(), key): "1" for name in "ab" for key in ("held", "planned")}
+    monkeypatch.setattr(internal_kv, "_internal_kv_del", lambda key, namespace: store.pop((namespace, key)))
     monkeypatch.setattr(driver, "join_ray", Mock())
     monkeypatch.setattr(driver, "serve", Mock(status=lambda: Mock(applications={})))
     monkeypatch.setattr(driver, "bind", Mock(side_effect=Deploying))
     with pytest.raises(Deploying):
-        driver.Driver(Config(address="127.0.0.1:1", planner_gpus=4), None)._serve()
-    assert store == {}
+        driver.Driver(Config(address="127.0.0.1:1", name="a", planner_gpus=4), None)._serve()
+    assert [namespace for namespace, _ in store] == [b"baton-planner-b"] * 2
