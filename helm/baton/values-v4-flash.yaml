@@ -3,6 +3,7 @@
 settings:
   model: nvidia/DeepSeek-V4-Flash-NVFP4
   served_model_name: deepseek-v4-flash
+  profile: v4
   engine: vllm
   max_length: 393216
   vllm_options:
