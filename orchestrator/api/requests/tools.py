@@ -10,6 +10,8 @@ from orchestrator.api.requests.validation import Verbatim, invalid
 from orchestrator.chat.conversation import Tool, ToolChoice
 
 MAX_TOOLS = 1024
+# Given an option, `json.dumps` builds an encoder for each of a history's calls.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 ToolMode = Literal["auto", "none", "required", ""]
 
@@ -34,7 +36,7 @@ def arguments_text(arguments: object) -> str:
     """A past call's arguments. Some clients send the object itself."""
     if isinstance(arguments, str):
         return arguments
-    return "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+    return "" if arguments is None else _ENCODER.encode(arguments)
 
 
 def check_tools(tools: Sequence[Tool], tool_choice: ToolChoice) -> None:
