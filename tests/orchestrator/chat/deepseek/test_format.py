@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import yaml
 
 from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, Tool, ToolChoice
 from orchestrator.chat.deepseek import wording
@@ -10,6 +11,7 @@ from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Reasonin
 from orchestrator.chat.model import load_model
 from orchestrator.config.api import ApiSettings
 from orchestrator.text.tokenizing import PromptTokenizer
+from tests.support.paths import ROOT
 from tests.support.prompts import READ, assistant, call, real_tokenizer, result, system, user
 from workers.checkpoint.files import Checkpoint, CheckpointError
 
@@ -63,6 +65,13 @@ def test_a_tiny_model_needs_no_profile(tmp_path):
     from workers.checkpoint.tiny_model import write_tiny_model
 
     assert load_model(ApiSettings(str(write_tiny_model("v4", tmp_path)))).chat.name == "v4-0731"
+
+
+def test_the_shipped_settings_for_v4_name_their_profile():
+    files = [*ROOT.glob("configs/*.yaml"), *ROOT.glob("helm/baton/values*.yaml")]
+    documents = [yaml.safe_load(file.read_bytes()) for file in files]
+    settings = [document.get("settings", document) for document in documents]
+    assert {each.get("profile") for each in settings if "DeepSeek-V4" in each.get("model", "")} == {"v4"}
 
 
 def test_other_models_have_no_profile(tmp_path, tokenizer):
