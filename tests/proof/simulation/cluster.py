@@ -104,7 +104,7 @@ class Cluster:
         self._process.spawn(self._poll(worker))
 
     async def _poll(self, worker):
-        await asyncio.sleep(DELAY)
+        await asyncio.sleep(2 * DELAY)  # The router moves only a request that has had a token.
         if connection := self._router._workers.get(worker.id):
             await connection._poll()
 
@@ -126,7 +126,7 @@ class Cluster:
             self._tasks.append(self._process.spawn(self._replace(worker)))
 
     async def _replace(self, worker):
-        await asyncio.sleep(DELAY * self.chance.pick((0.1, 3, 30)))
+        await asyncio.sleep(DELAY * self.chance.pick((0.1, 0.1, 3, 30)))
         del self._directory[worker.id]
         await self._start(worker.role, f"{worker.id}'")
 

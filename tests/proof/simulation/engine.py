@@ -82,7 +82,7 @@ class Engine(SteppingEngine):
             job.on_progress(progress)
 
     async def _compute(self, work):
-        kernels, outputs = [], []
+        kernels, outputs, leaving = [], [], self._worker.leaving
         for sequence, part in work.items():
             (reads, writes), tables = self._model.pages(part.start, part.end), part.tables
             tokens = sequence.prefix.tokens.tolist()
@@ -102,8 +102,8 @@ class Engine(SteppingEngine):
                 if not (output.finish or self._worker.leaving) and self._chance.strikes("drain"):
                     self._worker.cluster.drain(self._worker)
         self._device.queue(self._run_kernels, kernels)
-        if self._worker.leaving:
-            await asyncio.sleep(2 * DELAY)  # Or most answers would end before the order to move them.
+        if leaving:
+            await asyncio.sleep(3 * DELAY)  # Or most answers would end before the order to move them.
         return await self._device.soon(list, outputs)
 
     async def _matcher(self, grammar, generated):
