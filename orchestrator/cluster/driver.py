@@ -19,10 +19,9 @@ from rich.console import Console
 
 from orchestrator.cluster.application import bind
 from orchestrator.cluster.connect import join_ray, start_ray
-from orchestrator.cluster.folders import ray_folder
 from orchestrator.cluster.progress import banner, progress, start_failure
 from orchestrator.cluster.ray_internals import begin_deleting
-from orchestrator.cluster.supervisor import kill_session
+from orchestrator.cluster.supervisor import FAILURE_REPORTED, kill_session
 from orchestrator.config.settings import Config
 
 POLL_SECONDS = 0.75
@@ -52,8 +51,6 @@ class Driver:
             self._serve()
         except Exception as error:
             self._say(f"baton: {error if isinstance(error, DeploymentError) else repr(error)}")
-            if self._scratch:
-                self._say(f"Ray's logs are in {ray_folder(self._scratch) / 'session_latest' / 'logs'}")
         finally:
             try:
                 if self._must_delete:
@@ -155,7 +152,7 @@ class Driver:
         kill_session(os.getpid())
         if self._scratch and self._stop.is_set():
             shutil.rmtree(self._scratch, ignore_errors=True)
-        os._exit(0 if self._stop.is_set() else 1)
+        os._exit(0 if self._stop.is_set() else FAILURE_REPORTED)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,15 @@ from types import FrameType
 import psutil
 
 from orchestrator.cluster.environment import DRIVER, embedded_environment
-from orchestrator.cluster.folders import make_scratch
+from orchestrator.cluster.folders import make_scratch, ray_folder
 from orchestrator.config.keys import reveal
 from orchestrator.config.settings import Config
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 REPEAT_SECONDS = 0.5
 """Signals closer than this are one: a wrapper may pass on the signal that its whole group got."""
+FAILURE_REPORTED = 3
+"""The driver's exit status once it has told the user why. Ray itself ends a driver with 1."""
 
 
 def supervise(config: Config) -> int:
@@ -62,6 +64,10 @@ def supervise(config: Config) -> int:
         return 0
     if status < 0:
         print(f"baton: Ray's driver was ended by {signal.Signals(-status).name}", file=sys.stderr)
+    elif status != FAILURE_REPORTED:
+        print(f"baton: Ray's driver ended with status {status}; Ray's head may have died", file=sys.stderr)
+    if scratch:
+        print(f"Ray's logs are in {ray_folder(scratch) / 'session_latest' / 'logs'}", file=sys.stderr)
     return 1
 
 
