@@ -9,10 +9,11 @@ from collections import Counter
 
 import pytest
 
-from tests.support.cluster import serve, wait_for
+from tests.support.cluster import serve
 from tests.support.completions import body_of, complete, complete_all, prompt_of, streaming, unanswered
 from tests.support.tiny_llama import EOS, write_tiny_llama
 from tests.support.vllm_workers import needs_vllm
+from tests.support.waiting import wait_for
 
 PAGE, CONTEXT = 32, 4096
 ENGINES = {
@@ -35,6 +36,16 @@ def baton(request, tmp_path_factory):
     }
     with serve(model, engine=request.param, **flags) as baton:
         yield baton
+
+
+@pytest.fixture(scope="module", autouse=True)
+def pool_sizes(baton):
+    """Counted before any request."""
+    return page_totals(baton)
+
+
+def page_totals(baton):
+    return {row["role"]: sum(row["pages"].values()) for row in baton.workers()}
 
 
 def post(baton, prompt, count, **more):
@@ -152,25 +163,47 @@ def test_usage_and_metrics_count_what_was_computed_and_moved(baton):
     assert cost(prompt) == (3 * PAGE, 10, 5, page_bytes)
 
 
-def test_status_shows_a_sequence_until_its_client_hangs_up(baton):
+def test_status_shows_a_sequence_until_its_client_hangs_up(baton, pool_sizes):
     baton.wait_idle()
-    before = {row["id"]: sum(row["pages"].values()) for row in baton.workers()}
     generated = baton.metric("baton_generated_tokens_total")
     with streaming(baton, prompt_of(100, "cancel"), 3900) as tokens:
         next(tokens)
         (row,) = baton.workers("decode")
         assert row["running"] == 1
         assert row["pages"]["live"] >= 4
+        assert page_totals(baton) == pool_sizes
     baton.wait_idle()
     assert baton.metric("baton_generated_tokens_total") - generated < 3900
-    assert {row["id"]: sum(row["pages"].values()) for row in baton.workers()} == before
+    assert page_totals(baton) == pool_sizes
     assert all(row["pages"]["cached"] for row in baton.workers())
 
 
-def test_hanging_up_during_the_handoff_frees_both_workers(baton):
-    with unanswered(baton, prompt_of(4000, "early"), 90):
-        wait_for(lambda: any(row["pages"]["live"] for row in baton.workers()), "a reservation", period=0)
+def test_hanging_up_during_the_handoff_frees_both_workers(baton, pool_sizes):
+    """The source is suspended, so the handoff cannot end before the hang-up has reached the sink."""
+
+    def reserved():
+        return [row["pages"]["live"] for row in baton.workers("decode")]
+
+    def counters():
+        return [baton.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generated")]
+
+    # The workers greet each other in their first handoff, before any reservation.
+    complete(baton, prompt_of(100, "greeting"), 1)
     baton.wait_idle()
+    before, (source,) = counters(), baton.workers("prefill")
+    os.kill(source["pid"], signal.SIGSTOP)
+    try:
+        with unanswered(baton, prompt_of(4000, "early"), 90):
+            wait_for(lambda: reserved() == [4000 // PAGE], "a reservation")
+        wait_for(lambda: reserved() == [0], "the reservation's end")
+    finally:
+        os.kill(source["pid"], signal.SIGCONT)
+    wait_for(lambda: baton.workers("prefill"), "the source")
+    baton.wait_idle()
+    computed, generated = (new - old for new, old in zip(counters(), before, strict=True))
+    assert generated == 0
+    assert computed < 2000
+    assert page_totals(baton) == pool_sizes
 
 
 @pytest.mark.full
