@@ -16,6 +16,7 @@ from transfer.transports.shard import LocalShard
 from workers.api.config import WorkerConfig
 from workers.engines.torch.engine import TorchEngine
 from workers.engines.torch.runner import Runner
+from workers.engines.torch.scheduler import Scheduler
 from workers.server.lifecycle import RequestHandler
 
 SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
@@ -51,6 +52,7 @@ class Saboteur:
         self._pending = Counter()
         self._lateness = 0.0
         self._released = threading.Event()
+        self._never = asyncio.Event()
         self._watch_steps()
         self._watch_transfers()
 
@@ -104,6 +106,20 @@ class Saboteur:
             return replace(now, step_seconds=now.step_seconds + head_start)
 
         wrap(Runner, "step")(lambda *_: threading.Event().wait())
+
+    def lose_read(self, plane):
+        """The next read of a plane never ends, so its handoff's pages stay in quarantine."""
+        self._pending["endless", plane] = 1
+
+    def crash_engine(self):
+        """The step loop raises as soon as it has a running sequence. The process lives on."""
+
+        @wrap(Scheduler, "schedule")
+        def _(schedule, scheduler):
+            if scheduler.running:
+                self._report("engine crashed", False)
+                raise RuntimeError("the engine was made to crash")
+            return schedule(scheduler)
 
     def stop(self):
         self.trap("once", "SIGSTOP")
@@ -207,6 +223,8 @@ class Saboteur:
 
     def _watch_transfers(self):
         async def land(shard, plane, pages, start):
+            if self._strikes("endless", plane):
+                await self._never.wait()
             if self._strikes("late", plane):
                 await asyncio.sleep(self._lateness)
             landing = start()
