@@ -51,6 +51,8 @@ class Cluster:
         self._span = 4 * DELAY * self._requests
         self._workers, self._directory, self._tasks = {}, {}, []
         self._process = Process(self.loop, "router")
+        self._following = asyncio.Lock()
+        """A router follows the directory from one task, so never twice at once."""
         self._router = Dispatcher(
             max_requests=self._requests,
             pools={"decode": self._decodes},
@@ -83,14 +85,16 @@ class Cluster:
             if self.loop.now > DEADLINE / 4:
                 raise Violation(Invariant.PAGES, missing)
             await asyncio.sleep(pause := 2 * pause)
-        await self._router.close()
+        async with self._following:
+            await self._router.close()
 
     async def _start(self, role, id):
         worker = SimulatedWorker(self, role, id)
         self._workers[worker.address] = worker
         await worker.process.spawn(worker.start())
         self._directory[id] = worker.address
-        await self._router.follow(self._directory)
+        async with self._following:
+            await self._router.follow(self._directory)
 
     def _stall(self, worker):
         worker.process.stall(DELAY * self.chance.pick((10, 60, 180)))
