@@ -115,7 +115,9 @@ class Handoffs:
         `cached` is what this worker has already, which the source may fetch first.
         """
         outcome: str = Cause.CANCELLED
-        span = tracing.begin("handoff", origin.traceparent, "client", source=address, tokens=lacking)
+        span = tracing.Span()
+        if not origin.is_probe:
+            span = tracing.begin("handoff", origin.traceparent, "client", source=address, tokens=lacking)
         try:
             peer = await self._peers.get(address)
             span.set(transport=peer.transport)
@@ -132,7 +134,8 @@ class Handoffs:
             self._damaged_by.clear()
             return replace(committed, cached_tokens=max(0, committed.cached_tokens - computed))
         finally:
-            self._metrics.count_handoff(outcome)
+            if not origin.is_probe:
+                self._metrics.count_handoff(outcome)
             span.end(outcome, failed=outcome not in (COMMITTED, Cause.CANCELLED))
 
     async def transport(self, address: str) -> str:
@@ -187,7 +190,8 @@ class Handoffs:
                 raise
             started = time.monotonic()
             committed = await self._sink.pull(peer, reservation, priority, leave, origin)
-            self._metrics.seconds.labels(peer.transport).observe(time.monotonic() - started)
-            if is_fallback(self._settings, peer.transport):
-                self._metrics.fallbacks.inc()
+            if not origin.is_probe:
+                self._metrics.seconds.labels(peer.transport).observe(time.monotonic() - started)
+                if is_fallback(self._settings, peer.transport):
+                    self._metrics.fallbacks.inc()
             return committed

@@ -64,7 +64,10 @@ class HandoffService(HandoffServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a lease starts with Open")
         request = wire.decode_open(first.open)
         name, length, began = first.open.request_id, len(request.tokens), time.monotonic()
-        span = tracing.begin("prefill", first.open.traceparent, request_id=name, tokens=length)
+        span, level = tracing.Span(), logging.DEBUG
+        if first.open.tenant != tracing.PROBE_TENANT:
+            span = tracing.begin("prefill", first.open.traceparent, request_id=name, tokens=length)
+            level = logging.INFO
         outcome: str = Cause.CANCELLED
         outbox: Outbox[ToSink] = Outbox()
         listener = asyncio.create_task(self._listen(request.lease, context, outbox))
@@ -86,7 +89,8 @@ class HandoffService(HandoffServicer):
             listener.cancel()
             self._driver.abort(request.lease, Cause.CANCELLED)
             seconds = time.monotonic() - began
-            log.info(
+            log.log(
+                level,
                 "%s prefill of %d tokens, lease %s: %s in %.3f s",
                 name,
                 length,

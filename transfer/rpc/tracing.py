@@ -8,6 +8,9 @@ Kind = Literal["server", "client"]
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
+PROBE_TENANT = "(probe)"
+"""The tenant of a worker's own probes, which no API key has. Its work is not counted, traced or cached."""
+
 
 class Origin(NamedTuple):
     """The request that a handoff is for. It travels beside the protocol, which takes no notice of it."""
@@ -15,6 +18,10 @@ class Origin(NamedTuple):
     request_id: str = ""
     traceparent: str = ""
     tenant: str = ""
+
+    @property
+    def is_probe(self) -> bool:
+        return self.tenant == PROBE_TENANT
 
 
 NO_ORIGIN = Origin()

@@ -60,6 +60,10 @@ class Finish(StrEnum):
     """The worker has stopped at the router's word, for another to go on. There is no token."""
 
 
+NOT_FINITE = "the model's logits are not finite; check its weights, or use a wider dtype"
+"""The one error of an output that shows a wrong computation."""
+
+
 @dataclass(slots=True)
 class Output:
     """One token of one request, or its failure."""

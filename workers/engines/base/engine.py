@@ -164,7 +164,7 @@ class BaseEngine(Engine, Generic[S]):
         """Pass on a request's next output. One with a `finish` ends it."""
         assert sequence.request
         if output.token is not None:
-            self._generated_tokens += 1
+            self._generated_tokens += not sequence.is_probe
             if sequence.cached_tokens:
                 output.cached_tokens = min(sequence.cached_tokens, len(sequence.request.prompt))
                 sequence.cached_tokens = 0

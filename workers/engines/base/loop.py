@@ -45,7 +45,11 @@ class StepLoop:
             self._uncounted_seconds += self.step_seconds
             self._waiting = None
 
-    def count_step(self, spans: Collection[tuple[int, int]]) -> None:
-        """A step has ended. `spans` has, for each sequence, the tokens computed and its length with them."""
-        self.work += Work.of_step(self._uncounted_seconds, spans)
+    def count_step(self, spans: Collection[tuple[int, int]], *, has_probe: bool = False) -> None:
+        """A step has ended. `spans` has, for each sequence, the tokens computed and its length with them.
+
+        A probe's part of a step's time cannot be told, so a step with one is left out whole.
+        """
+        if not has_probe:
+            self.work += Work.of_step(self._uncounted_seconds, spans)
         self._uncounted_seconds = 0.0

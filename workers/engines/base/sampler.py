@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.api.request import Finish, Output, Request, Sampling
+from workers.api.request import NOT_FINITE, Finish, Output, Request, Sampling
 from workers.engines.base.grammar import GrammarError, Matcher
 from workers.engines.base.tensors import to_device
 
@@ -122,8 +122,7 @@ def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[Output]:
     outputs = []
     for i, (sampler, token) in enumerate(zip(samplers, tokens.where(sound, -1).tolist(), strict=True)):
         if token < 0:
-            problem = "the model's logits are not finite; check its weights, or use a wider dtype"
-            outputs.append(Output(sampler.request.id, None, Finish.ERROR, error=problem))
+            outputs.append(Output(sampler.request.id, None, Finish.ERROR, error=NOT_FINITE))
             continue
         outputs.append(output := sampler.accept(token))
         output.overruled = i in overruled and bool(overruled[i])

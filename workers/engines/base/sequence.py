@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from transfer.pages.reservations import PrefillJob, Reservation
+from transfer.rpc.tracing import PROBE_TENANT
 from workers.api.request import Request
 
 
@@ -54,6 +55,11 @@ class Sequence:
     """Tokens that no worker computed for it. Known once it is first admitted, and 0 once reported."""
     granted: asyncio.Event | None = field(default=None, init=False)
     """What `Engine.reserve` waits on."""
+
+    @property
+    def is_probe(self) -> bool:
+        owner = self.request or self.job
+        return owner is not None and owner.tenant == PROBE_TENANT
 
     def move_to(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:

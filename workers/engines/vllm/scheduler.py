@@ -24,6 +24,9 @@ class SchedulerAdapter:
         self._cache = cache
         self._blocks = blocks
         self._admitted: set[str] = set()
+        # vLLM has no way to keep one request's blocks out of its prefix cache.
+        coordinator = self._manager.coordinator
+        self._cache_blocks, coordinator.cache_blocks = coordinator.cache_blocks, self._cache_unless_probe
 
     def enqueue(self, sequence: VllmSequence) -> None:
         """Let a sequence wait for blocks, or run if its handoff was committed."""
@@ -88,6 +91,10 @@ class SchedulerAdapter:
             )
         if sequence.state is State.RESERVING:
             self._grant(sequence, blocks)
+
+    def _cache_unless_probe(self, request: Any, *args: Any, **keywords: Any) -> None:
+        if not ((sequence := self.sequences.get(request.request_id)) and sequence.is_probe):
+            self._cache_blocks(request, *args, **keywords)
 
     def _grant(self, sequence: VllmSequence, blocks: Any) -> None:
         request = sequence.request
