@@ -15,7 +15,7 @@ class StatusRequest(_message.Message):
     def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,8 @@ class StatusReply(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     HEALTH_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    WRONG_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     id: str
@@ -48,7 +50,31 @@ class StatusReply(_message.Message):
     cache: CacheEvents
     health_problem: str
     work: Work
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+    first_answers: _containers.RepeatedScalarFieldContainer[bytes]
+    wrong: bool
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ...) -> None: ...
+
+class Introduction(_message.Message):
+    __slots__ = ("peers", "sources", "sinks")
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    sinks: int
+    def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., sources: _Optional[_Iterable[str]] = ..., sinks: _Optional[int] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("id", "first_answers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    first_answers: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[str] = ..., first_answers: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Introduced(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("seconds", "steps", "tokens", "context_tokens", "attended_tokens")

@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=protos_dot_worker__pb2.Orders.SerializeToString,
                 response_deserializer=protos_dot_worker__pb2.Step.FromString,
                 _registered_method=True)
+        self.Introduce = channel.unary_unary(
+                '/baton.worker.Worker/Introduce',
+                request_serializer=protos_dot_worker__pb2.Introduction.SerializeToString,
+                response_deserializer=protos_dot_worker__pb2.Introduced.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -64,6 +69,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Introduce(self, request, context):
+        """Only for a worker that reports `first_answers`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Session,
                     request_deserializer=protos_dot_worker__pb2.Orders.FromString,
                     response_serializer=protos_dot_worker__pb2.Step.SerializeToString,
+            ),
+            'Introduce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Introduce,
+                    request_deserializer=protos_dot_worker__pb2.Introduction.FromString,
+                    response_serializer=protos_dot_worker__pb2.Introduced.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +150,33 @@ class Worker:
             '/baton.worker.Worker/Session',
             protos_dot_worker__pb2.Orders.SerializeToString,
             protos_dot_worker__pb2.Step.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Introduce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.worker.Worker/Introduce',
+            protos_dot_worker__pb2.Introduction.SerializeToString,
+            protos_dot_worker__pb2.Introduced.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from orchestrator.routing.metrics import LastMetrics
+from orchestrator.routing.introductions import POLLS_AN_INTRODUCTION, introduction
+from orchestrator.routing.metrics import WRONG_WORKERS, LastMetrics
 from orchestrator.routing.policy import Candidate, RoutingPolicy
 from orchestrator.routing.readiness import Unready, WorkerState, ask_status, leaving, unready
 from orchestrator.routing.speed import SpeedMonitor
@@ -28,6 +29,7 @@ class WorkerConnection:
         speeds: SpeedMonitor,
         last_metrics: LastMetrics,
         *,
+        address_of: Callable[[str], str],
         on_outputs: Callable[[list[Output]], None],
         on_up: Callable[["WorkerConnection"], None],
         on_down: Callable[["WorkerConnection", str], None],
@@ -45,7 +47,9 @@ class WorkerConnection:
         self._last_failure = Unready(worker_id, WorkerState.STARTING, "it has not answered yet")
         self._foreign = 0
         self._missed = 0
-        self._heard = False
+        self._heard = self._wrong = False
+        self._answers = 0
+        self._address_of = address_of
         self._client = client
         self._session: Session | None = None
         self._timeouts = timeouts
@@ -117,6 +121,9 @@ class WorkerConnection:
             self._on_no_answer(answer)
             return
         self._missed = 0
+        if answer.wrong and not self._wrong:
+            self._wrong = True
+            WRONG_WORKERS.inc()
         if (problem := unready(answer)) and problem.state is WorkerState.UNHEALTHY:
             self._drop(problem)
             return
@@ -125,6 +132,9 @@ class WorkerConnection:
         self._speeds.observe(answer, asyncio.get_running_loop().time())
         self._update_policy()
         self._on_up(self)
+        self._answers += 1
+        if answer.first_answers and self.candidate and not self._answers % POLLS_AN_INTRODUCTION:
+            self._client.introduce(introduction(answer, self._policy, self._address_of))
 
     def _on_no_answer(self, failure: Unready) -> None:
         if failure.state is WorkerState.UNRESPONSIVE:

@@ -72,6 +72,7 @@ class Dispatcher:
                 self._policy,
                 self._speeds,
                 self._last_metrics,
+                address_of=lambda id: self._workers[id].address,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
                 on_down=self._on_down,

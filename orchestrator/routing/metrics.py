@@ -8,6 +8,8 @@ from prometheus_client import Counter
 
 RETRIES = Counter("baton_request_retries", "Requests that the router resumed after a decode worker failed.")
 MIGRATIONS = Counter("baton_migrations", "Running sequences that went on from a leaving worker.")
+# Counted here, since such a worker is restarted before its own metrics are next read.
+WRONG_WORKERS = Counter("baton_wrong_workers", "Workers that left service since they computed wrongly.")
 
 MAX_DEPARTED = 64
 """How many workers that have gone keep their counters on the page."""

@@ -14,7 +14,7 @@ from transfer.rpc.credentials import THIS_PROCESS, Credentials
 from transfer.rpc.tasks import Tasks
 from workers.api import wire
 from workers.api.request import Output, Request
-from workers.api.status import WorkerStatus
+from workers.api.status import Introduction, WorkerStatus
 
 _STATUS_SECONDS = 10.0
 _ORDERS_BYTES = 16 << 20
@@ -112,6 +112,14 @@ class WorkerClient:
             # Even backward, after a reply that was overtaken: the next one then repairs what it undid.
             self._cache_cursor = status.cache.cursor
         return status
+
+    def introduce(self, introduction: Introduction) -> None:
+        """Does not wait. If it is lost, the next one makes up for it."""
+        self._tasks.spawn(self._introduce(wire.encode_introduction(introduction)))
+
+    async def _introduce(self, introduction: pb.Introduction) -> None:
+        with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+            await self._stub.Introduce(introduction, timeout=_STATUS_SECONDS)
 
     def session(self, on_outputs: Callable[[list[Output]], None], on_end: Callable[[str], None]) -> Session:
         """`on_outputs` gets each step; `on_end`, the reason if the stream breaks and ends its requests."""

@@ -46,3 +46,5 @@ class WorkerConfig:
     """A request that lacks fewer tokens than this is computed where it decodes."""
     hang_seconds: float = 120.0
     """A step that takes longer marks the worker as hung."""
+    probe_seconds: float = 0.0
+    """Between the worker's probes of itself. With 0 there are none."""

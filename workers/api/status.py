@@ -1,6 +1,7 @@
 """What a worker says about itself."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from transfer.pages.pool import PageCounts
@@ -30,6 +31,25 @@ class WorkerStatus:
     health_problem: str = ""
     work: Work = field(default_factory=Work)
     """Since the worker's start."""
+    first_answers: Sequence[bytes] = ()
+    """To each probe, for its peers to read. Empty if it runs none."""
+    wrong: bool = False
+    """It is not healthy because probes have shown that it computes wrongly."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    id: str
+    first_answers: Sequence[bytes]
+
+
+@dataclass(frozen=True)
+class Introduction:
+    """What a router tells a worker of the others. protos/worker.proto documents the fields."""
+
+    peers: Sequence[Peer]
+    sources: Sequence[str] = ()
+    sinks: int = 0
 
 
 def new_worker_id(role: str) -> str:

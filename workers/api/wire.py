@@ -8,7 +8,7 @@ from transfer.pages.pool import PageCounts
 from transfer.protocol.handshake import VERSIONS, Versions, common_version
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Finish, Output, Request, Sampling
-from workers.api.status import WorkerStatus
+from workers.api.status import Introduction, Peer, WorkerStatus
 from workers.api.work import Work
 
 
@@ -89,6 +89,23 @@ def decode_step(step: pb.Step) -> list[Output]:
     return outputs
 
 
+def encode_answer(outputs: Sequence[Output]) -> bytes:
+    return encode_step(outputs).SerializeToString()
+
+
+def decode_answer(answer: bytes) -> list[Output]:
+    return decode_step(pb.Step.FromString(answer))
+
+
+def encode_introduction(introduction: Introduction) -> pb.Introduction:
+    return pb.Introduction(**asdict(introduction))
+
+
+def decode_introduction(wire: pb.Introduction) -> Introduction:
+    peers = [Peer(peer.id, peer.first_answers[:]) for peer in wire.peers]
+    return Introduction(peers, wire.sources[:], wire.sinks)
+
+
 def encode_status(status: WorkerStatus) -> pb.StatusReply:
     # `asdict` would copy the events one by one.
     values = asdict(replace(status, cache=None))
@@ -102,6 +119,7 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     values = {f.name: getattr(wire, f.name) for f in fields(WorkerStatus)}
     values["pages"] = PageCounts(**{f.name: getattr(wire.pages, f.name) for f in fields(PageCounts)})
     values["work"] = Work(**{f.name: getattr(wire.work, f.name) for f in fields(Work)})
+    values["first_answers"] = tuple(wire.first_answers)
     cache = wire.cache
     events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
     values["cache"] = events if wire.HasField("cache") else None

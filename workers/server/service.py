@@ -11,18 +11,28 @@ from transfer.handoff.service import Context
 from transfer.rpc.channels import Outbox
 from workers.api import wire
 from workers.api.request import Output
-from workers.api.status import WorkerStatus
+from workers.api.status import Introduction, WorkerStatus
 from workers.server.lifecycle import RequestHandler
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, requests: RequestHandler, status: Callable[[bool, int | None], WorkerStatus]) -> None:
+    def __init__(
+        self,
+        requests: RequestHandler,
+        status: Callable[[bool, int | None], WorkerStatus],
+        meet: Callable[[Introduction], None],
+    ) -> None:
         self._requests = requests
         self._status = status
+        self._meet = meet
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusReply:
         cursor = request.cache_cursor if request.HasField("cache_cursor") else None
         return wire.encode_status(self._status(request.metrics, cursor))
+
+    async def Introduce(self, request: pb.Introduction, context: Context) -> pb.Introduced:
+        self._meet(wire.decode_introduction(request))
+        return pb.Introduced()
 
     async def Session(self, request_iterator: AsyncIterator[pb.Orders], context: Context) -> None:
         outbox: Outbox[Output] = Outbox()

@@ -16,12 +16,16 @@ from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard
 from workers.api.config import WorkerConfig
 from workers.api.engine import Engine
-from workers.api.status import WorkerStatus, new_worker_id
+from workers.api.request import Output
+from workers.api.status import Introduction, WorkerStatus, new_worker_id
 from workers.engines.registry import load_engine
 from workers.server.checkup import CheckupService
 from workers.server.fetching import Fetcher
 from workers.server.lifecycle import RequestHandler
 from workers.server.metrics import WorkerMetrics
+from workers.server.probing.prober import Prober
+from workers.server.probing.rounding import rounding_of
+from workers.server.probing.runner import ProbeRunner
 from workers.server.service import WorkerService
 
 log = logging.getLogger(__name__)
@@ -51,20 +55,33 @@ class Worker:
         self._requests = RequestHandler(engine, self._handoffs, config.min_handoff_tokens, self.address)
         fetch = Fetcher(engine, self._handoffs).fetch
         self._handoffs.serve(self._server, working=lambda: self._health_problem() is None, fetch=fetch)
-        add_WorkerServicer_to_server(WorkerService(self._requests, self.status), self._server)
+        self._prober: Prober | None = None
+        if config.probe_seconds:
+            runner, rounding = (
+                ProbeRunner(engine, self._handoffs),
+                rounding_of(config.engine, engine.identity),
+            )
+            self._prober = Prober(
+                self.id, runner, engine.max_length, rounding, config.probe_seconds, registry
+            )
+        add_WorkerServicer_to_server(WorkerService(self._requests, self.status, self._meet), self._server)
         add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
         self._tasks = Tasks()
         self._crash: str | None = None
         self._draining = False
 
     async def start(self) -> None:
-        self._tasks.spawn(self._run_engine())
+        running = self._tasks.spawn(self._run_engine())
+        if self._prober:
+            await asyncio.wait([running, self._prober.start()], return_when=asyncio.FIRST_COMPLETED)
         await self._server.start()
         log.info("worker %s listens at %s", self.id, self.address)
 
     async def stop(self, grace_seconds: float = 0.0) -> None:
         """Wait, for so long at most, until leases have ended and requests have ended or been moved."""
         self._draining = True
+        if self._prober:
+            await self._prober.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_seconds):
                 while (self._requests or self._handoffs.leases) and self._health_problem() is None:  # noqa: ASYNC110
@@ -95,6 +112,8 @@ class Worker:
             health_problem=health_problem or "",
             draining=self._draining,
             work=stats.work,
+            first_answers=self._prober.first_answers if self._prober else (),
+            wrong=bool(self._prober and self._prober.health_problem),
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )
@@ -102,14 +121,25 @@ class Worker:
     def _health_problem(self) -> str | None:
         if self._crash:
             return self._crash
+        if self._prober and self._prober.health_problem:
+            return self._prober.health_problem
         stats = self._engine.stats()
         if stats.step_seconds > self._config.hang_seconds:
             return f"one step has taken {stats.step_seconds:.0f} s"
         return self._handoffs.health_problem
 
+    def _meet(self, introduction: Introduction) -> None:
+        if self._prober and not self._draining:
+            self._prober.meet(introduction)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        self._requests.deliver(outputs)
+        if self._prober:
+            self._prober.runner.deliver(outputs)
+
     async def _run_engine(self) -> None:
         try:
-            await self._engine.run(self._requests.deliver)
+            await self._engine.run(self._deliver)
         except Exception as error:
             log.exception("the engine of worker %s failed", self.id)
             self._crash = f"its engine failed: {error}"

@@ -1,0 +1,1 @@
+"""A worker tests itself in service, since digests cannot see a wrong computation."""
