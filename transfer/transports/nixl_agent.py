@@ -18,8 +18,10 @@ from nixl import _bindings as nixl
 
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import NixlEndpoint, Segment
-from transfer.rpc.host import has_rdma, is_loopback, place
+from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.host import place
 from transfer.transports.base import ReadFailed
+from transfer.transports.ucx_devices import choose_devices
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +59,8 @@ class _Read:
 class NixlAgent:
     """Every method returns at once. `name` must never have been used: NIXL mistakes a reused one."""
 
-    def __init__(self, name: str, store: PageStore, host: str) -> None:
-        if is_loopback(host):
-            # Left alone, UCX listens on every interface.
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    def __init__(self, name: str, store: PageStore, settings: HandoffSettings) -> None:
+        rdma = choose_devices(settings, os.environ)
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _IDLE_MICROSECONDS
@@ -79,7 +79,7 @@ class NixlAgent:
             for plane, views in store.segments.items()
             for view in views
         ]
-        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), place(), has_rdma(), device, segments)
+        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), place(), rdma, device, segments)
         self._ours = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
         self._peers: dict[str, _Side] = {}
         self._reads: list[_Read] = []

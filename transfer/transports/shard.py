@@ -95,7 +95,7 @@ def _start_agent(name: str, store: PageStore, settings: HandoffSettings) -> "Nix
     try:
         from transfer.transports.nixl_agent import NixlAgent
 
-        return NixlAgent(name, store, settings.host)
+        return NixlAgent(name, store, settings)
     except Exception as error:
         if settings.transport == "nixl":
             raise RuntimeError(f"the transport is set to nixl, but NIXL did not start: {error}") from error
