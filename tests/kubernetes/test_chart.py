@@ -11,13 +11,17 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
 from ray.serve.schema import ServeDeploySchema
 
+from orchestrator.api.app import create_app
 from orchestrator.cluster import application
 from orchestrator.cluster.environment import embedded_environment
+from orchestrator.config.api import ApiSettings
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args, load_config, with_secrets
+from orchestrator.operations.routes import add_routes
 from tests.kubernetes import settings_schema
 from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
 from tests.support.paths import ROOT
+from workers.checkpoint.tiny_model import write_tiny_model
 
 VLLM = {"engine": "vllm"}
 
@@ -216,3 +220,19 @@ def test_typos_and_impossible_sizes_are_refused(values, cause):
 def test_a_name_that_kuberay_would_refuse_is_refused(name):
     with pytest.raises(Refused, match="KubeRay refuses the name"):
         Release(name=name)
+
+
+def test_the_ingress_publishes_every_route_but_the_metrics(tmp_path):
+    app = create_app(None, ApiSettings(str(write_tiny_model("v4", tmp_path))))
+    add_routes(app, "model", None, None)
+    (rule,) = Release(EVERYTHING).one("Ingress")["spec"]["rules"]
+
+    def published(path):
+        return any(
+            path == each["path"]
+            if each["pathType"] == "Exact"
+            else f"{path}/".startswith(each["path"].rstrip("/") + "/")
+            for each in rule["http"]["paths"]
+        )
+
+    assert {route.path for route in app.routes if not published(route.path)} == {"/metrics"}

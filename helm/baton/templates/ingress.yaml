@@ -20,10 +20,19 @@ spec:
     - host: {{ quote $ingress.host }}
       http:
         paths:
-          - path: /
-            pathType: Prefix
+          {{- /* Every route but /metrics, which needs no key. An Ingress has no way to leave a path out. */}}
+          {{- $types := dict "/" "Exact" }}
+          {{- range list "v1" "beta" "anthropic" "chat" "completions" "responses" "models" "tokenize" "health" "status" "admin" }}
+          {{- $_ := set $types (print "/" .) "Prefix" }}
+          {{- end }}
+          {{- /* Some controllers refuse a dot in a path of the other types. */}}
+          {{- $_ := set $types "/openapi.json" "ImplementationSpecific" }}
+          {{- range $path, $type := $types }}
+          - path: {{ $path }}
+            pathType: {{ $type }}
             backend:
               service:
-                name: {{ .Release.Name }}-serve-svc
+                name: {{ $.Release.Name }}-serve-svc
                 port: {name: serve}
+          {{- end }}
 {{- end }}
