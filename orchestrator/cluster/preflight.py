@@ -41,7 +41,7 @@ def preflight(config: Config) -> Config:
         _check_free(config.host, config.port, "--port")
     if config.engine == "torch":
         check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
-    elif not config.address and find_spec("vllm") is None:
+    elif config.engine == "vllm" and not config.address and find_spec("vllm") is None:
         raise ConfigError("--engine vllm needs vLLM; run pip install '.[vllm]' in a clone of Baton")
     name = load_model(api).name
     model = config.model

@@ -23,7 +23,7 @@ from orchestrator.config.permissions import require_protected
 from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError, Tls, load_tls
 from transfer.rpc.host import is_loopback
-from workers.api.config import DType, EngineConfig, IndexDType, WorkerConfig
+from workers.api.config import DType, EngineConfig, EngineName, IndexDType, WorkerConfig
 from workers.api.vllm_options import tensor_parallel_size
 
 PREFIX = "BATON_"
@@ -65,7 +65,7 @@ class Config(BaseModel):
         description="GPUs a worker; by default 1, or an equal share where there are too few.",
     )
 
-    engine: Literal["torch", "vllm"] = Field(default="torch", description="What runs the model.")
+    engine: EngineName = Field(default="torch", description="What runs the model.")
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
     dtype: DType = Field(default="auto", description="The type of the weights and the cache.")
     index_dtype: IndexDType = Field(default="auto", description="The type of DeepSeek's index-K.")
