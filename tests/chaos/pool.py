@@ -29,7 +29,7 @@ CREDENTIALS = Credentials("chaos")
 
 # Serving's time-outs, shortened so that a fault takes seconds.
 HASTY = {"lease_seconds": 4.0, "silence_seconds": 4.0}
-TIMEOUTS = Timeouts(poll_period=0.5, poll_timeout=1.75, missed_polls=2)
+TIMEOUTS = Timeouts(poll_period=0.5, poll_timeout=1.75, missed_polls=2, slow_worker=3.0)
 STOP_SECONDS = 5.5
 """A stopped worker wakes after all of those have run out, and finds that it has been given up."""
 
@@ -41,7 +41,7 @@ class Node:
         self.role, self.slot, self.island = role, slot, island
         self.id = self.address = None
         self.doomed = self.stopped = False
-        self.struck = set()
+        self.struck = Counter()
         self.pipe, theirs = ZYGOTE.Pipe()
         self.process = ZYGOTE.Process(target=processes.main, args=(serve, theirs, log, *args))
         self.process.start()
@@ -73,7 +73,7 @@ class Node:
 class Pool(Endpoint):
     """Replaces each worker that dies or asks for a restart, and wakes each that a fault has stopped."""
 
-    def __init__(self, model, sizes, *, engine, handoff, islanders, standing, port, **options):
+    def __init__(self, model, sizes, *, engine, handoff, worker, islanders, standing, port, **options):
         super().__init__(port, "test")
         self.struck = Counter()
         """The faults so far, by name."""
@@ -81,7 +81,9 @@ class Pool(Endpoint):
         """Why workers asked for a restart, and the deaths that no fault explains."""
         self.nodes = {}
         self._sizes, self._islanders, self._standing = sizes, islanders, standing
-        self._config = lambda role, host: WorkerConfig(role, engine, HandoffSettings(host=host, **handoff))
+        self._config = lambda role, host: WorkerConfig(
+            role, engine, HandoffSettings(host=host, **handoff), **worker
+        )
         self._router = port, ApiSettings(str(model), "test"), {"pools": sizes, **options}
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self._island_numbers = itertools.cycle(range(2, 255))
@@ -180,9 +182,9 @@ class Pool(Endpoint):
                 node.kill()
             case "struck", name, stopping:
                 node.stopped = stopping
-                node.struck.add(name)
                 with self._lock:
                     self.struck[name] += 1
+                node.struck[name] += 1
                 if stopping:
                     node.process.join(STOP_SECONDS)
                     if node.process.is_alive():
@@ -196,18 +198,20 @@ class Pool(Endpoint):
 
 @contextlib.contextmanager
 def pool(model, prefill=2, decode=2, *, transport="grpc", islanders=(), standing=(), hasty=True, **settings):
-    """A whole `Pool`. `settings` are the engine's, or `max_requests` and `port`.
+    """A whole `Pool`. `settings` are the engine's, or `max_requests`, `port` and `probe_seconds`.
 
     In each role, the workers whose slots are in `islanders` live on islands. All get the `standing` faults.
     """
     own = {"max_requests": 2048, "port": free_port()}
     own = {key: settings.pop(key, default) for key, default in own.items()}
+    worker = {"probe_seconds": settings.pop("probe_seconds", WorkerConfig.probe_seconds)}
     engine = {"dtype": "float32", "device": "cpu", "deterministic": True, "cache_tokens": 4096} | settings
     made = Pool(
         model,
         {role: count for role, count in (("prefill", prefill), ("decode", decode)) if count},
         engine=EngineConfig(str(model), **engine),
         handoff={"transport": transport, "credentials": CREDENTIALS, **(HASTY if hasty else {})},
+        worker=worker,
         islanders=islanders,
         standing=standing,
         timeouts=TIMEOUTS if hasty else Timeouts(),
