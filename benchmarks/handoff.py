@@ -19,10 +19,12 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from transfer.handoff.handoffs import Handoffs
+from transfer.pages.digester import LocalDigester
 from transfer.pages.layout import Layout, PageTable, Plane, Role
 from transfer.pages.pool import PagePool
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Pins, PrefillJob, Progress, Reservation
+from transfer.pages.seals import Pages, Seals
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
@@ -44,6 +46,7 @@ class SealedPages:
         self.pins: Mapping[str, Pins] = {PLANE.name: pool}
         self.table: PageTable = dict(enumerate(random.Random(seed).sample(pool.allocate(2 * count), count)))
         self.store = PageStore.allocate(self.layout, {PLANE.name: pool.size}, torch.device("cpu"))
+        self.seals = Seals(self.pins, [LocalDigester(self.store)])
         self.memory = self.store.segments[PLANE.name][0]
         self.memory.view(torch.int64).random_(generator=torch.Generator().manual_seed(seed))
 
@@ -53,6 +56,9 @@ class SealedPages:
 
     def cancel(self, id: str) -> None:
         """A job ends as soon as it starts."""
+
+    def recheck(self, pages: Pages) -> None:
+        """It has nothing to compute them from."""
 
     def quarantine(self, reservation: Reservation) -> None:
         """The pages are never handed to anyone else."""

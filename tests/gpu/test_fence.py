@@ -12,6 +12,7 @@ from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.pool import PagePool
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Progress
+from transfer.pages.seals import Seals
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import Greeting, agree
 from transfer.protocol.messages import LeaseId, Open
@@ -49,6 +50,7 @@ async def offer_is_of_the_written_page(store):
         prefill=lambda job: asyncio.get_running_loop().call_soon(compute, job),
     )
     shard = LocalShard(store, HandoffSettings(transport="grpc"))
+    engine.seals = Seals(engine.pins, [shard])
     # Loading a kernel waits for the device, which would hide a missing fence.
     store.segments["kv"][0].fill_(0)
     store.fence()()

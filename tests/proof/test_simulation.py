@@ -21,9 +21,10 @@ from transfer.handoff.service import HandoffService
 from transfer.handoff.sink_driver import SinkDriver
 from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.pool import PagePool
+from workers.engines.torch.integrity import Integrity
 
 SEEDS = range(3000)
-UNDAMAGED = RATES.keys() - {"damage"}
+UNDAMAGED = RATES.keys() - {"damage", "damage at rest"}
 
 
 def test_thousands_of_schedules_keep_every_invariant():
@@ -41,7 +42,7 @@ def test_thousands_of_schedules_keep_every_invariant():
         "silent",
     )
     expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
-    expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer"}
+    expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer", "damage at rest found"}
     expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
@@ -96,6 +97,11 @@ def test_a_source_driver_that_seals_before_its_fence_is_found(monkeypatch):
     seal = SourceDriver._seal
     monkeypatch.setattr(SourceDriver, "_seal", lambda self, command, fences: seal(self, command, []))
     assert first_violation() is Invariant.BYTES
+
+
+def test_an_engine_that_trusts_its_cache_is_found(monkeypatch):
+    monkeypatch.setattr(Integrity, "taken", lambda *_: None)
+    assert first_violation(kinds=["damage at rest"]) is Invariant.BYTES
 
 
 def test_a_sink_driver_that_ignores_a_cancel_is_found(monkeypatch):

@@ -9,10 +9,12 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from transfer.handoff.handoffs import Handoffs
+from transfer.pages.digester import LocalDigester
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.pool import PageCounts, PagePool
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Busy, Progress, Reservation
+from transfer.pages.seals import Seals
 from transfer.pages.store import PageStore
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.channels import open_server
@@ -45,6 +47,7 @@ class PatternEngine:
             strided_store(layout, size) if strided else PageStore.allocate(layout, sizes, cpu)
             for _ in range(ranks)
         ]
+        self.seals = Seals(self.pins, [LocalDigester(store) for store in self.stores])
         self.jobs = {}
         self.chunk_tokens = 8
         self.before_chunk = lambda length: asyncio.sleep(0)
@@ -108,6 +111,9 @@ class PatternEngine:
 
     def cancel(self, id):
         self.jobs[id].cancel()
+
+    def recheck(self, pages):
+        """It caches nothing."""
 
     async def reserve(self, tokens):
         empty = self._allocate(len(tokens))

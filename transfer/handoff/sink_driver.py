@@ -16,6 +16,7 @@ from transfer.handoff.peer import HandoffFailed, Peer
 from transfer.handoff.peers import Peers
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Committed, Reservation
+from transfer.pages.seals import Digests, Seals
 from transfer.protocol import wire
 from transfer.protocol.messages import Cause, LeaseId, Open, ToSource
 from transfer.protocol.settings import HandoffSettings
@@ -32,6 +33,7 @@ class Consumer(Protocol):
     """What a sink needs of an engine."""
 
     layout: Layout
+    seals: Seals
 
     def quarantine(self, reservation: Reservation) -> None: ...
 
@@ -193,8 +195,18 @@ class SinkDriver:
         except Exception as error:
             self._abort(offer.lease, Cause.FAILED, f"the sink could not digest its pages: {error}")
         else:
+            self._keep_digests(digest, taken)
             contents = [digests.astype("<u8", copy=False).tobytes() for digests in taken]
             self._run(self._sink.digested(offer.lease, offer.number, contents), pull)
+
+    def _keep_digests(self, digest: Digest, taken: Sequence[Digests]) -> None:
+        """They seal the full pages. If they do not match, the pages are freed, which voids the seals."""
+        offer = digest.offer
+        if pull := self._sink.pulls.get(offer.lease):
+            full = pull.reservation.length // self._engine.layout[offer.plane].page_tokens
+            rows = [row for row, index in enumerate(offer.indexes) if index < full]
+            pages = [digest.pages[row] for row in rows]
+            self._engine.seals.record(offer.plane, pages, [digests[rows] for digests in taken])
 
     async def _converse(self, lease: LeaseId, pull: _PullContext) -> None:
         """Run the lease's stream until the source ends it or falls silent."""

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-import numpy as np
-
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Busy, JobFailure, Pins, PrefillJob, Progress
+from transfer.pages.seals import Pages, Seals
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Abort, Cause, Commit, Confirm, LeaseId, Offer, Open, ToSink
 from transfer.protocol.offer_digests import Contents
@@ -25,21 +25,13 @@ class Producer(Protocol):
 
     layout: Layout
     pins: Mapping[str, Pins]
+    seals: Seals
 
     def prefill(self, job: PrefillJob) -> None: ...
 
     def cancel(self, id: str) -> None: ...
 
-
-class _Seals:
-    """The content digests of a plane's full pages, kept from their first seal for a whole generation.
-
-    So a cached prefix is digested once, and damage that it takes while cached is caught by the sink.
-    """
-
-    def __init__(self, size: int, shards: int) -> None:
-        self.generations = np.full(size, -1, dtype=np.int64)
-        self.digests = np.zeros((shards, size), dtype="<u8")
+    def recheck(self, pages: Pages) -> None: ...
 
 
 class SourceDriver:
@@ -49,7 +41,6 @@ class SourceDriver:
         """Leases that sinks have aborted as damaged since the last commit."""
         self._engine = engine
         self._shards = shards
-        self._seals = {plane: _Seals(pins.size, len(shards)) for plane, pins in engine.pins.items()}
         self._senders: dict[LeaseId, Callable[[ToSink], None]] = {}
         self._tenants: dict[LeaseId, str] = {}
         self._tasks = Tasks()
@@ -65,6 +56,7 @@ class SourceDriver:
     def receive(self, message: Commit | Abort) -> None:
         if isinstance(message, Abort) and message.cause is Cause.DAMAGED:
             self.damaged_in_a_row += 1
+            self._recheck(message.lease)
         self._run(self.source.receive(message))
 
     def abort(self, lease: LeaseId, cause: Cause, detail: str = "") -> None:
@@ -114,16 +106,15 @@ class SourceDriver:
             self._failed(seal.lease, JobFailure(f"the source could not seal its pages: {error}"))
 
     async def _contents(self, offer: Offer, length: int) -> Contents:
-        seals, pages, generations = (
-            self._seals[offer.plane],
-            np.array(offer.pages),
-            np.array(offer.generations),
-        )
-        digests = seals.digests[:, pages]
-        if (new := seals.generations[pages] != generations).any():
-            taken = (shard.digests(offer.plane, pages[new].tolist()) for shard in self._shards)
-            digests[:, new] = await asyncio.gather(*taken)
-            full = np.array(offer.indexes) < length // self._engine.layout[offer.plane].page_tokens
-            seals.generations[pages[full]] = generations[full]
-            seals.digests[:, pages[full]] = digests[:, full]
-        return [row.tobytes() for row in digests]
+        """Full pages keep the digests of their first seal, so the sink sees damage that came since."""
+        seals, full = self._engine.seals, length // self._engine.layout[offer.plane].page_tokens
+        seals.add(offer.plane, offer.pages[: bisect_left(offer.indexes, full)])
+        return [row.tobytes() for row in await seals.digests(offer.plane, offer.pages)]
+
+    def _recheck(self, id: LeaseId) -> None:
+        """The damage may be in this worker's cache, and not have happened on the way."""
+        if lease := self.source.leases.get(id):
+            pages: dict[str, list[int]] = {}
+            for offer in lease.offers:
+                pages.setdefault(offer.plane, []).extend(offer.pages)
+            self._engine.recheck(pages)

@@ -66,7 +66,7 @@ class PagePool:
         """Take private pages, each held once, evicting cached ones as needed. Ask `available` first."""
         if count > self.available:
             raise MemoryError(f"{count} pages asked of a pool with {self.available} available")
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        pages = [self._free.pop() if self._free else self._take_oldest() for _ in range(count)]
         for page in pages:
             self._holds[page] = 1
             self._generations[page] += 1
@@ -74,11 +74,21 @@ class PagePool:
         # In ascending order, neighbours in a sequence tend to be neighbours in memory.
         return sorted(pages)
 
-    def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
+    def _take_oldest(self) -> int:
+        self.evict(next(iter(self._cached)))
+        return self._free.pop()
+
+    def evict(self, page: int) -> None:
+        """Take a published page out of the prefix cache. Whoever holds it keeps it."""
         del self._page_of[key := self._key_of.pop(page)]
         self._on_evict(key)
-        return page
+        if not self._holds[page]:
+            del self._cached[page]
+            self._free.append(page)
+
+    def key(self, page: int) -> bytes | None:
+        """The prefix hash under which a page is published, if it is."""
+        return self._key_of.get(page)
 
     def find(self, key: bytes) -> int | None:
         """The published page for a prefix hash. `hold` it before the next `allocate`."""

@@ -4,12 +4,10 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-import numpy.typing as npt
-
+from transfer.pages.digester import LocalDigester
+from transfer.pages.seals import Digester
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
@@ -19,19 +17,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Digests = npt.NDArray[np.uint64]
 
-
-class Shard(Protocol):
+class Shard(Digester, Protocol):
     """Called on the worker's event loop. An engine whose ranks are other processes forwards each call."""
 
     @property
     def info(self) -> ShardInfo: ...
-
-    def fence(self) -> Awaitable[None]:
-        """Mark, now, the work that the engine has queued; the result ends once that work has."""
-
-    def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]: ...
 
     def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]: ...
 
@@ -49,22 +40,14 @@ class Shard(Protocol):
     def close(self) -> None: ...
 
 
-class LocalShard:
+class LocalShard(LocalDigester):
     """A page store in this process. Blocking work runs on threads, so that digests overlap reads."""
 
     def __init__(self, store: PageStore, settings: HandoffSettings) -> None:
-        self._store = store
-        self._fences = ThreadPoolExecutor(1, "baton-fence")
-        self._work = ThreadPoolExecutor(1, "baton-pages")
+        super().__init__(store)
         id = uuid.uuid4().hex
         self._agent = None if settings.transport == "grpc" else _start_agent(id, store, settings)
         self.info = ShardInfo(id, store.digest_name, self._agent.endpoint if self._agent else None)
-
-    def fence(self) -> Awaitable[None]:
-        return asyncio.wrap_future(self._fences.submit(self._store.fence()))
-
-    def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
-        return asyncio.wrap_future(self._work.submit(self._store.digests, plane, pages))
 
     def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]:
         return asyncio.wrap_future(self._work.submit(self._store.gather, plane, pages))
@@ -87,8 +70,7 @@ class LocalShard:
     def close(self) -> None:
         if self._agent:
             self._agent.close()
-        self._fences.shutdown(wait=False)
-        self._work.shutdown(wait=False)
+        super().close()
 
 
 def _start_agent(name: str, store: PageStore, settings: HandoffSettings) -> "NixlAgent | None":

@@ -1,12 +1,13 @@
 """The interface between a worker and whichever engine runs in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from transfer.pages.layout import Layout
 from transfer.pages.pool import PageCounts
 from transfer.pages.reservations import Committed, Pins, PrefillJob, Reservation
+from transfer.pages.seals import Seals
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Output, Request
 from workers.api.work import Work
@@ -25,6 +26,8 @@ class EngineStats:
     """For how long the step in progress has run; 0 between steps."""
     work: Work = field(default_factory=Work)
     """Since the start."""
+    damaged_pages: int = 0
+    """Pages that no longer matched the digest of their first seal."""
 
 
 class Engine(ABC):
@@ -41,6 +44,8 @@ class Engine(ABC):
     """The longest sequence, prompt and answer together, that both the model and the pools allow."""
     pins: Mapping[str, Pins]
     """For each plane."""
+    seals: Seals
+    """The engine seals each page that fills, and checks each prefix hit before it lets a result out."""
     least_computed = 1
     """How many of its last tokens a job computes, even if all are cached."""
 
@@ -59,6 +64,10 @@ class Engine(ABC):
     @abstractmethod
     def cancel(self, id: str) -> None:
         """End a request or a job, if it is still there, even in a callback. Nothing more is heard."""
+
+    @abstractmethod
+    def recheck(self, pages: Mapping[str, Sequence[int]]) -> None:
+        """Before the next step, check these pages of each plane, and discard what damage has reached."""
 
     def set_aside(self, id: str) -> bool:
         """End a request with `Finish.MOVED`, and keep its pages for a job of all but its last token.

@@ -30,6 +30,9 @@ class WorkerMetrics(Collector):
         yield CounterMetricFamily("baton_prompt_tokens", "Prompt tokens computed.", stats.prompt_tokens)
         yield CounterMetricFamily("baton_generated_tokens", "Tokens sampled.", stats.generated_tokens)
         yield CounterMetricFamily("baton_preemptions", "Sequences that lost their pages.", stats.preemptions)
+        yield CounterMetricFamily(
+            "baton_damaged_pages", "Cached pages that no longer matched their digests.", stats.damaged_pages
+        )
         yield GaugeMetricFamily("baton_sequences_running", "Sequences that hold pages.", stats.running)
         yield GaugeMetricFamily("baton_sequences_waiting", "Sequences that wait for pages.", stats.waiting)
         pages = GaugeMetricFamily("baton_pages", "Pages of all planes, by state.", labels=["state"])

@@ -12,6 +12,7 @@ RATES = {
     "early timer": 0.05,
     "read error": 0.15,
     "damage": 0.15,
+    "damage at rest": 0.5,
     "job error": 0.15,
     "step error": 0.25,
     "cancel": 0.3,
@@ -37,6 +38,9 @@ class Chance:
 
     def heal(self):
         self._rates, self._slow = {}, 0.0
+
+    def may_strike(self, kind):
+        return kind in self._rates
 
     def strikes(self, kind):
         if kind not in self._rates or self.random() >= self._rates[kind]:

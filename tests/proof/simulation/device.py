@@ -25,12 +25,21 @@ class Device:
         self.memory = {plane: [page_of(b"nothing")] * size for plane, size in sizes.items()}
         self.pools = None
         """The engine's, to see whether a page has changed its owner."""
-        self._free_at = 0.0
+        self._free_at, self._queued = 0.0, 0
         self._devices[self.info.id] = self
+
+    @property
+    def idle(self):
+        return not self._queued
 
     def queue(self, callback, *arguments):
         self._free_at = max(self._free_at, self._loop.now) + self._chance.delay()
-        self._loop.call_at(self._free_at, callback, *arguments)
+        self._queued += 1
+        self._loop.call_at(self._free_at, self._run, callback, arguments)
+
+    def _run(self, callback, arguments):
+        self._queued -= 1
+        callback(*arguments)
 
     def soon(self, function, *arguments):
         """The result of a function that runs after a delay, as on another thread."""

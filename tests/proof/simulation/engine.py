@@ -53,10 +53,21 @@ def next_token(tokens):
     return crc32(bytes(tokens)) & 0xFF
 
 
+def _pages(tables):
+    return {(plane, page) for plane, table in tables.items() for page in table.values()}
+
+
+def _result(future):
+    """`asyncio.wrap_future` for one that ends on this thread."""
+    result = asyncio.get_running_loop().create_future()
+    future.add_done_callback(lambda _: result.done() or result.set_result(future.result()))
+    return result
+
+
 class Engine(SteppingEngine):
     def __init__(self, worker, device, config):
         cluster, sizes = worker.cluster, {plane: len(pages) for plane, pages in device.memory.items()}
-        super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config)
+        super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config, device)
         self._worker, self._device, self._model = worker, device, cluster.model
         self._chance, self._outcomes = cluster.chance, cluster.outcomes
         self.identity, device.pools = {}, self.pins
@@ -81,6 +92,26 @@ class Engine(SteppingEngine):
         else:
             job.on_progress(progress)
 
+    async def _step(self):
+        quiet = self._chance.may_strike("damage at rest") and self._device.idle and not self.seals.busy
+        if quiet and (pages := self._at_rest()) and self._chance.strikes("damage at rest"):
+            plane, page = self._chance.pick(pages)
+            self._device.memory[plane][page] = page_of(b"flipped")
+        return await super()._step()
+
+    def _at_rest(self):
+        """The pages that have left their writer, and that no running sequence has begun to read."""
+        scheduler = self._scheduler
+        cached = {(plane, page) for plane, pool in self.pins.items() for page in pool._key_of}
+        kept = {page for sequence in scheduler._set_aside for page in _pages(sequence.tables)}
+        used = (_pages(sequence.tables) - _pages(sequence.unchecked) for sequence in scheduler.running)
+        return sorted((cached | kept).difference(*used))
+
+    async def _check(self, pages):
+        before = self._integrity.damaged_pages
+        await super()._check(pages)
+        self._outcomes["damage at rest found"] += self._integrity.damaged_pages > before
+
     async def _compute(self, work):
         kernels, outputs, leaving = [], [], self._worker.leaving
         for sequence, part in work.items():
@@ -93,6 +124,9 @@ class Engine(SteppingEngine):
             writes = [
                 (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in writes
             ]
+            if part.intact and not await _result(part.intact):
+                kernels.append((sequence.id, [], [(*where, page_of(b"spoiled")) for *where, _ in writes]))
+                continue
             kernels.append((sequence.id, reads, writes))
             if part.sampler and self._chance.strikes("step error"):
                 outputs.append(Output(sequence.id, None, Finish.ERROR, error="the step failed"))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from transfer.pages.digester import LocalDigester
 from workers.api.config import EngineConfig
 from workers.api.request import Output
 from workers.checkpoint.files import locate
@@ -25,7 +26,10 @@ class TorchEngine(SteppingEngine):
         self.runner = runner = self._thread.submit(Runner, config, checkpoint).result()
         self.store, self.identity = runner.store, runner.identity
         self._grammars = Grammars(checkpoint)
-        super().__init__(runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config)
+        digester = LocalDigester(self.store)
+        super().__init__(
+            runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config, digester
+        )
 
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))

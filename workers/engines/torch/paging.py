@@ -23,7 +23,19 @@ def fresh_span(plane: Plane, start: int, end: int) -> range:
     return range(max(span.start, plane.span(start).stop), span.stop)
 
 
+Listener = Callable[[PagedSequence, str, PageTable], None]
+"""Is told of some pages of a sequence in one plane."""
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Paging:
+    on_take: Listener = staticmethod(_ignore)
+    """Pages from the cache, which the sequence's next step will read."""
+    on_publish: Listener = staticmethod(_ignore)
+
     def __init__(self, layout: Layout, sizes: Mapping[str, int], on_unpin: Callable[[], None]) -> None:
         self.layout = layout
         self.journal = Journal()
@@ -73,6 +85,8 @@ class Paging:
         if not self._hold(tables, {name: len(span) + spare for name, span in empty.items()}):
             return False
         for plane in self.layout.planes:
+            if hit:
+                self.on_take(sequence, plane.name, tables[plane.name])
             if not plane.slides:
                 tables[plane.name] |= self._allocate(plane.name, empty[plane.name])
         sequence.tables, sequence.computed = tables, hit
@@ -80,9 +94,14 @@ class Paging:
         return True
 
     def lend(self, job: PagedSequence, stopped: Iterable[PagedSequence]) -> bool:
-        """Give a job all of its pages, if they are cached or are those of a sequence that has stopped."""
+        """Give a job all of its pages, if they are cached or are those of a sequence that has stopped.
+
+        Nothing is computed from them here, so the sink's check against their seals is the only one needed.
+        """
         length = len(job.prefix)
-        twins = (other for other in stopped if other.computed == length and other.tables)
+        twins = (
+            other for other in stopped if other.computed == length and other.tables and not other.spoiled
+        )
         if twin := next((other for other in twins if other.key(length) == job.key(length)), None):
             # Neither will write again, so even partial pages can be shared.
             job.tables = {name: dict(table) for name, table in twin.tables.items()}
@@ -118,6 +137,8 @@ class Paging:
         sequence.tables = {name: hits | reservation.empty[name] for name, hits in reservation.hits.items()}
         sequence.computed = reservation.length
         for plane in self.layout.planes:
+            if hits := reservation.hits[plane.name]:
+                self.on_take(sequence, plane.name, hits)
             full = reservation.length // plane.page_tokens
             self._publish(sequence, plane, [index for index in reservation.empty[plane.name] if index < full])
 
@@ -181,8 +202,16 @@ class Paging:
 
     def _publish(self, sequence: PagedSequence, plane: Plane, indexes: Iterable[int]) -> None:
         table, pool = sequence.tables[plane.name], self.pools[plane.name]
+        own: PageTable = {}
+        twins: PageTable = {}
         for index in indexes:
             length = (index + 1) * plane.page_tokens
-            table[index] = pool.publish(table[index], sequence.key(length))
+            page = pool.publish(table[index], sequence.key(length))
+            (own if page == table[index] else twins)[index] = page
             if plane is self._reporting:
                 self.journal.store(sequence.key(length), length)
+        if own:
+            self.on_publish(sequence, plane.name, own)
+        if twins:
+            table |= twins
+            self.on_take(sequence, plane.name, twins)

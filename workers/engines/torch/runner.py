@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,8 @@ class ChunkInput:
     tables: PageTables
     sampler: Sampler | None = None
     """Set if a token is to be sampled after these."""
+    intact: Future[bool] | None = None
+    """Set while pages are checked beside the step. If it ends false, the sampler must stay as it is."""
 
     @property
     def end(self) -> int:
@@ -101,7 +104,10 @@ class Runner:
         ends = np.cumsum([len(w.tokens) for w in work])
         rows = [int(end) - 1 for w, end in zip(work, ends, strict=True) if w.sampler]
         logits = self.model.forward(self._batch(work, rows), self._cache)
-        return sample(logits, [w.sampler for w in work if w.sampler]) if rows else []
+        samplers = [w.sampler if not w.intact or w.intact.result() else None for w in work if w.sampler]
+        if not all(samplers):
+            logits = logits[[row for row, sampler in enumerate(samplers) if sampler]]
+        return sample(logits, list(filter(None, samplers))) if any(samplers) else []
 
     def _batch(self, work: Sequence[ChunkInput], logit_rows: Sequence[int]) -> Batch:
         device = self.options.device

@@ -66,6 +66,18 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._set_aside.append(sequence)
 
+    def holders(self) -> list[PagedSequence]:
+        """The sequences whose pages may yet be used."""
+        return [*self.running, *self._removed_in_step, *self._reserved, *self._set_aside]
+
+    def restart(self, sequence: PagedSequence) -> None:
+        """Outside its steps: take a sequence's pages. Unless it is set aside, it waits for new ones."""
+        self._paging.release(sequence.tables)
+        sequence.tables, sequence.computed, sequence.unchecked, sequence.spoiled = {}, 0, {}, False
+        if sequence.state is not State.SET_ASIDE:
+            self.running.remove(sequence)
+            insort(self.waiting, sequence, key=_RANK)
+
     def quarantine(self, sequence: PagedSequence) -> None:
         assert sequence.reservation
         self._reserved.remove(sequence)
@@ -120,8 +132,9 @@ class Scheduler:
         ends, self._in_step = self._in_step, {}
         if computed:
             for sequence, end in ends.items():
-                self._paging.advance(sequence, end)
-                self._fair_queue.serve(sequence, len(sequence.prefix) - end)
+                if not sequence.spoiled:
+                    self._paging.advance(sequence, end)
+                    self._fair_queue.serve(sequence, len(sequence.prefix) - end)
         while self._removed_in_step:
             self._paging.release(self._removed_in_step.pop().tables)
 
@@ -182,10 +195,7 @@ class Scheduler:
             if victim is sequence and not sequence.job:
                 break
             if not victim.job and victim not in schedule.ends:
-                self.running.remove(victim)
-                self._paging.release(victim.tables)
-                victim.tables, victim.computed = {}, 0
-                insort(self.waiting, victim, key=_RANK)
+                self.restart(victim)
                 self.preemptions += 1
                 return True
         return False

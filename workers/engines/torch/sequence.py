@@ -20,6 +20,12 @@ class PagedSequence(Sequence):
     tables: dict[str, PageTable] = field(default_factory=dict)
     resume_points: set[int] = field(default_factory=set)
     """Those at which other requests are likely to hit."""
+    unchecked: dict[str, PageTable] = field(default_factory=dict)
+    """What it has taken from the cache since its last step."""
+    spoiled: bool = False
+    """Its pages are damaged or follow from damaged ones. Nothing more of them is used, and it starts anew."""
+    reported: bool = False
+    """Whether a job's lease has heard of its pages."""
     _keys: dict[int, bytes] = field(default_factory=dict, repr=False)
 
     @property

@@ -1,13 +1,16 @@
 """The part of the built-in engine that runs on the event loop: all but the model."""
 
+import asyncio
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 
 from transfer.pages.layout import Layout
 from transfer.pages.prefix import Prefix
-from transfer.pages.reservations import Busy, Committed, PrefillJob, Progress
+from transfer.pages.reservations import Busy, Committed, JobFailure, PrefillJob, Progress
+from transfer.pages.seals import Digester, Pages, Seals
 from workers.api.cache_events import CacheEvents
 from workers.api.config import EngineConfig
 from workers.api.engine import EngineStats
@@ -17,6 +20,7 @@ from workers.engines.base.grammar import Matcher
 from workers.engines.base.loop import StepLoop
 from workers.engines.base.sampler import Sampler
 from workers.engines.base.sequence import State
+from workers.engines.torch.integrity import Integrity
 from workers.engines.torch.paging import Paging
 from workers.engines.torch.runner import ChunkInput
 from workers.engines.torch.scheduler import Scheduler
@@ -32,12 +36,22 @@ class SteppingEngine(BaseEngine[PagedSequence]):
     least_computed = 0
 
     def __init__(
-        self, layout: Layout, sizes: Mapping[str, int], max_length: int, vocab_size: int, config: EngineConfig
+        self,
+        layout: Layout,
+        sizes: Mapping[str, int],
+        max_length: int,
+        vocab_size: int,
+        config: EngineConfig,
+        digester: Digester,
     ) -> None:
         super().__init__(max_length, vocab_size)
         self.layout = layout
         self._paging = Paging(layout, sizes, self._wake)
         self.pins = self._paging.pools
+        self.seals = Seals(self.pins, [digester])
+        self._integrity = Integrity(layout, self._paging.pools, self.seals)
+        self._paging.on_take, self._paging.on_publish = self._integrity.taken, self._integrity.published
+        self._suspects: list[Pages] = []
         self._scheduler = Scheduler(self._paging, config.chunk_tokens, config.max_sequences)
         self._step_loop = StepLoop()
         self._samplers: dict[PagedSequence, Sampler] = {}
@@ -53,6 +67,10 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             self._moving.append(sequence)
             self._step_loop.wake()
         return True
+
+    def recheck(self, pages: Pages) -> None:
+        self._suspects.append(pages)
+        self._step_loop.wake()
 
     def keep(self, request: Request, committed: Committed) -> None:
         sequence = self._commit(committed)
@@ -74,6 +92,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             preemptions=self._scheduler.preemptions,
             step_seconds=self._step_loop.step_seconds,
             work=self._step_loop.work,
+            damaged_pages=self._integrity.damaged_pages,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -108,6 +127,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
     def _remove(self, sequence: PagedSequence) -> None:
         self._samplers.pop(sequence, None)
         self._scheduler.remove(sequence)
+        self.seals.flush()
 
     def _wake(self) -> None:
         self._scheduler.grant()
@@ -120,6 +140,11 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         return sampler
 
     async def _step(self) -> bool:
+        if self._suspects:
+            await self._step_loop.wait_for_model(self._check(self._suspects.pop()))
+            return True
+        if self._restart_spoiled():
+            return True
         if self._moving:
             self._stop_moving()
             return True
@@ -140,10 +165,14 @@ class SteppingEngine(BaseEngine[PagedSequence]):
                 self._stop_compiling(sequence)
                 sequence.move_to(State.SET_ASIDE)
                 self._scheduler.set_aside(sequence)
+                # Its partial pages too, which will not be written again.
+                for plane, table in sequence.tables.items():
+                    self.seals.add(plane, list(table.values()))
+                self.seals.flush()
                 self._table.add_output(Output(sequence.id, None, Finish.MOVED))
 
     async def _run_model(self, ends: dict[PagedSequence, int]) -> None:
-        work = {}
+        work, unchecked = {}, self._integrity.due(ends)
         for sequence, end in ends.items():
             tokens, sampler = sequence.prefix.tokens[sequence.computed : end], None
             self._prompt_tokens += len(tokens)
@@ -151,25 +180,64 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             if sequence.request and end == len(sequence.prefix) and sequence.state is not State.ENDED:
                 sampler = self._sampler(sequence)
                 self._prompt_tokens -= sequence.state is State.DECODING
-            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler)
+            intact: Future[bool] | None = Future() if unchecked else None
+            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler, intact)
         try:
-            outputs = await self._step_loop.wait_for_model(self._compute(work))
+            step = self._compute_and_check(work, unchecked) if unchecked else self._compute(work)
+            outputs = await self._step_loop.wait_for_model(step)
         except Exception as error:
             logger.exception("a step of %d sequences failed", len(work))
             self._failed_steps += 1
             self._scheduler.finish(computed=False)
             for sequence in ends:
-                self._fail(sequence, Finish.ERROR, f"the model's step failed: {error}")
+                if not sequence.spoiled:
+                    self._fail(sequence, Finish.ERROR, f"the model's step failed: {error}")
             return
         self._failed_steps = 0
         self._step_loop.count_step([(end - sequence.computed, end) for sequence, end in ends.items()])
         self._scheduler.finish()
         by_id = {output.request_id: output for output in outputs}
         for sequence in ends:
+            if sequence.spoiled:
+                continue
             if sequence.job:
                 self._report(sequence)
             elif sequence.id in by_id and sequence.state is not State.ENDED:
                 self._append(sequence, by_id[sequence.id])
+
+    async def _compute_and_check(
+        self, work: Mapping[PagedSequence, ChunkInput], pages: Pages
+    ) -> list[Output]:
+        """The check runs beside the model. Sampling waits for it, and so does all that follows the step."""
+        checking = asyncio.create_task(self._check(pages))
+
+        def conclude(_: object) -> None:
+            checked = not (checking.cancelled() or checking.exception())
+            for sequence, chunk in work.items():
+                assert chunk.intact
+                chunk.intact.set_result(checked and not sequence.spoiled)
+
+        checking.add_done_callback(conclude)
+        try:
+            return await self._compute(work)
+        finally:
+            await checking
+
+    async def _check(self, pages: Pages) -> None:
+        if damaged := await self.seals.damaged(pages):
+            self._integrity.discard(damaged, self._scheduler.holders())
+
+    def _restart_spoiled(self) -> bool:
+        """Returns whether there were any. A reservation's turn comes once it is committed."""
+        spoiled = [s for s in self._scheduler.holders() if s.spoiled and s.state is not State.RESERVED]
+        for sequence in spoiled:
+            if sequence.reported:
+                self._fail_job(sequence, JobFailure("pages that it was computed from proved damaged"))
+            else:
+                self._scheduler.restart(sequence)
+                if sequence.cached_tokens:
+                    sequence.cached_tokens = None
+        return bool(spoiled)
 
     def _append(self, sequence: PagedSequence, output: Output) -> None:
         if output.token is not None:
@@ -182,6 +250,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     def _report(self, sequence: PagedSequence) -> None:
         if sequence.job and sequence.state is State.PREFILLING:
+            sequence.reported = True
+            self.seals.flush()
             sequence.job.on_progress(
                 Progress(sequence.computed, sequence.tables, sequence.cached_tokens or 0)
             )

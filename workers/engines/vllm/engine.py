@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from transfer.pages.reservations import Busy, PrefillJob, Progress
+from transfer.pages.seals import Pages, Seals
 from transfer.protocol.settings import HandoffSettings
 from workers.api.engine import EngineStats
 from workers.api.request import Finish, Output, Request
@@ -47,6 +48,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self.pins = {plane.name: self._blocks for plane in self.layout.planes}
         self._adapter = self._connector.admissions = SchedulerAdapter(self._scheduler, cache, self._blocks)
         self.shards = [RankShard(rank.address, cache, settings, self._horizon) for rank in ranks]
+        self.seals = Seals(self.pins, self.shards)
         self._executor = Executor(core, thread, self._step_loop, self._vocab_size)
         self._translator = Translator(core.request_block_hasher, self._vocab_size, uses_v1_runner(config))
         self._grammars = Grammars(checkpoint)
@@ -55,6 +57,9 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._in_flight: deque[QueuedStep] = deque()
         self._reporting: int | None = None
         self._prompt_tokens = self._preemptions = 0
+
+    def recheck(self, pages: Pages) -> None:
+        """Its hits are not checked."""
 
     def stats(self) -> EngineStats:
         running = len(self._scheduler.running)

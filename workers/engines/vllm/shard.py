@@ -10,10 +10,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from transfer.pages.seals import Digests
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.base import ReadFailed
-from transfer.transports.shard import Digests
 from workers.engines.vllm.planes import CacheMap
 
 _GONE = "a tensor-parallel rank has ended"

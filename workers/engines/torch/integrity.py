@@ -1,0 +1,77 @@
+"""Seals the pages that enter the prefix cache, checks those that leave it, and traces what damage reached."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from transfer.pages.layout import Layout, PageTable, PageTables
+from transfer.pages.pool import PagePool
+from transfer.pages.seals import Pages, Seals
+from workers.engines.base.sequence import State
+from workers.engines.torch.sequence import PagedSequence
+
+log = logging.getLogger(__name__)
+
+
+class Integrity:
+    def __init__(self, layout: Layout, pools: Mapping[str, PagePool], seals: Seals) -> None:
+        self.damaged_pages = 0
+        self._layout = layout
+        self._pools = pools
+        self._seals = seals
+        self._root_tokens = min(plane.page_tokens for plane in layout.planes)
+        self._origins: dict[str, dict[int, tuple[bytes, int]]] = {name: {} for name in pools}
+        """For each cached page, the key of its sequence's first tokens, and the length at which it ends."""
+
+    def taken(self, sequence: PagedSequence, plane: str, pages: PageTable) -> None:
+        """A sequence has got these from the cache."""
+        sequence.unchecked.setdefault(plane, {}).update(pages)
+
+    def published(self, sequence: PagedSequence, plane: str, pages: PageTable) -> None:
+        root, page_tokens = sequence.key(self._root_tokens), self._layout[plane].page_tokens
+        self._origins[plane].update((page, (root, (i + 1) * page_tokens)) for i, page in pages.items())
+        self._seals.add(plane, list(pages.values()))
+
+    def due(self, sequences: Iterable[PagedSequence]) -> Pages:
+        """The pages to check before anything that these compute is used. Each is returned once."""
+        due: dict[str, list[int]] = {}
+        for sequence in sequences:
+            while sequence.unchecked:
+                plane, pages = sequence.unchecked.popitem()
+                table = sequence.tables[plane]
+                due.setdefault(plane, []).extend(page for i, page in pages.items() if table.get(i) == page)
+        return due
+
+    def discard(self, damaged: Pages, sequences: Iterable[PagedSequence]) -> None:
+        """Evict damaged pages and all that may have been computed from them, and mark who has used any."""
+        keys: dict[bytes, int] = {}
+        limits: dict[bytes, int] = {}
+        for plane, pages in damaged.items():
+            self.damaged_pages += len(pages)
+            for page in pages:
+                if (key := self._pools[plane].key(page)) is not None:
+                    root, end = self._origins[plane][page]
+                    keys[key], limits[root] = end, min(end, limits.get(root, end))
+                    self._pools[plane].evict(page)
+        # Pages do not name their parents, so the other branches of the same first tokens go too.
+        for plane, pool in self._pools.items():
+            for page, (root, end) in self._origins[plane].items():
+                if end > limits.get(root, end) and pool.key(page) is not None:
+                    pool.evict(page)
+        for sequence in sequences:
+            tables = _held(sequence)
+            holds = any(not set(damaged.get(name, ())).isdisjoint(t.values()) for name, t in tables.items())
+            # A sliding page may have been read, and dropped since.
+            follows = any(end <= len(sequence.prefix) and sequence.key(end) == k for k, end in keys.items())
+            sequence.spoiled |= holds or (follows and any(tables.values()))
+        counts = ", ".join(f"{len(pages)} in plane {plane}" for plane, pages in damaged.items())
+        log.warning(
+            "cached pages no longer match their digests (%s); they and all that follows from them will be "
+            "computed again. If this recurs, test the device's memory",
+            counts,
+        )
+
+
+def _held(sequence: PagedSequence) -> PageTables:
+    if sequence.state is State.RESERVED and sequence.reservation:
+        return sequence.reservation.hits
+    return sequence.tables
