@@ -15,7 +15,7 @@ def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Check GPUs, NIXL, shared memory and each pair's speed; with no server running, this machine alone."""
     typer.echo("Checking; each pair of workers makes two handoffs.", err=True)
     try:
-        found = list(findings.of_workers(call(url, admin_key, "checkup", {})["workers"]))
+        found = list(findings.of_checkup(call(url, admin_key, "checkup", {})))
     except NoServer as error:
         if url != DEFAULT_URL:
             give_up(error)

@@ -10,6 +10,12 @@ _ROUND_TRIP_SECONDS = 0.5
 """A probe below `_TELLING_BYTES` measures a round trip rather than the link, and may take this long."""
 _SLOW_FACTOR, _NOISE_SECONDS = 4, 0.1
 """A pair is also slow if it takes so many times as long as the fastest like it, and so much longer."""
+_PROBE_CHECKS = {
+    "own": "differed from its first ones, or were not finite",
+    "handoff": "differed when a prefill worker computed the prompt",
+    "peers": "differed from those of most other workers",
+}
+_WRONG_ADVICE = "The workers' logs have the details. Test the devices and memory of those that they name."
 
 
 class Finding(NamedTuple):
@@ -68,6 +74,13 @@ def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Findi
     return Finding("ok", subject, text)
 
 
+def of_checkup(checkup: Mapping[str, Any]) -> Iterator[Finding]:
+    if checkup.get("saw_wrong_workers"):
+        text = "Since the routers started, a worker has left service for computing wrongly."
+        yield Finding("warning", "workers", f"{text} {_WRONG_ADVICE}")
+    yield from of_workers(checkup["workers"])
+
+
 def of_workers(reports: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
     if not reports:
         yield Finding("fault", "workers", "There are none. Look at the Serve view of Ray's dashboard.")
@@ -75,6 +88,12 @@ def of_workers(reports: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
     for pair in (pair for report in reports for pair in report.get("pairs", ()) if not pair["error"]):
         fastest[_kind(pair)] = min(pair["seconds"], fastest.get(_kind(pair), pair["seconds"]))
     for report in reports:
+        if problem := report.get("health_problem"):
+            yield Finding("fault", report["id"], f"It is out of service: {problem}. Read its log.")
+        for check, count in report.get("failed_probes", {}).items():
+            if count:
+                text = f"Its answers to probes {_PROBE_CHECKS.get(check, 'differed')} (count: {count})."
+                yield Finding("warning", report["id"], f"{text} {_WRONG_ADVICE}")
         if reason := report.get("slow"):
             advice = "Check its machine for throttling and for other processes."
             yield Finding("warning", report["id"], f"It is slow, so the router avoids it: {reason}. {advice}")

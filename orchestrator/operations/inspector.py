@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from orchestrator.operations.overview import Overview, summarise
+from orchestrator.operations.samples import Samples
 from orchestrator.routing.metrics import LastMetrics
 from orchestrator.routing.readiness import Unready, ask_status
 from transfer.rpc.credentials import Credentials
@@ -13,6 +14,15 @@ from workers.api.client import WorkerClient, WorkerUnreachable
 from workers.api.status import WorkerStatus
 
 _STATUS_SECONDS = 3.0
+
+
+def _health(status: WorkerStatus) -> dict[str, Any]:
+    samples, name = Samples(status.metrics), "baton_probes_total"
+    failed = {
+        check: int(sum(samples.total(name, check=check, outcome=each) for each in ("different", "broken")))
+        for check in samples.totals_by("check", name)
+    }
+    return {"health_problem": status.health_problem, "failed_probes": failed}
 
 
 class Inspector:
@@ -44,6 +54,7 @@ class Inspector:
             statuses = [answer for answer in answers if isinstance(answer, WorkerStatus)]
             decoders = {status.id for status in statuses if status.role == "decode"}
             sources = {status.id: workers[status.id] for status in statuses if status.role == "prefill"}
+            health = {status.id: _health(status) for status in statuses}
             reports = []
             for id, address in sorted(workers.items()):
                 try:
@@ -52,8 +63,12 @@ class Inspector:
                     )
                 except WorkerUnreachable as error:
                     report = {"error": str(error)}
-                reports.append({"id": id, "slow": slow.get(id), **report})
+                reports.append({"id": id, "slow": slow.get(id), **health.get(id, {}), **report})
             return reports
+
+    async def saw_wrong_workers(self) -> bool:
+        """Whether a router here has seen one since its start. It has probably been replaced by now."""
+        return Samples((await self._routers()).decode()).total("baton_wrong_workers_total") > 0
 
     async def _ask_all(self, workers: Mapping[str, str]) -> list[WorkerStatus | Unready]:
         async def ask(id: str, address: str) -> WorkerStatus | Unready:

@@ -71,7 +71,8 @@ def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -
 
     @app.post("/admin/checkup", summary="Examine the workers, for `baton doctor`")
     async def checkup() -> Response:
-        return json_response({"workers": await inspector.examine()})
+        workers = await inspector.examine()
+        return json_response({"workers": workers, "saw_wrong_workers": await inspector.saw_wrong_workers()})
 
 
 def _sizes(sent: dict[str, Any]) -> dict[str, int]:

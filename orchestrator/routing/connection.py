@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.introductions import POLLS_AN_INTRODUCTION, introduction
 from orchestrator.routing.metrics import WRONG_WORKERS, LastMetrics
 from orchestrator.routing.policy import Candidate, RoutingPolicy
@@ -28,11 +29,13 @@ class WorkerConnection:
         policy: RoutingPolicy,
         speeds: SpeedMonitor,
         last_metrics: LastMetrics,
+        epoch: CacheEpoch,
         *,
         address_of: Callable[[str], str],
         on_outputs: Callable[[list[Output]], None],
         on_up: Callable[["WorkerConnection"], None],
         on_down: Callable[["WorkerConnection", str], None],
+        on_wrong: Callable[["WorkerConnection"], None],
     ) -> None:
         self.id = worker_id
         self.address = address
@@ -49,7 +52,7 @@ class WorkerConnection:
         self._missed = 0
         self._heard = self._wrong = False
         self._answers = 0
-        self._address_of = address_of
+        self._address_of, self._epoch, self._on_wrong = address_of, epoch, on_wrong
         self._client = client
         self._session: Session | None = None
         self._timeouts = timeouts
@@ -121,9 +124,9 @@ class WorkerConnection:
             self._on_no_answer(answer)
             return
         self._missed = 0
+        self._epoch.hear(answer.cache_epoch)
         if answer.wrong and not self._wrong:
-            self._wrong = True
-            WRONG_WORKERS.inc()
+            self._hear_wrong(answer.health_problem)
         if (problem := unready(answer)) and problem.state is WorkerState.UNHEALTHY:
             self._drop(problem)
             return
@@ -132,9 +135,21 @@ class WorkerConnection:
         self._speeds.observe(answer, asyncio.get_running_loop().time())
         self._update_policy()
         self._on_up(self)
+        if answer.first_answers and self.candidate:
+            self._introduce(answer)
+
+    def _introduce(self, status: WorkerStatus) -> None:
         self._answers += 1
-        if answer.first_answers and self.candidate and not self._answers % POLLS_AN_INTRODUCTION:
-            self._client.introduce(introduction(answer, self._policy, self._address_of))
+        if not self._answers % POLLS_AN_INTRODUCTION or status.cache_epoch < self._epoch.number:
+            self._client.introduce(introduction(status, self._policy, self._address_of, self._epoch.number))
+
+    def _hear_wrong(self, problem: str) -> None:
+        log.warning("Worker %s at %s is out of service, since %s", self.id, self.address, problem)
+        WRONG_WORKERS.inc()
+        self._wrong, self.status = True, None
+        self._update_policy()
+        self._epoch.advance()
+        self._on_wrong(self)
 
     def _on_no_answer(self, failure: Unready) -> None:
         if failure.state is WorkerState.UNRESPONSIVE:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
+from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.connection import WorkerConnection
 from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers, max_sources
 from orchestrator.routing.metrics import MIGRATIONS, RETRIES, LastMetrics, merge_expositions, reporter
@@ -51,6 +52,7 @@ class Dispatcher:
         self._policy = policy or RoutingPolicy()
         self._speeds = SpeedMonitor(self._timeouts.slow_worker)
         self._last_metrics = LastMetrics()
+        self._epoch = CacheEpoch()
         self._fingerprints = FingerprintCheck(self._policy)
         self._tasks = Tasks()
         self._workers: dict[str, WorkerConnection] = {}
@@ -72,10 +74,12 @@ class Dispatcher:
                 self._policy,
                 self._speeds,
                 self._last_metrics,
+                self._epoch,
                 address_of=lambda id: self._workers[id].address,
                 on_outputs=self._on_outputs,
                 on_up=self._on_up,
                 on_down=self._on_down,
+                on_wrong=self._on_wrong,
             )
         # A scrape reaches any one of the routers on a port, so each must keep up with the counters itself.
         shares_port = sum(endpoint == self._endpoint for endpoint in endpoints) > 1
@@ -111,7 +115,7 @@ class Dispatcher:
             self._tasks.spawn(self._hash_in_slices(batch))
         else:
             for routed in batch:
-                routed.hashes = short_hashes(routed.request.prompt, routed.request.salt)
+                routed.hashes = short_hashes(routed.request.prompt, self._salt(routed))
                 self._enqueue(routed)
         return list(batch)
 
@@ -140,7 +144,7 @@ class Dispatcher:
         """Other streams go on between the slices."""
         for routed in batch:
             hashes: list[tuple[int, int]] = []
-            for more in short_hashes_by_slice(routed.request.prompt, routed.request.salt):
+            for more in short_hashes_by_slice(routed.request.prompt, self._salt(routed)):
                 hashes += more
                 await asyncio.sleep(0)
                 if routed.state is State.CLOSED:
@@ -148,6 +152,9 @@ class Dispatcher:
             else:
                 routed.hashes = hashes
                 self._enqueue(routed)
+
+    def _salt(self, routed: RoutedRequest) -> bytes:
+        return self._epoch.salt(routed.request.salt)
 
     def _enqueue(self, routed: RoutedRequest) -> None:
         self._requests.advance(routed, State.QUEUED)
@@ -193,7 +200,8 @@ class Dispatcher:
         self._requests.advance(routed, State.ISOLATED if routed.needs_isolation else State.STARTING)
         for worker in (routed.decode, *sources[:1]):
             worker.assign(1)
-        routed.decode.start(routed.remainder(), [source.address for source in sources])
+        remainder = replace(routed.remainder(), salt=self._salt(routed))
+        routed.decode.start(remainder, [source.address for source in sources])
 
     def _end_attempt(self, routed: RoutedRequest, state: State, *, cancel: bool = False) -> None:
         self._requests.advance(routed, state)
@@ -222,6 +230,7 @@ class Dispatcher:
         self._requests.advance(routed, State.RUNNING)
         if status := routed.decode.status:
             routed.fingerprint = status.fingerprint
+        routed.computed_by.update(worker.id for worker in (routed.decode, routed.source) if worker)
         self._release_source(routed)
         if routed.kept:
             MIGRATIONS.inc()
@@ -269,6 +278,21 @@ class Dispatcher:
                 self._release_kept(routed)
         for routed in [each for each in self._requests.by_attempt.values() if each.decode is worker]:
             self._retry(routed, reason)
+
+    def _on_wrong(self, worker: WorkerConnection) -> None:
+        """An answer that it had a part in cannot go on. An attempt with no token yet may hold its pages."""
+        reason = f"Worker {worker.id} was found to compute wrongly, so discard this answer and ask again."
+        for routed in self._requests.in_state(State.QUEUED, State.PAUSED, *sorted(ON_WORKER)):
+            if worker.id in routed.computed_by:
+                if routed.state in ON_WORKER:
+                    self._end_attempt(routed, State.QUEUED, cancel=True)
+                elif routed.state is State.PAUSED:
+                    self._requests.advance(routed, State.QUEUED)
+                self._release_kept(routed)
+                self._fail(routed, reason)
+            elif routed.state in BEFORE_OUTPUT:
+                self._end_attempt(routed, State.QUEUED, cancel=True)
+        self._dispatch_queued()
 
     def _retry(self, routed: RoutedRequest, reason: str) -> None:
         self._end_attempt(routed, State.QUEUED)

@@ -11,7 +11,7 @@ _VOTERS_A_ROLE = 4
 
 
 def introduction(
-    worker: WorkerStatus, policy: RoutingPolicy, address_of: Callable[[str], str]
+    worker: WorkerStatus, policy: RoutingPolicy, address_of: Callable[[str], str], cache_epoch: int
 ) -> Introduction:
     """Workers of one fingerprint all get the same voters, so that there is one majority at most."""
 
@@ -29,7 +29,8 @@ def introduction(
         for id in nsmallest(_VOTERS_A_ROLE, pool)
     ]
     if worker.id not in decode or not prefill:
-        return Introduction(peers)
+        return Introduction(peers, cache_epoch=cache_epoch)
     # Each sink starts at another source.
     sources, first = sorted(prefill), sum(id < worker.id for id in decode) % len(prefill)
-    return Introduction(peers, list(map(address_of, sources[first:] + sources[:first])), len(decode))
+    addresses = list(map(address_of, sources[first:] + sources[:first]))
+    return Introduction(peers, addresses, len(decode), cache_epoch)

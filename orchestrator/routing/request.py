@@ -57,6 +57,8 @@ class RoutedRequest:
         """The most decode workers that it has had to choose from. Pools are scaled, so no setting tells."""
         self.fingerprint: str | None = None
         """That of the worker that began the answer. One with other weights or types would give another."""
+        self.computed_by: set[str] = set()
+        """The decode worker and the first source of each attempt that has given tokens."""
         self._tokens = list(request.generated)
         self._unread: deque[Output] = deque()
         self._reader: asyncio.Future[None] | None = None

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from dataclasses import replace
 
+from tests.support.weights import change_weights
 from transfer.protocol.messages import Cause, Commit
 from transfer.protocol.sink import Sink
 from transfer.protocol.source import Source
@@ -18,6 +19,7 @@ from workers.engines.torch.engine import TorchEngine
 from workers.engines.torch.runner import Runner
 from workers.engines.torch.scheduler import Scheduler
 from workers.server.lifecycle import RequestHandler
+from workers.server.worker import Worker
 
 SOURCE_STEPS = ["source.Open", "source.computed", "source.sealed", "source.sending", "source.Commit"]
 SINK_STEPS = [
@@ -120,6 +122,16 @@ class Saboteur:
                 self._report("engine crashed", False)
                 raise RuntimeError("the engine was made to crash")
             return schedule(scheduler)
+
+    def change_weights(self):
+        """From the next status poll on, the model computes wrongly, on either engine."""
+        self._pending["weights changed", None] = 1
+
+        @wrap(Worker, "status")
+        def _(status, worker, *args, **keywords):
+            if self._strikes("weights changed"):
+                change_weights(worker._engine)
+            return status(worker, *args, **keywords)
 
     def stop(self):
         self.trap("once", "SIGSTOP")

@@ -26,7 +26,8 @@ async def read(stream):
 
 
 class Pools:
-    def __init__(self, model, min_handoff_tokens, settings):
+    def __init__(self, model, min_handoff_tokens, probe_seconds, settings):
+        self._probe_seconds = probe_seconds
         settings = {"dtype": "float32", "device": "cpu", "cache_tokens": 4096} | settings
         self._config = (
             EngineConfig(str(model), **settings),
@@ -41,7 +42,8 @@ class Pools:
         return self.routers[-1]
 
     async def add(self, role):
-        self.workers.append(worker := await start_worker(WorkerConfig(role, *self._config)))
+        config = WorkerConfig(role, *self._config, probe_seconds=self._probe_seconds)
+        self.workers.append(worker := await start_worker(config))
         await self.announce()
         return worker
 
@@ -72,9 +74,9 @@ class Pools:
 
 
 @asynccontextmanager
-async def pools(model, *, prefill=0, decode=0, min_handoff_tokens=1, **settings):
+async def pools(model, *, prefill=0, decode=0, min_handoff_tokens=1, probe_seconds=0, **settings):
     """`settings` are `EngineConfig`'s; by default float32 on the CPU."""
-    started = Pools(model, min_handoff_tokens, settings)
+    started = Pools(model, min_handoff_tokens, probe_seconds, settings)
     try:
         for role in ["prefill"] * prefill + ["decode"] * decode:
             await started.add(role)

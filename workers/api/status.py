@@ -35,6 +35,8 @@ class WorkerStatus:
     """To each probe, for its peers to read. Empty if it runs none."""
     wrong: bool = False
     """It is not healthy because probes have shown that it computes wrongly."""
+    cache_epoch: int = 0
+    """The highest that a router has told it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Introduction:
     peers: Sequence[Peer]
     sources: Sequence[str] = ()
     sinks: int = 0
+    cache_epoch: int = 0
 
 
 def new_worker_id(role: str) -> str:

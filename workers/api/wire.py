@@ -103,7 +103,7 @@ def encode_introduction(introduction: Introduction) -> pb.Introduction:
 
 def decode_introduction(wire: pb.Introduction) -> Introduction:
     peers = [Peer(peer.id, peer.first_answers[:]) for peer in wire.peers]
-    return Introduction(peers, wire.sources[:], wire.sinks)
+    return Introduction(peers, wire.sources[:], wire.sinks, wire.cache_epoch)
 
 
 def encode_status(status: WorkerStatus) -> pb.StatusReply:

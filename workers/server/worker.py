@@ -57,10 +57,8 @@ class Worker:
         self._handoffs.serve(self._server, working=lambda: self._health_problem() is None, fetch=fetch)
         self._prober: Prober | None = None
         if config.probe_seconds:
-            runner, rounding = (
-                ProbeRunner(engine, self._handoffs),
-                rounding_of(config.engine, engine.identity),
-            )
+            runner = ProbeRunner(engine, self._handoffs)
+            rounding = rounding_of(config.engine, engine.identity)
             self._prober = Prober(
                 self.id, runner, engine.max_length, rounding, config.probe_seconds, registry
             )
@@ -69,6 +67,7 @@ class Worker:
         self._tasks = Tasks()
         self._crash: str | None = None
         self._draining = False
+        self._cache_epoch = 0
 
     async def start(self) -> None:
         running = self._tasks.spawn(self._run_engine())
@@ -94,6 +93,8 @@ class Worker:
             shard.close()
 
     def check_health(self) -> None:
+        if self._prober and self._prober.delays_restart:
+            return
         if health_problem := self._health_problem():
             raise Unhealthy(f"worker {self.id} must restart: {health_problem}")
 
@@ -113,10 +114,15 @@ class Worker:
             draining=self._draining,
             work=stats.work,
             first_answers=self._prober.first_answers if self._prober else (),
-            wrong=bool(self._prober and self._prober.health_problem),
+            wrong=self._is_wrong,
+            cache_epoch=self._cache_epoch,
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )
+
+    @property
+    def _is_wrong(self) -> bool:
+        return bool(self._prober and self._prober.health_problem)
 
     def _health_problem(self) -> str | None:
         if self._crash:
@@ -129,10 +135,13 @@ class Worker:
         return self._handoffs.health_problem
 
     def _meet(self, introduction: Introduction) -> None:
+        self._cache_epoch = max(self._cache_epoch, introduction.cache_epoch)
         if self._prober and not self._draining:
             self._prober.meet(introduction)
 
     def _deliver(self, outputs: list[Output]) -> None:
+        if self._is_wrong:
+            return  # Its routers end or restart its requests at their next poll.
         self._requests.deliver(outputs)
         if self._prober:
             self._prober.runner.deliver(outputs)

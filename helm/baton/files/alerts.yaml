@@ -27,6 +27,26 @@ groups:
           summary: Pages reached {{ $labels.worker }} with a wrong digest.
           description: Nothing was decoded from them. Suspect the memory, GPUs or network of it and its sources.
 
+      - alert: BatonWrongWorker
+        expr: sum by (job) (increase(baton_wrong_workers_total{job="baton"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A worker computed wrongly, and was taken out of service.
+          description: >-
+            The routers' logs name it. Its last answers may have been wrong.
+            Test its GPU and memory, since its replacement may run on the same ones.
+
+      - alert: BatonProbesDiffer
+        expr: >-
+          sum by (job, worker, check)
+          (increase(baton_probes_total{job="baton", outcome=~"different|broken"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} fails the {{ $labels.check }} check of its probes."
+          description: >-
+            It stays in service where rounding or another worker could be the cause.
+            Read its log, and run baton verify.
+
       - alert: BatonTcpFallback
         expr: sum by (job, worker) (increase(baton_tcp_fallbacks_total{job="baton"}[15m])) > 0
         labels: {severity: warning}

@@ -50,6 +50,12 @@ def test_a_worker_that_the_router_finds_slow_is_named():
     assert ["it takes long" in finding.text for finding in found if finding.level != "ok"] == [True]
 
 
+def test_a_wrong_worker_is_reported_after_it_has_been_replaced():
+    workers = [{"id": "d", "machine": HEALTHY, "pairs": []}]
+    found = findings.of_checkup({"workers": workers, "saw_wrong_workers": True})
+    assert ["computing wrongly" in finding.text for finding in found if finding.level != "ok"] == [True]
+
+
 def test_a_real_nixl_is_tried(monkeypatch):
     assert try_nixl() == ""
     monkeypatch.setenv("UCX_TLS", "no_such_transport")

@@ -11,7 +11,7 @@ Answer = Sequence[Output]
 
 PROBES = 3
 """Rounding can flip a near-tie among experts or in an indexer's top-k for one prompt, but hardly for all."""
-_PROMPT_TOKENS = 24
+_PROMPT_TOKENS = 20
 _ANSWER_TOKENS = 2
 """One comes from the kernels for prompts, and one from those for decoding."""
 _BEST = 8

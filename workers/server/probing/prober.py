@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 REPEATS = 3
 """How often in a row a worker must differ before it takes the blame."""
 _REPEATS_A_PERIOD = 60
+RESTART_DELAY_SECONDS = 5.0
+"""Routers must hear the verdict first. They would take a death for harmless, and resume wrong answers."""
 
 
 class Check(StrEnum):
@@ -51,6 +53,7 @@ class Prober:
         registry: CollectorRegistry,
     ) -> None:
         self.health_problem: str | None = None
+        self.delays_restart = False
         self.first_answers: Sequence[bytes] = ()
         """For peers. Empty until every probe has one."""
         self.runner = runner
@@ -59,6 +62,7 @@ class Prober:
         self._first: dict[int, Answer] = {}
         self._sources: Sequence[str] = ()
         self._sinks = 0
+        self._has_sources = asyncio.Event()
         self._opponents: list[str] = []
         self._lost_votes = 0
         self._tasks = Tasks()
@@ -95,17 +99,21 @@ class Prober:
 
     async def _keep_probing_handoffs(self) -> None:
         """Either end may be behind a difference, so this blames neither. Each has its own probes."""
+        await self._has_sources.wait()
         for turn in itertools.count():
+            if self._sources and not self.health_problem:
+                await self._compare(turn % PROBES, self._sources[turn % len(self._sources)])
             # However many sinks there are, a source is asked about once in two periods.
             await asyncio.sleep(2 * self._period * math.ceil((self._sinks or 1) / (len(self._sources) or 1)))
-            if self._sources and self.first_answers and not self.health_problem:
-                await self._compare(turn % PROBES, self._sources[turn % len(self._sources)])
 
     def meet(self, introduction: Introduction) -> None:
         """Take a router's word on the workers of this one's fingerprint."""
         self._sources, self._sinks = introduction.sources, introduction.sinks
         if not self.first_answers or self.health_problem:
             return
+        # A handoff covers all but a prompt's last token.
+        if self._sources and len(self._probes[0].prompt) > 1:
+            self._has_sources.set()
         me = Voter(self._id, role_of(self._id), [self._first[number] for number in range(PROBES)])
         voters = [
             Voter(peer.id, role_of(peer.id), list(map(wire.decode_answer, peer.first_answers)))
@@ -175,7 +183,12 @@ class Prober:
 
     def _blame(self, problem: str) -> None:
         self.health_problem = f"it computes wrongly: {problem}"
-        log.error("worker %s leaves service, since %s", self._id, self.health_problem)
+        log.warning("worker %s leaves service, since %s", self._id, self.health_problem)
+        self.delays_restart = True
+        asyncio.get_running_loop().call_later(RESTART_DELAY_SECONDS, self._allow_restart)
+
+    def _allow_restart(self) -> None:
+        self.delays_restart = False
 
 
 def _probe_ids(voter: Voter) -> list[str]:
