@@ -99,7 +99,8 @@ class Driver:
 
     def _wait_until_ready(self, router: DeploymentHandle[Any]) -> str | None:
         """The URL of the API, or None if told to stop first."""
-        shown = ""
+        shown, seconds = "", self._config.start_seconds
+        deadline = time.monotonic() + seconds
         with self._console.status("Starting") as spinner:
             while not self._stop.wait(POLL_SECONDS):
                 status = self._status()
@@ -112,6 +113,10 @@ class Driver:
                     urls = router.broadcast("url_if_ready").results()
                     if len(urls) >= self._config.routers and all(urls):
                         return str(urls[0])
+                if time.monotonic() > deadline:
+                    raise DeploymentError(
+                        f"not ready after {seconds:g} s ({line}); if that is too short, raise --start-seconds"
+                    )
         return None
 
     def _status(self) -> ApplicationStatusOverview:
@@ -128,7 +133,10 @@ class Driver:
 
     def _delete(self) -> None:
         begin_deleting(self._config.name)
+        deadline = time.monotonic() + self._config.drain_seconds + STOP_MARGIN_SECONDS
         while self._config.name in serve.status().applications:
+            if time.monotonic() > deadline:
+                raise TimeoutError("Serve has not removed it in time")
             time.sleep(POLL_SECONDS)
 
     def _stop_when_input_ends(self) -> None:

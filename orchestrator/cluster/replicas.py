@@ -66,6 +66,7 @@ class RouterReplica:
         from orchestrator.operations.inspector import Inspector
         from orchestrator.operations.routes import add_routes
         from orchestrator.routing.dispatcher import Dispatcher
+        from orchestrator.routing.timeouts import Timeouts
         from workers.api.client import WorkerClient
 
         node = _prepare_process("router")
@@ -79,6 +80,7 @@ class RouterReplica:
             max_requests=config.max_requests,
             pools=config.pools,
             endpoint=endpoint,
+            timeouts=Timeouts(missed_polls=config.missed_polls, replacement=config.replacement_seconds),
             connect=partial(WorkerClient, credentials=credentials),
         )
         self._metrics = RouterMetrics(replica_id())

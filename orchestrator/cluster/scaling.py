@@ -2,13 +2,18 @@
 
 import asyncio
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from orchestrator.cluster.ray_internals import KeyValueStore, locate_dashboard
 from orchestrator.config.settings import Config
-from orchestrator.operations.dashboard import Dashboard
+from orchestrator.operations.dashboard import Dashboard, DashboardError
 from orchestrator.operations.planner import Targets
 from orchestrator.operations.scaler import NOTE_KEYS, Scaler
+
+T = TypeVar("T")
+
+HEAD_SECONDS = 60.0
 
 
 def make_scaler(config: Config, application: str, gpus: float) -> Scaler:
@@ -17,7 +22,7 @@ def make_scaler(config: Config, application: str, gpus: float) -> Scaler:
     if config.planner_gpus:
         workers = int(config.planner_gpus / (gpus or 1))
         targets = Targets(config.target_first_token_seconds, config.target_token_gap_seconds, workers)
-    dashboard = Dashboard(application, lambda: asyncio.to_thread(locate_dashboard))
+    dashboard = Dashboard(application, lambda: _ask_head(locate_dashboard))
     return Scaler(dashboard, _HeadNotes(application), targets)
 
 
@@ -25,6 +30,13 @@ def reset_planner(application: str) -> None:
     """The notes outlive an application. Those of an earlier one would put the next one's planner on hold."""
     for key in NOTE_KEYS:
         _store(application).delete(key)
+
+
+async def _ask_head(call: Callable[..., T], *arguments: str) -> T:
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(call, *arguments), HEAD_SECONDS)
+    except TimeoutError:
+        raise DashboardError(f"Ray's head has not answered in {HEAD_SECONDS:g} s.") from None
 
 
 def _store(application: str) -> KeyValueStore:
@@ -38,8 +50,8 @@ class _HeadNotes:
         self._store = _store(application)
 
     async def get(self, key: str) -> Any:
-        text = await asyncio.to_thread(self._store.get, key)
+        text = await _ask_head(self._store.get, key)
         return json.loads(text or "null")
 
     async def put(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(self._store.put, key, json.dumps(value))
+        await _ask_head(self._store.put, key, json.dumps(value))

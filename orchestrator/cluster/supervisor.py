@@ -24,6 +24,8 @@ from orchestrator.config.settings import Config
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 REPEAT_SECONDS = 0.5
 """Signals closer than this are one: a wrapper may pass on the signal that its whole group got."""
+KILL_SECONDS = 30
+"""A process that is stuck in a device's driver outlives even SIGKILL."""
 FAILURE_REPORTED = 3
 """The driver's exit status once it has told the user why. Ray itself ends a driver with 1."""
 
@@ -72,8 +74,9 @@ def supervise(config: Config) -> int:
 
 
 def kill_session(session: int) -> None:
-    """Kill every process of a session but this one, and wait until they are gone."""
-    while members := session_members(session):
+    """Kill every process of a session but this one, and wait up to `KILL_SECONDS` until they are gone."""
+    deadline = time.monotonic() + KILL_SECONDS
+    while (members := session_members(session)) and time.monotonic() < deadline:
         for process in members:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

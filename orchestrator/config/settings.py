@@ -127,6 +127,37 @@ class Config(BaseModel):
         default=20, ge=0, description="How long a stopping replica may finish its requests."
     )
 
+    start_seconds: float = Field(
+        default=WorkerConfig.start_seconds,
+        gt=0,
+        description="How long fetching and loading the model may take.",
+    )
+    hang_seconds: float = Field(
+        default=WorkerConfig.hang_seconds, gt=0, description="A worker whose step takes longer is restarted."
+    )
+    replacement_seconds: float = Field(
+        default=60, gt=0, description="How long a request that has lost its decode worker waits for another."
+    )
+    missed_polls: int = Field(
+        default=3, ge=2, description="A router gives up a worker that misses so many status polls in a row."
+    )
+    # Peers send a heartbeat each second.
+    silence_seconds: float = Field(
+        default=HandoffSettings.silence_seconds,
+        ge=3,
+        description="A worker gives up a handoff whose sender or read makes no progress for so long.",
+    )
+    lease_seconds: float = Field(
+        default=HandoffSettings.lease_seconds,
+        ge=3,
+        description="A worker frees the pages that it holds for a receiver that is silent for so long.",
+    )
+    quarantine_seconds: float = Field(
+        default=HandoffSettings.quarantine_seconds,
+        gt=0,
+        description="A worker is restarted if the reads of a failed handoff have not ended after so long.",
+    )
+
     planner_gpus: int | None = Field(
         default=None,
         ge=1,
@@ -275,7 +306,16 @@ class Config(BaseModel):
         return WorkerConfig(
             role=role,
             engine=EngineConfig(**engine),
-            handoff=HandoffSettings(host=host, credentials=credentials, transport=self.transport),
+            handoff=HandoffSettings(
+                host=host,
+                credentials=credentials,
+                transport=self.transport,
+                lease_seconds=self.lease_seconds,
+                silence_seconds=self.silence_seconds,
+                quarantine_seconds=self.quarantine_seconds,
+            ),
+            hang_seconds=self.hang_seconds,
+            start_seconds=self.start_seconds,
             min_handoff_tokens=self.min_handoff_tokens if self.handoff == "auto" else 1,
         )
 

@@ -19,6 +19,9 @@ def pool_options(given: Mapping[str, Any], role: str) -> dict[str, Any]:
     if given.get("engine") != "vllm":
         return {}
     options = {theirs: given[ours] for ours, theirs in _RENAMED.items() if ours in given}
+    if "chunk_tokens" in given and "max_sequences" in given:
+        # As on the torch engine, a step has a token for each sequence.
+        options["max_num_batched_tokens"] = max(given["chunk_tokens"], given["max_sequences"])
     for layer in (given.get("vllm_options"), given.get(f"{role}_vllm_options")):
         options |= {
             name.replace("-", "_"): value for name, value in (layer or {}).items() if value is not None

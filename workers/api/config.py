@@ -30,7 +30,7 @@ class EngineConfig:
     """The size of the page pools. None sizes them from the memory at hand."""
     page_tokens: int = 16
     chunk_tokens: int = 256
-    """The most tokens in one step."""
+    """The most tokens in one step, unless `max_sequences` is more."""
     max_sequences: int = 64
     engine: EngineName = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
@@ -45,6 +45,8 @@ class WorkerConfig:
     min_handoff_tokens: int = 1
     """A request that lacks fewer tokens than this is computed where it decodes."""
     hang_seconds: float = 120.0
-    """A step that takes longer marks the worker as hung."""
+    """A step, a fence or a digest that takes longer marks the worker as hung."""
+    start_seconds: float = 3600.0
+    """For fetching and loading the model."""
     probe_seconds: float = 0.0
     """Between the worker's probes of itself. With 0 there are none."""

@@ -17,7 +17,8 @@ _REFUSED = {
     "swa_bounded_replay": "it rebuilds windows outside the handoff, and only approximately",
     "logits_processors": "their state would be lost when a request resumes on another worker",
     "logprobs_mode": "Baton reports the model's own logprobs",
-    "scheduling_policy": "Baton schedules by each request's priority",
+    "scheduling_policy": "Baton gives each request its place in the queue",
+    "max_num_scheduled_tokens": "a step with fewer tokens than sequences starves some of them",
     "model": "Baton's own setting names the model",
 }
 _ONE_ONLY = (

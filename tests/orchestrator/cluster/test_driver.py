@@ -20,3 +20,12 @@ def test_an_application_resets_the_planner_of_its_name_and_no_other(monkeypatch)
     with pytest.raises(Deploying):
         driver.Driver(Config(address="127.0.0.1:1", name="a", planner_gpus=4), None)._serve()
     assert [namespace for namespace, _ in store] == [b"baton-planner-b"] * 2
+
+
+def test_an_application_that_never_becomes_ready_is_given_up(monkeypatch):
+    monkeypatch.setattr(driver, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(driver, "start_failure", Mock(side_effect=[None] * 500))
+    monkeypatch.setattr(driver, "progress", lambda *_: "decode 0 of 1")
+    monkeypatch.setattr(driver, "serve", Mock())
+    with pytest.raises(driver.DeploymentError, match=r"decode 0 of 1.*--start-seconds"):
+        driver.Driver(Config(start_seconds=0.01), None)._wait_until_ready(Mock())

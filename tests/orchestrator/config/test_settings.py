@@ -154,3 +154,18 @@ def test_every_setting_is_a_flag_and_is_documented():
 def test_heavy_packages_stay_unimported(module, absent):
     code = f"import sys, {module}; print([name for name in {absent} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_deadlines_reach_a_worker():
+    seconds = {"start": 4, "hang": 5, "silence": 6, "lease": 7, "quarantine": 8}
+    config = Config(**{f"{name}_seconds": value for name, value in seconds.items()})
+    worker = config.worker("decode", host="127.0.0.1", threads=1)
+    found = vars(worker) | vars(worker.handoff)
+    assert {name: found[f"{name}_seconds"] for name in seconds} == seconds
+
+
+def test_a_step_of_vllm_has_a_token_for_each_sequence():
+    options = Config(engine="vllm", chunk_tokens=8, max_sequences=32).pool_vllm_options("decode")
+    assert options == {"max_num_batched_tokens": 32, "max_num_seqs": 32}
+    with pytest.raises(ValueError, match="starves"):
+        Config(engine="vllm", vllm_options={"max_num_scheduled_tokens": 8})
