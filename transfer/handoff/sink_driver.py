@@ -175,13 +175,13 @@ class SinkDriver:
         pull.reads -= 1
         peer.last_read = pull.now()
         plane = self._engine.layout[offer.plane]
-        self._metrics.read_seconds.labels(plane.role, peer.transport).inc(
-            peer.clock.end(time.monotonic(), share_before)
-        )
-        if not errors:
-            moved = len(read.pages) * plane.page_bytes * len(self._shards)
-            self._metrics.bytes.labels(plane.role, peer.transport).inc(moved)
-        elif peer.transport == "nixl":
+        seconds = peer.clock.end(time.monotonic(), share_before)
+        if not pull.origin.is_probe:
+            self._metrics.read_seconds.labels(plane.role, peer.transport).inc(seconds)
+            if not errors:
+                moved = len(read.pages) * plane.page_bytes * len(self._shards)
+                self._metrics.bytes.labels(plane.role, peer.transport).inc(moved)
+        if errors and peer.transport == "nixl":
             # A NIXL read fails only with its connection.
             self._peers.drop(peer)
         self._run(self._sink.read_ended(offer.lease, offer.number, str(errors[0]) if errors else None), pull)

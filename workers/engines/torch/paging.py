@@ -201,6 +201,8 @@ class Paging:
         return dict(zip(indexes, self.pools[name].allocate(len(indexes)), strict=True))
 
     def _publish(self, sequence: PagedSequence, plane: Plane, indexes: Iterable[int]) -> None:
+        if sequence.is_probe:
+            return
         table, pool = sequence.tables[plane.name], self.pools[plane.name]
         own: PageTable = {}
         twins: PageTable = {}

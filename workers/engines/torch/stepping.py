@@ -84,8 +84,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            running=sum(not each.is_probe for each in self._scheduler.running),
+            waiting=sum(not each.is_probe for each in self._scheduler.waiting),
             pages=self._paging.counts(),
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
@@ -175,11 +175,13 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         work, unchecked = {}, self._integrity.due(ends)
         for sequence, end in ends.items():
             tokens, sampler = sequence.prefix.tokens[sequence.computed : end], None
-            self._prompt_tokens += len(tokens)
+            prompt_tokens = len(tokens)
             # A job's callback may have ended it just now.
             if sequence.request and end == len(sequence.prefix) and sequence.state is not State.ENDED:
                 sampler = self._sampler(sequence)
-                self._prompt_tokens -= sequence.state is State.DECODING
+                prompt_tokens -= sequence.state is State.DECODING
+            if not sequence.is_probe:
+                self._prompt_tokens += prompt_tokens
             intact: Future[bool] | None = Future() if unchecked else None
             work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler, intact)
         try:
@@ -194,7 +196,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
                     self._fail(sequence, Finish.ERROR, f"the model's step failed: {error}")
             return
         self._failed_steps = 0
-        self._step_loop.count_step([(end - sequence.computed, end) for sequence, end in ends.items()])
+        spans = [(end - sequence.computed, end) for sequence, end in ends.items()]
+        self._step_loop.count_step(spans, has_probe=any(sequence.is_probe for sequence in ends))
         self._scheduler.finish()
         by_id = {output.request_id: output for output in outputs}
         for sequence in ends:
