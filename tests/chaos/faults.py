@@ -9,7 +9,9 @@ import threading
 from collections import Counter
 from dataclasses import replace
 
+from tests.support.damage import flip_bit, hit_at_rest
 from tests.support.weights import change_weights
+from transfer.pages.digester import LocalDigester
 from transfer.protocol.messages import Cause, Commit
 from transfer.protocol.sink import Sink
 from transfer.protocol.source import Source
@@ -57,6 +59,7 @@ class Saboteur:
         self._never = asyncio.Event()
         self._watch_steps()
         self._watch_transfers()
+        self._watch_hits()
 
     def trap(self, step, name, passes=0):
         """Send this process the signal of that name when it takes the step, after so many times unharmed."""
@@ -83,6 +86,14 @@ class Saboteur:
     def rot(self):
         """From now on, pages are damaged as soon as their digests have been taken."""
         self._pending["spoiled", "window"] = math.inf
+
+        @wrap(LocalDigester, "digests")
+        def _(digests, *args):
+            return self._spoil_after(digests, *args)
+
+    def flip_at_rest(self, plane, count):
+        """The next requests or jobs to hit a plane's cache find a bit flipped in a page that nobody holds."""
+        self._pending["flipped at rest", plane] = count
 
     def hold(self, steps):
         """After so many more steps, the model waits for `go_on`, so that a test can strike at that point."""
@@ -255,9 +266,20 @@ class Saboteur:
         def _(scatter, shard, plane, pages, data):
             return land(shard, plane, pages, lambda: scatter(shard, plane, pages, data))
 
-        @wrap(LocalShard, "digests")
-        async def _(digests, shard, plane, pages):
-            taken = await digests(shard, plane, pages)
-            if self._strikes("spoiled", plane):
-                shard._store.scatter(plane, pages, bytes(len(shard._store.gather(plane, pages))))
-            return taken
+        wrap(LocalShard, "digests")(self._spoil_after)
+
+    async def _spoil_after(self, digests, shard, plane, pages):
+        taken = await digests(shard, plane, pages)
+        if self._strikes("spoiled", plane):
+            shard._store.scatter(plane, pages, bytes(len(shard._store.gather(plane, pages))))
+        return taken
+
+    def _watch_hits(self):
+        @wrap(TorchEngine, "_enqueue")
+        def _(enqueue, engine, sequence):
+            for plane in engine.layout.planes:
+                if self._pending["flipped at rest", plane.name] > 0:
+                    pages = hit_at_rest(engine, sequence, plane)
+                    if pages and self._strikes("flipped at rest", plane.name):
+                        flip_bit(engine.store, plane.name, pages[-1])
+            enqueue(engine, sequence)
