@@ -158,6 +158,10 @@ class Config(BaseModel):
         description="A worker is restarted if the reads of a failed handoff have not ended after so long.",
     )
 
+    probe_seconds: float = Field(
+        default=30, ge=0, description="How often a worker checks its answer to a fixed prompt; 0 for never."
+    )
+
     planner_gpus: int | None = Field(
         default=None,
         ge=1,
@@ -316,6 +320,7 @@ class Config(BaseModel):
             ),
             hang_seconds=self.hang_seconds,
             start_seconds=self.start_seconds,
+            probe_seconds=self.probe_seconds,
             min_handoff_tokens=self.min_handoff_tokens if self.handoff == "auto" else 1,
         )
 

@@ -8,17 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.chaos.pool import pool
+from tests.chaos.wrong_weights import change_weights_in
 from tests.support.completions import complete, complete_all, prompt_of, streaming, unanswered
 from tests.support.vllm_workers import OPTIONS, needs_vllm, write_hybrid
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.timeout(1800), needs_vllm]
+
+ENGINE = {"engine": "vllm", "vllm_options": OPTIONS, "deterministic": None, "cache_tokens": None}
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    engine = {"engine": "vllm", "vllm_options": OPTIONS, "deterministic": None, "cache_tokens": None}
     with pool(
-        write_hybrid(tmp_path_factory.mktemp("hybrid")), 1, 2, transport="auto", hasty=False, **engine
+        write_hybrid(tmp_path_factory.mktemp("hybrid")), 1, 2, transport="auto", hasty=False, **ENGINE
     ) as made:
         yield made
 
@@ -31,6 +34,16 @@ def assert_alike(answer, expected):
     """vLLM's sums depend on the batch, so its logprobs are close and not equal."""
     assert answer.tokens == expected.tokens
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+@pytest.mark.full
+def test_probes_are_not_counted_and_find_changed_weights(tmp_path):
+    with pool(write_hybrid(tmp_path), 1, 1, transport="auto", hasty=False, probe_seconds=1, **ENGINE) as made:
+        wait_for(lambda: made.metric("baton_probes_total", check="handoff", outcome="same"), "a handoff")
+        for name in ("prompt_tokens", "generated_tokens", "handoffs", "transfer_bytes"):
+            assert made.metric(f"baton_{name}_total") == 0
+        for role in ("prefill", "decode"):
+            change_weights_in(made, role)
 
 
 @pytest.mark.full

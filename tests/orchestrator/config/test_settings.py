@@ -127,6 +127,7 @@ def test_workers_and_the_api_get_their_settings():
         "grpc",
         1,
     )
+    assert worker.probe_seconds == 30
     auto = Config(model="m", min_handoff_tokens=99)
     assert auto.worker("decode", host="h", threads=1).min_handoff_tokens == 99
     assert (config.api().model, config.api().max_body_bytes) == ("m", 5)
