@@ -73,3 +73,5 @@ class Conversation:
     """Whether reasoning before the last user turn is left out, where the format allows that."""
     continue_last: bool = False
     """Continue the last message, an assistant's, rather than open a new answer."""
+    template_arguments: frozenset[str] = frozenset()
+    """The names of the caller's other variables for a chat template. A template that reads one refuses it."""

@@ -9,6 +9,8 @@ from pydantic import Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from orchestrator.api.completion.params import CompletionParams, RawPrompts
+from orchestrator.api.requests.content import NO_TEMPLATE_ARGUMENTS, TemplateArguments
+from orchestrator.api.requests.extensions import UnsupportedExtensions
 from orchestrator.api.requests.validation import (
     Array,
     Object,
@@ -16,7 +18,6 @@ from orchestrator.api.requests.validation import (
     integer,
     invalid,
     number,
-    unsupported,
 )
 from orchestrator.chat.conversation import Conversation
 from workers.api.request import Sampling
@@ -42,12 +43,14 @@ class Body(Object):
 class ConversationBody(Body):
     """The fields that make the prompt. Counting or showing a prompt needs no others."""
 
+    chat_template_kwargs: TemplateArguments = NO_TEMPLATE_ARGUMENTS
+
     @abstractmethod
     def to_conversation(self) -> Conversation:
         """Raises `InvalidRequest`."""
 
 
-class SamplingBody(Body):
+class SamplingBody(Body, UnsupportedExtensions):
     """A body that asks the workers for tokens."""
 
     stream: bool = False
@@ -68,22 +71,6 @@ class SamplingBody(Body):
     cache_salt: str = ""
     priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
     prompt_cache_key: str = ""
-
-    # Other servers' extensions that would change the answer.
-    min_p: Annotated[None, unsupported(0)] = None
-    min_tokens: Annotated[None, unsupported(0)] = None
-    use_beam_search: Annotated[None, unsupported(False)] = None
-    prompt_logprobs: Annotated[None, unsupported()] = None
-    truncate_prompt_tokens: Annotated[None, unsupported()] = None
-    include_stop_str_in_output: Annotated[None, unsupported(False)] = None
-    skip_special_tokens: Annotated[None, unsupported(True)] = None
-    allowed_token_ids: Annotated[None, unsupported()] = None
-    bad_words: Annotated[None, unsupported([])] = None
-    guided_json: Annotated[None, unsupported()] = None
-    guided_regex: Annotated[None, unsupported()] = None
-    guided_choice: Annotated[None, unsupported()] = None
-    guided_grammar: Annotated[None, unsupported()] = None
-    structured_outputs: Annotated[None, unsupported()] = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod

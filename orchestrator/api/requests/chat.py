@@ -68,6 +68,7 @@ class ChatMessage(TypedDict):
     role: Literal["system", "developer", "user", "latest_reminder"]
     content: Maybe[Text]
     prefix: Maybe[bool]
+    tools: Annotated[None, unsupported([], "is not supported. Put them in `tools`"), Field(default=None)]
 
 
 class ChatToolMessage(TypedDict):
@@ -126,13 +127,7 @@ class ChatThinking(Object):
 class ChatReasoning(Object):
     effort: EffortName = ""
     enabled: bool | None = None
-
-
-class TemplateArguments(Object):
-    thinking: bool | None = None
-    enable_thinking: bool | None = None
-    reasoning_effort: EffortName = ""
-    drop_thinking: bool = True
+    reasoning_effort: Annotated[None, unsupported("", "is not supported. Call it `effort`")] = None
 
 
 class ChatConversation(ConversationBody):
@@ -149,7 +144,6 @@ class ChatConversation(ConversationBody):
     thinking: ChatThinking = ChatThinking()
     enable_thinking: bool | None = None
     drop_thinking: bool | None = None
-    chat_template_kwargs: TemplateArguments = TemplateArguments()
     continue_final_message: bool = False
     add_generation_prompt: Any = True
     functions: Annotated[None, unsupported([])] = None
@@ -160,6 +154,34 @@ class ChatConversation(ConversationBody):
     chat_template: Annotated[None, unsupported()] = None
     documents: Annotated[None, unsupported([])] = None
     echo: Annotated[None, unsupported(False)] = None
+
+    @model_validator(mode="before")
+    @staticmethod
+    def _without_overridden_reasoning(sent: Any) -> Any:
+        """Gateways send several spellings at once, and one that is not read may be in another's dialect."""
+        if not isinstance(sent, dict):
+            return sent
+        sent = {key: dict(value) if type(value) is dict else value for key, value in sent.items()}
+        thinking, template, reasoning = (
+            part if type(part := sent.get(key)) is dict else {}
+            for key in ("thinking", "chat_template_kwargs", "reasoning")
+        )
+        _keep_first(
+            (sent, "reasoning_effort"),
+            (reasoning, "effort"),
+            (reasoning, "reasoning_effort"),
+            (template, "reasoning_effort"),
+        )
+        has_switch = _keep_first(
+            (thinking, "type"),
+            (template, "thinking"),
+            (template, "enable_thinking"),
+            (sent, "enable_thinking"),
+            (reasoning, "enabled"),
+        )
+        if sent.get("reasoning_effort") and not reasoning and (has_switch or sent.get("reasoning") is True):
+            sent.pop("reasoning", None)
+        return sent
 
     def to_conversation(self) -> Conversation:
         tools, tool_choice = [tool.function.to_tool() for tool in self.tools], self._tool_choice()
@@ -175,6 +197,7 @@ class ChatConversation(ConversationBody):
             effort=EFFORTS[effort],
             drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
             continue_last=self._continues(),
+            template_arguments=template.other_names(),
         )
 
     def _tool_choice(self) -> ToolChoice:
@@ -206,6 +229,7 @@ class ChatConversation(ConversationBody):
 class ChatBody(ChatConversation, ChoicesBody):
     logprobs: bool = False
     top_logprobs: Annotated[int, integer(0, MAX_LOGPROBS)] = 0
+    add_special_tokens: Annotated[None, unsupported(False)] = None
 
     @model_validator(mode="before")
     @staticmethod
@@ -223,6 +247,14 @@ class ChatBody(ChatConversation, ChoicesBody):
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+
+def _keep_first(*spellings: tuple[dict[str, Any], str]) -> bool:
+    """Removes all but the first that is given, and returns whether one is."""
+    given = [(holder, key) for holder, key in spellings if holder.get(key) not in (None, "")]
+    for holder, key in given[1:]:
+        del holder[key]
+    return bool(given)
 
 
 def _message(entry: AnyMessage) -> Message:

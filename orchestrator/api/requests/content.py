@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from orchestrator.api.requests.validation import Array, Object, OneOf
+from orchestrator.api.requests.validation import Array, Object, OneOf, Verbatim
 from orchestrator.chat.conversation import Effort, ResponseFormat
 
 T = TypeVar("T")
@@ -56,6 +56,24 @@ def text_of(content: str | Iterable[AnyText] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return PART_SEPARATOR.join([part if isinstance(part, str) else part["text"] for part in content])
+
+
+class TemplateArguments(Verbatim):
+    """vLLM's and SGLang's `chat_template_kwargs`."""
+
+    thinking: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: EffortName = ""
+    drop_thinking: bool = True
+
+    def thinks(self, default: bool) -> bool:
+        return next((on for on in (self.thinking, self.enable_thinking) if on is not None), default)
+
+    def other_names(self) -> frozenset[str]:
+        return frozenset(self.sent) - frozenset(type(self).model_fields)
+
+
+NO_TEMPLATE_ARGUMENTS = TemplateArguments.model_validate({})
 
 
 class PlainFormat(Object):

@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from orchestrator.api.completion.params import CompletionParams
@@ -91,7 +91,7 @@ class MessagesNamedTool(Object):
 
 
 class MessagesThinking(Object):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled", ""] = "enabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled", ""] = ""
 
 
 class OutputConfig(Object):
@@ -112,8 +112,21 @@ class MessagesConversation(ConversationBody):
     container: Annotated[None, unsupported()] = None
     mcp_servers: Annotated[None, unsupported([])] = None
 
+    @model_validator(mode="before")
+    @staticmethod
+    def _without_overridden_fields(sent: Any) -> Any:
+        """`output_config` comes before the older spellings, which a gateway may send in another dialect."""
+        if not isinstance(sent, dict) or not isinstance(config := sent.get("output_config"), dict):
+            return sent
+        overridden = {
+            "output_format": config.get("format") is not None,
+            "thinking": config.get("effort") == "none",
+        }
+        return {key: value for key, value in sent.items() if not overridden.get(key)}
+
     def to_conversation(self) -> Conversation:
-        messages, effort = list(self._history()), self.output_config.effort
+        template, mode = self.chat_template_kwargs, self.thinking.type
+        messages, effort = list(self._history()), self.output_config.effort or template.reasoning_effort
         tools, tool_choice = (
             [tool.to_tool(_TOOL_KEYS) for tool in self.tools],
             self.tool_choice.to_tool_choice(),
@@ -124,8 +137,10 @@ class MessagesConversation(ConversationBody):
             tools=tools,
             tool_choice=tool_choice,
             response_format=(self.output_config.format or self.output_format).to_format(),
-            thinking=effort != "none" and self.thinking.type != "disabled",
+            thinking=effort != "none" and (mode != "disabled" if mode else template.thinks(True)),
             effort=EFFORTS[effort],
+            drop_thinking=template.drop_thinking,
+            template_arguments=template.other_names(),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 

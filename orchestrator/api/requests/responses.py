@@ -135,13 +135,17 @@ class ResponsesConversation(ConversationBody):
             messages.insert(0, Message("system", self.instructions))
         tools, tool_choice = [tool for entry in self.tools for tool in entry.to_tools()], self._tool_choice()
         check_tools(tools, tool_choice)
+        template = self.chat_template_kwargs
+        effort = self.reasoning.effort or template.reasoning_effort
         return Conversation(
             messages=messages,
             tools=tools,
             tool_choice=tool_choice,
             response_format=self.text.format.to_format(),
-            thinking=self.reasoning.effort != "none",
-            effort=EFFORTS[self.reasoning.effort],
+            thinking=effort != "none" and template.thinks(True),
+            effort=EFFORTS[effort],
+            drop_thinking=template.drop_thinking,
+            template_arguments=template.other_names(),
         )
 
     def namespaced_names(self) -> dict[str, dict[str, str]]:

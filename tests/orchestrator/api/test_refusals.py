@@ -65,6 +65,10 @@ def user(*parts):
         (CHAT, {"n": 129}, "`n`"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"min_p": 0.1}, "min_p"),
+        (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
+        (CHAT, {"messages": [{"role": "system", "tools": CHAT_TOOLS}]}, "messages[0].tools"),
+        (CHAT, {"reasoning": False, "reasoning_effort": "low"}, "`reasoning`"),
+        (CHAT, {"reasoning": {"reasoning_effort": "none"}}, "reasoning.reasoning_effort"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -92,6 +96,84 @@ def test_a_bad_field_is_named_before_any_stream(http, backend, path, fields, nam
     assert named in error["message"]
     assert error["type"] == "invalid_request_error"
     assert not backend.requests
+
+
+EXTENSIONS = {
+    "regex": (None, "a+"),
+    "ebnf": (None, 'root ::= "a"'),
+    "json_schema": (None, "{}"),
+    "structural_tag": (None, "{}"),
+    "lora_path": (None, "adapter"),
+    "min_new_tokens": (0, 5),
+    "stop_regex": (None, "a+"),
+    "no_stop_trim": (False, True),
+    "custom_logit_processor": (None, "a"),
+    "custom_params": ({}, {"thinking_budget": 9}),
+    "session_params": (None, {"id": "a"}),
+    "input_ids": (None, [1]),
+    "task": (None, "title"),
+    "watermark": (None, {"key": 1}),
+    "separate_reasoning": (True, False),
+    "include_reasoning": (True, False),
+    "thinking_token_budget": (-1, 0),
+    "watermarking": (False, True),
+    "logits_processors": ([], ["a"]),
+    "vllm_xargs": ({}, {"a": 1}),
+    "repetition_detection": (None, {"min_count": 2}),
+    "previous_input_messages": (None, HI),
+    "logprob_token_ids": (None, [1]),
+    "return_tokens_as_token_ids": (False, True),
+}
+"""For fields of vLLM and SGLang, a value that asks for nothing, and one that changes the answer."""
+
+
+@each_api
+def test_another_servers_field_is_refused_unless_it_asks_for_nothing(http, path):
+    neutral = BODIES[path] | {name: values[0] for name, values in EXTENSIONS.items()}
+    assert http.post(path, json=neutral).status_code == 200
+    for name, (_, value) in EXTENSIONS.items():
+        assert f"`{name}`" in refusal(http.post(path, json=neutral | {name: value}), 400)["message"]
+
+
+@pytest.mark.parametrize(
+    "overridden",
+    [
+        {"reasoning": True},
+        {"reasoning": "high"},
+        {"reasoning": {"effort": "default", "enabled": "yes"}},
+        {"enable_thinking": "true"},
+        {"chat_template_kwargs": {"thinking": 1, "reasoning_effort": 50}},
+    ],
+)
+def test_an_overridden_spelling_of_reasoning_is_not_read(http, backend, overridden):
+    clean = BODIES[CHAT] | {"reasoning_effort": "max", "thinking": {"type": "enabled"}}
+    assert [http.post(CHAT, json=body).status_code for body in (clean, clean | overridden)] == [200, 200]
+    assert backend.prompts[0] == backend.prompts[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "overridden"),
+    [
+        (CHAT, {"reasoning_effort": "max"}, {"reasoning": True}),
+        (MESSAGES, {"output_config": {"effort": "none"}}, {"thinking": {"type": "off"}}),
+        (MESSAGES, {"output_config": {"format": {"type": "text"}}}, {"output_format": "json"}),
+    ],
+)
+def test_an_overridden_field_is_not_read(http, backend, path, fields, overridden):
+    clean = BODIES[path] | fields
+    assert [http.post(path, json=body).status_code for body in (clean, clean | overridden)] == [200, 200]
+    assert backend.prompts[0] == backend.prompts[1]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"thinking": False}, {"enable_thinking": False}, {"reasoning_effort": "max"}]
+)
+def test_template_arguments_give_one_prompt_in_every_chat_api(http, backend, arguments):
+    http.post(CHAT, json=BODIES[CHAT])
+    for path in (CHAT, MESSAGES, RESPONSES):
+        http.post(path, json=BODIES[path] | {"chat_template_kwargs": arguments})
+    plain, chat, messages, responses = backend.prompts
+    assert plain != chat == messages == responses
 
 
 @pytest.mark.parametrize(

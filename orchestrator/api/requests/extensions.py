@@ -1,0 +1,60 @@
+"""The fields of vLLM and SGLang that would change the answer, and that Baton cannot honour.
+
+Those that only steer those servers, add to a reply, or modify a field that is refused here are left out.
+"""
+
+from typing import Annotated
+
+from orchestrator.api.requests.validation import Object, unsupported
+
+_NO_GRAMMAR = "is not supported. Leave it out, or ask a chat API for a JSON answer with a schema"
+
+
+class UnsupportedExtensions(Object):
+    # Grammars.
+    structured_outputs: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
+    structural_tag: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
+    guided_json: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
+    guided_regex: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
+    guided_choice: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
+    guided_grammar: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
+    json_schema: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
+    regex: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
+    ebnf: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
+
+    # Sampling.
+    min_p: Annotated[None, unsupported(0)] = None
+    use_beam_search: Annotated[None, unsupported(False)] = None
+    allowed_token_ids: Annotated[None, unsupported()] = None
+    bad_words: Annotated[None, unsupported([])] = None
+    logits_processors: Annotated[None, unsupported([])] = None
+    custom_logit_processor: Annotated[None, unsupported("")] = None
+    custom_params: Annotated[None, unsupported({})] = None
+    vllm_xargs: Annotated[None, unsupported({})] = None
+    watermarking: Annotated[None, unsupported(False)] = None
+    watermark: Annotated[None, unsupported({"enabled": False})] = None
+    lora_path: Annotated[None, unsupported("")] = None
+
+    # When to stop.
+    min_tokens: Annotated[None, unsupported(0)] = None
+    min_new_tokens: Annotated[None, unsupported(0)] = None
+    stop_regex: Annotated[None, unsupported([])] = None
+    repetition_detection: Annotated[None, unsupported({})] = None
+    thinking_token_budget: Annotated[None, unsupported(-1)] = None
+
+    # The prompt.
+    truncate_prompt_tokens: Annotated[None, unsupported()] = None
+    input_ids: Annotated[None, unsupported()] = None
+    session_params: Annotated[None, unsupported({})] = None
+    previous_input_messages: Annotated[None, unsupported([])] = None
+    task: Annotated[None, unsupported("")] = None
+
+    # The answer's text and logprobs.
+    include_stop_str_in_output: Annotated[None, unsupported(False)] = None
+    no_stop_trim: Annotated[None, unsupported(False)] = None
+    skip_special_tokens: Annotated[None, unsupported(True)] = None
+    separate_reasoning: Annotated[None, unsupported(True)] = None
+    include_reasoning: Annotated[None, unsupported(True)] = None
+    prompt_logprobs: Annotated[None, unsupported()] = None
+    logprob_token_ids: Annotated[None, unsupported([])] = None
+    return_tokens_as_token_ids: Annotated[None, unsupported(False)] = None
