@@ -39,23 +39,26 @@ class Access:
 
     def admit(self, method: str, path: str, headers: Headers) -> Caller:
         """Raises `ApiError`, with 401 or 403."""
-        if path in OPEN_PATHS and method in ("GET", "HEAD"):
-            return Caller()
         if path.startswith(ADMIN_PREFIXES):
-            return self._admit_admin(headers)
-        if not self._users:
+            return self._admit_admin(method, headers)
+        reads = method in ("GET", "HEAD")
+        # The status page holds no data. A link may lead to it, and it is where the admin key is typed.
+        if reads and path == "/" and (self._admins or headers.get("sec-fetch-mode") == "navigate"):
             return Caller()
         offered = _offered(headers)
-        if caller := _find([*self._users, *self._admins], offered):
+        if self._users and (caller := _find([*self._users, *self._admins], offered)):
             return caller
+        if not self._users or (reads and path in OPEN_PATHS):
+            _refuse_pages(method, headers)
+            return Caller()
         problem = "The API key is not valid. Send a valid one" if offered else "There is no API key. Send one"
         raise ApiError(401, f"{problem} {_HOW}.", code="invalid_api_key")
 
-    def _admit_admin(self, headers: Headers) -> Caller:
+    def _admit_admin(self, method: str, headers: Headers) -> Caller:
         if _is_cross_origin(headers):
             raise ApiError(403, "A page on another origin may not use this route.", code="cross_origin")
         if not self._users and not self._admins:
-            self._refuse_rebinding(headers)
+            self._refuse_rebinding(method, headers)
             return Caller()
         offered = _offered(headers)
         if caller := _find(self._admins, offered):
@@ -64,12 +67,10 @@ class Access:
         status, code = (403, "not_admin") if _find(self._users, offered) else (401, "invalid_api_key")
         raise ApiError(status, f"This route needs the admin key. {advice}", code=code)
 
-    def _refuse_rebinding(self, headers: Headers) -> None:
+    def _refuse_rebinding(self, method: str, headers: Headers) -> None:
         """A page whose owner points its name at this server looks same-origin. It knows no key, though."""
-        origin = headers.get("origin", "")
-        # Beyond loopback, proxies bring names of their own, so only a page is suspect. A page that came
-        # over TLS is not: its browser has checked a certificate for that name.
-        suspect = self._on_loopback or origin.startswith("http:")
+        # Beyond loopback, proxies bring names of their own, so only a page is suspect.
+        suspect = self._on_loopback or _may_be_http_page(method, headers)
         if suspect and not _is_local(headers.get("host", "")):
             raise ApiError(
                 403,
@@ -77,6 +78,34 @@ class Access:
                 "Use localhost or the server's IP address, or set BATON_ADMIN_KEY.",
                 code="foreign_host",
             )
+
+
+def _refuse_pages(method: str, headers: Headers) -> None:
+    """For a call that needs no key. Other clients may use any name, as proxies and containers do."""
+    if _is_cross_origin(headers):
+        message = "A page on another origin may not use this server without a key of BATON_API_KEYS."
+        raise ApiError(403, message, code="cross_origin")
+    if _may_be_http_page(method, headers) and not _is_local(headers.get("host", "")):
+        raise ApiError(
+            403,
+            "Without a key, this server does not answer a browser under a domain name over plain HTTP. "
+            "Use localhost, the server's IP address or HTTPS, or a key of BATON_API_KEYS.",
+            code="foreign_host",
+        )
+
+
+def _may_be_http_page(method: str, headers: Headers) -> bool:
+    """A page that came over TLS is not suspect: its browser has checked a certificate for that name."""
+    if "origin" in headers or method not in ("GET", "HEAD"):
+        return headers.get("origin", "").startswith("http:")
+    # A page's GET to its own origin has no Origin, and the page can drop Referer and change User-Agent. It
+    # cannot drop Accept-Language. The fetch of Node and Deno sends that too, but with Sec-Fetch-Mode or an
+    # offer of Brotli, which no page can set and browsers keep for secure origins.
+    return (
+        "accept-language" in headers
+        and "sec-fetch-mode" not in headers
+        and "br" not in headers.get("accept-encoding", "")
+    )
 
 
 def _digest(key: str) -> bytes:
@@ -105,10 +134,10 @@ def _is_cross_origin(headers: Headers) -> bool:
 
 
 def _is_local(host: str) -> bool:
-    """Whether public DNS has no say over a Host header: it is an address, or a name with no domain."""
+    """Whether public DNS has no say over a Host header: an address, or a name with no public domain."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
-        if "." in name and not name.endswith(".localhost"):
+        if "." in name and not name.endswith((".localhost", ".internal")):
             ipaddress.ip_address(name)
     except ValueError:
         return False
