@@ -62,7 +62,7 @@ def cost(chat: DeepSeekFormat, messages: Sequence[Message]) -> tuple[float, int]
     plain = tokenizing._PlainTokenizer
     with mock.patch.object(plain, "encode", autospec=True, side_effect=plain.encode) as spy:
         start = time.process_time()
-        chat.prompt(Conversation(messages, TOOLS))
+        chat.prompt(Conversation(messages, TOOLS), "")
         seconds = time.process_time() - start
     return seconds, sum(len(run) for call in spy.call_args_list for run in call.args[1])
 
@@ -80,13 +80,13 @@ def main() -> None:
     messages = agent_history(tokenizer, options.tokens)
     history = Conversation(messages, TOOLS)
     pasted = Conversation([Message("user", "".join(message.content for message in messages))])
-    prompt = cold().prompt(history)
+    prompt = cold().prompt(history, "")
     print(f"{len(prompt.tokens):,} tokens in {len(messages)} messages; medians of {options.repeats} runs")
     print(f"Python switches threads every {sys.getswitchinterval() * 1000:.0f} ms\n")
 
     def encoding(conversation: Conversation) -> Callable[[], object]:
         chat = cold()
-        return lambda: chat.prompt(conversation)
+        return lambda: chat.prompt(conversation, "")
 
     cases: dict[str, Callable[[], Callable[[], object]]] = {
         "nothing (a sleeping thread)": lambda: lambda: time.sleep(0.3),

@@ -37,6 +37,7 @@ def create_app(backend: Backend, settings: ApiSettings, *, routers: Exposition =
     """
     service = Service(backend, load_model(settings), settings)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.service = service
     app.add_middleware(AccessMiddleware, Access(settings))
     for api in APIS:
         endpoint = (

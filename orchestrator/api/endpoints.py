@@ -5,8 +5,8 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
@@ -15,19 +15,22 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api import metrics
-from orchestrator.api.completion.completion import prepare_completion
+from orchestrator.api.completion.completion import Completion, prepare_completion
 from orchestrator.api.completion.monitor import ChatMonitor
 from orchestrator.api.errors import ApiError, as_api_error
-from orchestrator.api.http.body import parse_json, read_body
+from orchestrator.api.http.body import parse_and_size, read_body
 from orchestrator.api.http.middleware import id_headers, new_id
-from orchestrator.api.http.sender import EventStream, HungUp, ReplySender, json_response
+from orchestrator.api.http.open_requests import HungUp, OpenRequest, OpenRequests
+from orchestrator.api.http.sender import EventStream, ReplySender, json_response, send_in_slices
+from orchestrator.api.http.threads import FairThreads
 from orchestrator.api.registry import Api, CompletionApi, TokenizerApi
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.requests.base import Body, SamplingBody
 from orchestrator.api.requests.validation import validate
+from orchestrator.chat.grammar.compiler import CompilerLimits, GrammarCompiler
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.api import ApiSettings
-from orchestrator.routing.backend import Backend, Overloaded
+from orchestrator.routing.backend import Backend, OutputStream, Overloaded
 from transfer.rpc import tracing
 
 logger = logging.getLogger(__name__)
@@ -37,8 +40,11 @@ B = TypeVar("B")
 A = TypeVar("A", bound=Api[Any])
 
 _LARGE_BODY_BYTES = 256 * 1024
-_MAX_WAITING_BODIES = 16
-"""Of the largest size; smaller ones count by their bytes."""
+_BODY_BUDGET, _QUEUE_BUDGET = 16, 48
+"""The memory for requests that are being read or prepared, and for those in the queue, in largest bodies."""
+_BYTES_PER_REQUEST = 64 * 1024
+"""For its connection and headers, so that empty uploads are limited too."""
+_BYTES_PER_PROMPT_TOKEN = 40
 _ANY_BODY = TypeAdapter(Body)
 _HUNG_UP = 499
 _SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
@@ -53,27 +59,62 @@ class Service:
         self.settings = settings
         self.monitor = ChatMonitor(log_raw_output=settings.log_raw_output)
         # Two pools, so that a small request never waits behind long histories.
-        self._small = ThreadPoolExecutor(2, "small-requests")
-        self._large = ThreadPoolExecutor(2, "large-requests")
-        self._waiting_bytes = 0
+        self._small = FairThreads(2, "small-requests")
+        self._large = FairThreads(2, "large-requests")
+        largest = max(settings.max_body_bytes, ApiSettings.max_body_bytes)
+        self.open_requests = OpenRequests(_BODY_BUDGET * largest, _QUEUE_BUDGET * largest)
+        self.compiler = GrammarCompiler(CompilerLimits())
 
-    async def prepare(self, request: Request, schema: TypeAdapter[B], work: Callable[[B], T]) -> T:
+    async def prepare(
+        self, request: Request, opened: OpenRequest, schema: TypeAdapter[B], work: Callable[[B], T]
+    ) -> T:
         """Read the body, then validate it and do the work on it off the event loop."""
-        raw = await read_body(request, self.settings.max_body_bytes)
 
-        def run() -> T:
-            sent = parse_json(raw, self.settings.max_json_depth)
+        def on_size(size: int) -> None:
+            opened.received_at = time.monotonic()
+            self.open_requests.resize(opened, _BYTES_PER_REQUEST + size)
+
+        raw = await read_body(request, self.settings.max_body_bytes, on_size)
+        self.open_requests.end_on_hang_up(opened, request.receive)
+
+        def run() -> tuple[T, int]:
+            sent, size = parse_and_size(raw, self.settings.max_json_depth)
             self.check_model(validate(_ANY_BODY, sent).model)
-            return work(validate(schema, sent))
+            body = validate(schema, sent)
+            if not opened.size:  # It has been ended, so spare the tokenizing.
+                raise HungUp
+            return work(body), size
 
-        if self._waiting_bytes + len(raw) > _MAX_WAITING_BODIES * self.settings.max_body_bytes:
-            raise Overloaded("Too many prompts are waiting to be tokenized. Retry shortly.")
-        pool = self._large if len(raw) > _LARGE_BODY_BYTES else self._small
-        self._waiting_bytes += len(raw)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(pool, run)
-        finally:
-            self._waiting_bytes -= len(raw)
+        threads = self._large if len(raw) > _LARGE_BODY_BYTES else self._small
+        result, size = await threads.run(opened.tenant, len(raw), run)
+        self.open_requests.resize(opened, _BYTES_PER_REQUEST + size)
+        return result
+
+    async def generate(self, opened: OpenRequest, completion: Completion) -> list[OutputStream]:
+        """Wait for the grammar, if there is one, and put the choices in the queue."""
+        choices = completion.choices
+        tokens = sum(len(choice.request.prompt) for choice in choices[:: completion.params.n])
+        self.open_requests.enqueue(opened, opened.size + _BYTES_PER_PROMPT_TOKEN * tokens)
+        if spec := completion.grammar_spec:
+            future = self.compiler.submit(spec, opened.tenant)
+            # Cancelling this wait ends the build.
+            grammar = future.result() if future.done() else await asyncio.wrap_future(future)
+            self.open_requests.grow(opened, len(grammar))
+            for choice in choices:
+                choice.request = replace(choice.request, grammar=grammar)
+        while True:
+            try:
+                opened.streams = streams = self.backend.generate([choice.request for choice in choices])
+                return streams
+            except Overloaded:
+                if not self.open_requests.end_unread_stream():
+                    raise
+
+    async def send_whole(self, opened: OpenRequest, response: Response, send: Send) -> None:
+        """A reply counts until its client has read it."""
+        self.open_requests.resize(opened, opened.size + len(response.body))
+        opened.replying = True
+        await send_in_slices(response, send)
 
     def check_model(self, name: str) -> None:
         if name and name not in (self.model.name, self.settings.model):
@@ -99,10 +140,9 @@ class Endpoint(ABC, Generic[A]):
         except (HungUp, ClientDisconnect):
             pass
         except Exception as cause:
-            error = _reported(cause, request_id)
-            status = error.status
-            headers = id_headers(request_id) | error.headers
-            await json_response(self.api.error_shape(error), status, headers)(scope, receive, send)
+            refusal = self._refusal(cause, request_id)
+            status = refusal.status_code
+            await refusal(scope, receive, send)
         finally:
             seconds = time.monotonic() - began
             metrics.IN_FLIGHT.dec()
@@ -118,6 +158,13 @@ class Endpoint(ABC, Generic[A]):
                 tenant and f" for {tenant}",
             )
 
+    def _refusal(self, cause: Exception, request_id: str) -> Response:
+        error = _reported(cause, request_id)
+        cause.__traceback__ = None  # Its frames hold the body, which a cycle would keep until a collection.
+        return json_response(
+            self.api.error_shape(error), error.status, id_headers(request_id) | error.headers
+        )
+
     @abstractmethod
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
         """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
@@ -125,11 +172,15 @@ class Endpoint(ABC, Generic[A]):
 
 class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
-        def respond(body: Body) -> Response:
-            return json_response(self.api.reply(body, self.service.model), headers=id_headers(request_id))
+        service, tenant = self.service, request.user.tenant
 
-        response = await self.service.prepare(request, self.api.body, respond)
-        await response(request.scope, request.receive, send)
+        def respond(body: Body) -> Response:
+            reply = self.api.reply(body, service.model, tenant)
+            return json_response(reply, headers=id_headers(request_id))
+
+        with service.open_requests.open(tenant) as opened:
+            response = await service.prepare(request, opened, self.api.body, respond)
+            await service.send_whole(opened, response, send)
         return 200
 
 
@@ -147,27 +198,30 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
             )
             return self.api.reply(completion, body)
 
-        reply = await service.prepare(request, self.api.body, prepare)
-        service.monitor.check_history(reply.completion)
         events = EventStream(send, headers)
-        sender = ReplySender(reply, events, service.monitor, arrived_at, service.settings.keep_alive_seconds)
-        streams = service.backend.generate([choice.request for choice in reply.completion.choices])
         try:
-            await sender.run(streams, request.receive)
+            with service.open_requests.open(request.user.tenant) as opened:
+                reply = await service.prepare(request, opened, self.api.body, prepare)
+                service.monitor.check_history(reply.completion)
+                keep_alive, opened.events = service.settings.keep_alive_seconds, events
+                sender = ReplySender(reply, events, service.monitor, arrived_at, keep_alive)
+                streams = await service.generate(opened, reply.completion)
+                try:
+                    await sender.run(streams, partial(service.open_requests.grow, opened))
+                finally:
+                    usage = reply.completion.usage()
+                    span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
+                if not reply.streams:
+                    whole = await asyncio.to_thread(reply.whole)  # With logprobs, it can run to many MB.
+                    await service.send_whole(opened, json_response(whole, headers=headers), send)
         except Exception as cause:
             if isinstance(cause, HungUp) or not events.begun:
                 raise
             error = _reported(cause, request_id)
             await sender.end_stream(error)
             return error.status
-        finally:
-            usage = reply.completion.usage()
-            span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
         if reply.streams:
             await sender.end_stream()
-        else:
-            whole = await asyncio.to_thread(reply.whole)  # With logprobs, it can run to many megabytes.
-            await json_response(whole, headers=headers)(request.scope, request.receive, send)
         return 200
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from orchestrator.chat.grammar.builder import CompilerUnavailable
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.routing.backend import Overloaded, Unavailable
 
@@ -41,6 +42,8 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
+        if self.status == 408:
+            return {"connection": "close"}
         return {"retry-after": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
 
     def _presentable(self, text: str) -> str:
@@ -62,7 +65,7 @@ def as_api_error(error: BaseException, request_id: str) -> ApiError:
             return ApiError(
                 429, str(error) or "The queue is full. Retry shortly.", code="rate_limit_exceeded"
             )
-        case Unavailable():
+        case Unavailable() | CompilerUnavailable():
             return ApiError(503, str(error) or "No worker is ready. Retry shortly.", code="unavailable")
     logger.error("%s failed in the router", request_id, exc_info=error)
     return ApiError(

@@ -54,7 +54,7 @@ class CompletionApi(Api[S]):
 class TokenizerApi(Api[B]):
     """The router answers it alone."""
 
-    reply: Callable[[B, ServedModel], dict[str, Any]]
+    reply: Callable[[B, ServedModel, str], dict[str, Any]]
 
 
 COMPLETIONS = CompletionApi(

@@ -4,7 +4,6 @@ from typing import Protocol
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.events import Event
-from orchestrator.chat.grammar.compiler import COMPILER
 from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.text.prompt import Prompt
 
@@ -23,15 +22,10 @@ class ChatFormat(Protocol):
     markers: tuple[str, ...]
     """The added tokens that its parser reads, which therefore keep their text in an answer."""
 
-    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
+    def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
         """Raises `InvalidRequest`. May be called from several threads."""
 
     def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
         """What to give the compiler, if the answer needs a grammar. Raises, and is called, like `prompt`."""
-
-    def grammar(self, conversation: Conversation, prompt: Prompt, tenant: str = "") -> str | None:
-        """Blocks until the compiler is done, and cannot be cancelled."""
-        spec = self.grammar_spec(conversation, prompt)
-        return COMPILER.submit(spec, tenant).result() if spec else None
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser: ...

@@ -27,7 +27,7 @@ class ServedModel:
     stop_tokens: tuple[int, ...]
     vocab_size: int
 
-    def encode_raw(self, text: str, tenant: str = "", *, add_special_tokens: bool) -> list[int]:
+    def encode_raw(self, text: str, tenant: str, *, add_special_tokens: bool) -> list[int]:
         """The caller writes a raw prompt whole, so its markers are meant."""
         before, after = self.framing if add_special_tokens else ([], [])
         return [*before, *self.prompts.prompt([Markup(text)], tenant).tokens, *after]

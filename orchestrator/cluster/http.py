@@ -1,40 +1,62 @@
 """uvicorn on a router's event loop."""
 
 import asyncio
+import math
+from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
+from orchestrator.api.endpoints import Service
+from orchestrator.cluster.http_connection import KEEP_ALIVE_SECONDS, HttpConnection, close_overdue
 from orchestrator.cluster.preflight import listen
 
-KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
+_CHECK_SECONDS = 1.0
+_LAST_WRITE_SECONDS = 1.0
+"""After a drain, for the clients to take their errors."""
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, host: str, port: int, drain_seconds: float) -> None:
+    def __init__(self, app: FastAPI, host: str, port: int, drain_seconds: float) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=round(drain_seconds),
+            timeout_graceful_shutdown=math.ceil(drain_seconds + 2 * _LAST_WRITE_SECONDS),
         )
+        self._service: Service = app.state.service
+        self._service.compiler.start()
+        self._drain_seconds = drain_seconds
         self._server = uvicorn.Server(config)
+        self._connections = cast(set[HttpConnection], self._server.server_state.connections)
         self._task = asyncio.create_task(self._server.serve([listen(host, port, shared=True)]))
+        self._checker = asyncio.create_task(self._check_connections())
 
     def check_health(self) -> None:
         if self._task.done():
             raise RuntimeError("The HTTP server has stopped.") from self._task.exception()
 
     async def stop(self) -> None:
-        """Refuse new connections, and let running requests finish."""
+        """Refuse new connections, and let running requests finish. Those that outlast the drain get a 503."""
         self._server.should_exit = True
+        await asyncio.wait([self._task], timeout=self._drain_seconds)
+        self._service.open_requests.stop()
+        await asyncio.wait([self._task], timeout=_LAST_WRITE_SECONDS)
+        for connection in list(self._connections):
+            connection.transport.abort()
+        self._checker.cancel()
+        await asyncio.to_thread(self._service.compiler.close)
         await self._task
+
+    async def _check_connections(self) -> None:
+        while not self._task.done():
+            close_overdue(self._connections)
+            await asyncio.sleep(_CHECK_SECONDS)
 
 
 def url_of(host: str, port: int, node: str) -> str:

@@ -60,7 +60,7 @@ class PromptTokenizer:
         self._cache: TenantCache[str, Sequence[int]] = TenantCache(cache_bytes)
         """The key is a run's own text, so a hit is never wrong."""
 
-    def prompt(self, pieces: Iterable[str], tenant: str = "", *, in_reasoning: bool = False) -> Prompt:
+    def prompt(self, pieces: Iterable[str], tenant: str, *, in_reasoning: bool = False) -> Prompt:
         pieces = list(pieces)
         (first, *runs), markers = self._cut(pieces)
         known = {run: ids for run in dict.fromkeys(runs) if (ids := self._cache.get(tenant, run)) is not None}

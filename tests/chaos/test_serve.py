@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.chaos.workload import Crowd
+from tests.support.api import BODIES
 from tests.support.cluster import serve
 from tests.support.completions import complete, prompt_of, streaming
 from tests.support.paths import ROOT
@@ -107,3 +108,31 @@ def test_a_dead_routers_requests_are_freed_and_it_is_restarted(baton):
     wait_for(back, "a new router", 600, 0.5)
     baton.wait_idle()
     assert baton.metric("baton_generated_tokens_total") - before < 1000
+
+
+def test_streams_that_outlast_the_drain_end_with_an_error(model):
+    endless = {
+        "model": "test",
+        "stream": True,
+        "ignore_eos": True,
+        "max_tokens": 10**6,
+        "logit_bias": {"70": 100},
+    }
+    with (
+        serve(model, embedded=True, device="cpu", prefill=1, decode=1, drain_seconds=1) as baton,
+        httpx.Client(base_url=baton.url, timeout=120, trust_env=False) as http,
+        contextlib.ExitStack() as open_streams,
+    ):
+        streams = {
+            path: open_streams.enter_context(http.stream("POST", path, json=body | endless))
+            for path, body in BODIES.items()
+        }
+        baton.process.terminate()
+        for path, stream in streams.items():
+            lines = stream.raise_for_status().iter_lines()
+            last = json.loads([line[6:] for line in lines if line.startswith("data: {")][-1])
+            assert "is stopping" in (last.get("error") or last["response"]["error"])["message"], path
+        assert baton.process.wait(120) == 0
+    assert "Traceback" not in baton.log()
+    assert " 499 in " not in baton.log()
+    assert baton.log().count(" 503 in ") == len(streams)

@@ -42,7 +42,8 @@ def test_links_and_anchors_lead_somewhere(page):
 def test_named_paths_and_modules_exist(page):
     text = page.read_text()
     paths = [path.rstrip("./") for path in PATH.findall(text)]
-    paths += [module.replace(".", "/") + ".py" for module in MODULE.findall(text)]
+    modules = [module.replace(".", "/") for module in MODULE.findall(text)]
+    paths += [f"{module}/__main__.py" if (ROOT / module).is_dir() else f"{module}.py" for module in modules]
     assert [path for path in paths if not any(ROOT.glob(path))] == []
 
 

@@ -1,28 +1,7 @@
-"""Small schemas whose grammars take llguidance minutes or gigabytes."""
+"""Random schemas, many of them costly."""
 
+from benchmarks.costly.schemas import disguised
 from tests.support.grammars import shape
-
-
-def patterns(first, last):
-    return [{"pattern": f"[a-z]{{{n}}}"} for n in range(first, last + 1)]
-
-
-def keyed(count):
-    return {"type": "object", "patternProperties": {f"^k{n}_": {"type": "integer"} for n in range(count)}}
-
-
-ALL_OF = shape(p={"type": "string", "allOf": patterns(1, 40)})
-PATTERN_PROPERTIES = shape(p=keyed(400))
-REFERENCES = shape(**{f"p{n}": {"$ref": "#/$defs/e"} for n in range(400)}) | {
-    "$defs": {"e": {"anyOf": [{"const": f"v{n}"} for n in range(3000)]}}
-}
-
-
-def disguised(salt=0):
-    """`ALL_OF` in groups, so that no count of a keyword's entries gives it away."""
-    groups = [{"allOf": patterns(n, n + 4)} for n in range(1, 41, 5)]
-    return shape(**{f"p{salt}": {"type": "string", "allOf": groups}})
-
 
 _PATTERNS = ["a.{30}", "[a-z]{9}", "^(a|b)*a(a|b){24}$", "((a{99}){99}){99}", r"\p{L}+\d", "(", "^x", "(?=a)"]
 _NUMBERS = [0, 1, 3, 0.1, 1e-9, -1, 1000, 10**6, 2**31, 2**70, 1e308]

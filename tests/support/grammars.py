@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from orchestrator.chat.conversation import Conversation, Message, Tool, ToolChoice
+from orchestrator.chat.grammar.compiler import CompilerLimits, GrammarCompiler
 from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN
 from orchestrator.chat.tool_formats.answer_grammar import answer_spec
 from orchestrator.chat.tool_formats.dsml.dialects import MARKER, V4
@@ -199,3 +200,11 @@ def read(conversation, text):
 
 def validate(value, schema):
     jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(value)
+
+
+_COMPILER = GrammarCompiler(CompilerLimits())
+
+
+def compiled_grammar(chat, conversation, prompt):
+    spec = chat.grammar_spec(conversation, prompt)
+    return _COMPILER.submit(spec, "").result() if spec else None

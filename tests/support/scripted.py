@@ -182,6 +182,7 @@ def scripted_router(folder, **settings):
         finally:
             server.should_exit = True
             thread.join()
+            app.state.service.compiler.close()
 
 
 def call_block(name, **arguments):

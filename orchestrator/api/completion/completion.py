@@ -7,6 +7,7 @@ from functools import partial
 from orchestrator.api.completion.choice import CompletionChoice
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Request
@@ -28,6 +29,7 @@ class Completion:
     choices: Sequence[CompletionChoice]
     """`n` for each prompt, in order."""
     in_reasoning: bool
+    grammar_spec: GrammarSpec | None
 
     def usage(self) -> Usage:
         """So far. Each prompt counts once, and is cached as far as it was for all of its choices."""
@@ -54,16 +56,16 @@ def prepare_completion(
     prompts: list[Sequence[int]]
     if isinstance(source, Conversation):
         chat = model.chat_format()
-        prompt = chat.prompt(source)
+        prompt = chat.prompt(source, tenant)
         prompts = [_checked(prompt.tokens, max_length, "messages")]
-        grammar, in_reasoning = chat.grammar(source, prompt), prompt.in_reasoning
+        grammar_spec, in_reasoning = chat.grammar_spec(source, prompt), prompt.in_reasoning
     else:
-        encode = partial(model.encode_raw, add_special_tokens=source.add_special_tokens)
+        encode = partial(model.encode_raw, tenant=tenant, add_special_tokens=source.add_special_tokens)
         prompts = [
             _checked(encode(raw) if isinstance(raw, str) else raw, max_length, "prompt")
             for raw in source.prompts
         ]
-        grammar, in_reasoning = None, False
+        grammar_spec, in_reasoning = None, False
     stop_tokens = (*(() if params.ignore_eos else model.stop_tokens), *params.stop_tokens)
     choices: list[CompletionChoice] = []
     for tokens in prompts:
@@ -74,7 +76,6 @@ def prepare_completion(
                 max_tokens=min(params.max_tokens or max_length, max_length - len(tokens)),
                 sampling=replace(params.sampling, seed=params.seed_for(draw)),
                 stop_tokens=stop_tokens,
-                grammar=grammar,
                 salt=params.salt,
                 priority=params.priority,
                 tenant=tenant,
@@ -83,7 +84,7 @@ def prepare_completion(
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
             choices.append(CompletionChoice(len(choices), request, model.vocabulary, parser, params.stop))
-    return Completion(request_id, model, params, choices, in_reasoning)
+    return Completion(request_id, model, params, choices, in_reasoning, grammar_spec)
 
 
 def _checked(tokens: Sequence[int], max_length: int, param: str) -> Sequence[int]:

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from orchestrator.api import metrics
 from orchestrator.api.completion.choice import CompletionChoice, FinishReason
@@ -20,15 +20,17 @@ from workers.api.request import Finish
 _HEADERS_GRACE_SECONDS = 1.0
 """A stream's headers wait this long for its first token, so that a quick failure gets its own status."""
 _MAX_TOKENS_PER_WRITE = 64
+_SLICE_BYTES = 64 * 1024
+_TOKENS_PER_GROWTH = 64
+_BYTES_PER_TOKEN = 100
+_BYTES_PER_LOGPROB = 128
+_BYTES_PER_WHOLE_LOGPROB = 512
+"""A whole reply is built from all of them at once."""
 _SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-class HungUp(Exception):
-    """The client has gone."""
 
 
 class EventStream:
@@ -39,13 +41,26 @@ class EventStream:
         self._headers = _SSE_HEADERS + [(key.encode(), value.encode()) for key, value in headers.items()]
         self.begun = False
         self.written_at = time.monotonic()
+        self.blocked_since: list[float] = []
+        """When each write began that waits for the client to read. The oldest is first."""
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
-        self.written_at = time.monotonic()
-        if not self.begun:
-            self.begun = True
+        self.written_at = began = time.monotonic()
+        self.blocked_since.append(began)
+        try:
+            if not self.begun:
+                await self._begin()
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        finally:
+            self.blocked_since.remove(began)
+
+    async def _begin(self) -> None:
+        self.begun = True
+        try:
             await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        except asyncio.CancelledError:
+            self.begun = False
+            raise
 
 
 class ReplySender:
@@ -61,13 +76,14 @@ class ReplySender:
         # Shared by all choices, so that whichever writes first also writes the stream's opening.
         self._unsent: list[bytes] = []
 
-    async def run(self, streams: Sequence[OutputStream], receive: Receive) -> None:
-        """Wait for every choice to end. Raises `HungUp`, or the first failure. Closes the streams."""
+    async def run(self, streams: Sequence[OutputStream], grow: Callable[[int], None]) -> None:
+        """Wait for every choice to end. Raises the first failure. Closes the streams.
+
+        `grow` is told of the memory that the answers take as they get longer, and may raise.
+        """
         pairs = zip(self._reply.completion.choices, streams, strict=True)
-        readers = {asyncio.create_task(self._read(choice, stream)) for choice, stream in pairs}
-        watchers = {asyncio.create_task(_watch_for_hang_up(receive))}
-        if self._reply.streams:
-            watchers.add(asyncio.create_task(self._keep_stream_alive()))
+        readers = {asyncio.create_task(self._read(choice, stream, grow)) for choice, stream in pairs}
+        watchers = {asyncio.create_task(self._keep_stream_alive())} if self._reply.streams else set()
         tasks = readers | watchers
         try:
             while readers:
@@ -92,9 +108,13 @@ class ReplySender:
             self._started = True
             self._unsent.append(self._reply.start())
 
-    async def _read(self, choice: CompletionChoice, stream: OutputStream) -> None:
+    async def _read(
+        self, choice: CompletionChoice, stream: OutputStream, grow: Callable[[int], None]
+    ) -> None:
         reply, unsent = self._reply, self._unsent
-        previous = self._arrived_at
+        previous, logprobs = self._arrived_at, choice.request.sampling.logprobs
+        logprob_bytes = _BYTES_PER_LOGPROB if reply.streams else _BYTES_PER_WHOLE_LOGPROB
+        token_bytes = _BYTES_PER_TOKEN + (0 if logprobs is None else logprob_bytes * (2 + logprobs))
         async for output in stream:
             if output.token is None:
                 invalid = output.finish is Finish.INVALID
@@ -105,6 +125,8 @@ class ReplySender:
             now = time.monotonic()
             if len(choice.tokens) > 1:
                 metrics.BETWEEN_TOKENS.observe(now - previous)
+                if not len(choice.tokens) % _TOKENS_PER_GROWTH:
+                    grow(_TOKENS_PER_GROWTH * token_bytes)
             else:
                 _count_first_token(choice, now - previous)
                 if reply.streams:
@@ -152,6 +174,15 @@ class ReplySender:
                 await events.write(b": keep-alive\n\n")
 
 
+async def send_in_slices(response: Response, send: Send) -> None:
+    """What the client has not read stays with the caller, who can give it up, and not with the socket."""
+    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+    for start in range(0, len(response.body), _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        more = end < len(response.body)
+        await send({"type": "http.response.body", "body": response.body[start:end], "more_body": more})
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(orjson.dumps(body), status, headers, "application/json")
 
@@ -160,9 +191,3 @@ def _count_first_token(choice: CompletionChoice, seconds: float) -> None:
     metrics.FIRST_TOKEN.observe(seconds)
     metrics.PROMPT_TOKENS.inc(len(choice.request.prompt))
     metrics.CACHED_TOKENS.inc(choice.cached_tokens)
-
-
-async def _watch_for_hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    raise HungUp

@@ -7,14 +7,17 @@ from orchestrator.api.requests.tokenize import RawText, TokenizeBody
 from orchestrator.chat.model import ServedModel
 
 
-def count_tokens(body: ConversationBody, model: ServedModel) -> dict[str, Any]:
-    return {"input_tokens": len(model.chat_format().prompt(body.to_conversation()).tokens)}
+def count_tokens(body: ConversationBody, model: ServedModel, tenant: str) -> dict[str, Any]:
+    return {"input_tokens": len(model.chat_format().prompt(body.to_conversation(), tenant).tokens)}
 
 
-def tokenize(body: TokenizeBody, model: ServedModel) -> dict[str, Any]:
+def tokenize(body: TokenizeBody, model: ServedModel, tenant: str) -> dict[str, Any]:
     if isinstance(body, RawText):
-        text, tokens = body.prompt, model.encode_raw(body.prompt, add_special_tokens=body.add_special_tokens)
+        text, tokens = (
+            body.prompt,
+            model.encode_raw(body.prompt, tenant, add_special_tokens=body.add_special_tokens),
+        )
     else:
-        prompt = model.chat_format().prompt(body.to_conversation())
+        prompt = model.chat_format().prompt(body.to_conversation(), tenant)
         text, tokens = prompt.text, list(prompt.tokens)
     return {"count": len(tokens), "tokens": tokens, "prompt": text}

@@ -26,7 +26,7 @@ class DeepSeekFormat(ChatFormat):
         self._tool_format = TOOL_FORMATS[profile.dialect.name]
         self.markers = self._tool_format.markers
 
-    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
+    def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
         pieces, in_reasoning = encode(conversation, self._profile)
         return self._tokenizer.prompt(pieces, tenant, in_reasoning=in_reasoning)
 

@@ -185,7 +185,3 @@ class GrammarCompiler:
                     future.set_result(outcome)
                 else:
                     future.set_exception(outcome)
-
-
-COMPILER = GrammarCompiler(CompilerLimits())
-"""The one for this process, so that the limits hold for the router as a whole."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -41,9 +41,9 @@ class TemplateFormat(ChatFormat):
         )
         environment.filters["tojson"] = _to_json
         functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self._template = environment.from_string(
-            _GENERATION_TAG.sub(r"\1\2with\3", source), {**variables, **functions}
-        )
+        parsed = environment.parse(_GENERATION_TAG.sub(r"\1\2with\3", source))
+        self._variables = meta.find_undeclared_variables(parsed)
+        self._template = environment.from_string(parsed, {**variables, **functions})
         self._prompts = prompts
         markers = [entry.content for entry in tokenizer.get_added_tokens_decoder().values()]
         self._thinks = THINK_CLOSE in markers
@@ -51,8 +51,13 @@ class TemplateFormat(ChatFormat):
         initials = sorted({marker[0] for marker in markers if not marker[0].isspace()})
         self._stand_ins = {char: chr(_FIRST_STAND_IN + rank) for rank, char in enumerate(initials)}
 
-    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
+    def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
         _refuse_tools(conversation)
+        if names := conversation.template_arguments & self._variables:
+            param = f"chat_template_kwargs.{min(names)}"
+            raise InvalidRequest(
+                f"`{param}` is not supported. Leave it out.", param=param, code="unsupported_parameter"
+            )
         text = self._render(conversation)
         in_reasoning = self._thinks and text.rstrip().endswith(THINK_OPEN)
         if in_reasoning and not _may_think(conversation):  # Some templates open the block regardless.

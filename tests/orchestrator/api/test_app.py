@@ -133,8 +133,9 @@ def test_a_raw_text_gets_the_tokenizers_framing_unless_asked_not_to(base_model):
 def test_prompts_waiting_to_be_tokenized_are_bounded(base_model, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr("orchestrator.chat.model.ServedModel.encode_raw", lambda *_, **__: [release.wait(60)])
+    monkeypatch.setattr("orchestrator.api.endpoints._BYTES_PER_REQUEST", ApiSettings.max_body_bytes - 4096)
     body = b'{"prompt": "a"}'
-    with scripted_router(base_model, max_body_bytes=len(body)) as router, ThreadPoolExecutor(17) as pool:
+    with scripted_router(base_model) as router, ThreadPoolExecutor(17) as pool:
         posts = [pool.submit(router.http.post, "/tokenize", content=body) for _ in range(17)]
         first = next(as_completed(posts)).result()
         release.set()

@@ -68,7 +68,7 @@ def test_ids_equal_the_tokenizers_on_the_whole_text(tokenizer):
     rng = random.Random(0)
     for _ in range(1000):
         pieces = random_pieces(rng, [USER, "</think>", "｜DSML｜", "<｜end▁of▁sentence｜>"])
-        prompt = tokenizer.prompt(pieces)
+        prompt = tokenizer.prompt(pieces, "")
         assert (prompt.text, prompt.tokens) == ("".join(pieces), whole(real_tokenizer(), pieces))
 
 
@@ -87,24 +87,24 @@ def test_other_kinds_of_tokenizer_get_their_own_ids(scheme):
     tokenizer, rng = PromptTokenizer(other), random.Random(1)
     for _ in range(500):
         pieces = random_pieces(rng, [marker.content for marker in markers], ["a", "b", " ", "\n"])
-        assert tokenizer.prompt(pieces).tokens == whole(other, pieces)
+        assert tokenizer.prompt(pieces, "").tokens == whole(other, pieces)
 
 
 def test_added_runs_of_spaces_are_text():
     other = Tokenizer(models.BPE({"a": 0, " ": 1}, []))
     other.add_tokens(["<s>", "    "])
-    assert PromptTokenizer(other).prompt([Markup("<s>"), "a     a"]).tokens == [2, 0, 3, 1, 0]
+    assert PromptTokenizer(other).prompt([Markup("<s>"), "a     a"], "").tokens == [2, 0, 3, 1, 0]
 
 
 def test_a_vocabulary_with_holes_and_no_markers():
     other = Tokenizer(models.BPE({"a": 2, "b": 3}, []))
-    assert PromptTokenizer(other).prompt([Markup("ab"), "a"]).tokens == [2, 3, 2]
+    assert PromptTokenizer(other).prompt([Markup("ab"), "a"], "").tokens == [2, 3, 2]
 
 
 def test_every_marker_in_a_users_text_stays_text(tokenizer):
     text = " ".join(tokenizer.marker_ids)
     assert len(tokenizer.marker_ids) > 1000
-    first, *rest = tokenizer.prompt([USER, text]).tokens
+    first, *rest = tokenizer.prompt([USER, text], "").tokens
     assert first == tokenizer.marker_ids[USER]
     assert not set(rest) & set(tokenizer.marker_ids.values())
     assert real_tokenizer().decode(rest) == text
@@ -115,7 +115,7 @@ def test_every_marker_in_a_users_text_stays_text(tokenizer):
 def test_a_marker_formed_across_pieces_stays_text(tokenizer, kinds):
     for cut in range(1, len("</think>")):
         pieces = [kinds[0]("</think>"[:cut]), kinds[1]("</think>"[cut:])]
-        assert tokenizer.marker_ids["</think>"] not in tokenizer.prompt(pieces).tokens
+        assert tokenizer.marker_ids["</think>"] not in tokenizer.prompt(pieces, "").tokens
 
 
 def test_the_given_tokenizer_is_unchanged(tokenizer):
@@ -124,15 +124,17 @@ def test_the_given_tokenizer_is_unchanged(tokenizer):
 
 
 def test_lone_surrogates_become_replacement_characters(tokenizer):
-    assert tokenizer.prompt(["\udc00", USER, "a\ud83db"]) == tokenizer.prompt(["\ufffd", USER, "a\ufffdb"])
+    assert tokenizer.prompt(["\udc00", USER, "a\ud83db"], "") == tokenizer.prompt(
+        ["\ufffd", USER, "a\ufffdb"], ""
+    )
 
 
 def test_the_next_turn_tokenizes_only_what_is_new(tokenizer, tokenized):
     history = [USER, "one", ASSISTANT, "two"]
-    tokenizer.prompt(history)
+    tokenizer.prompt(history, "")
     tokenized.clear()
     pieces = [*history, USER, "three", ASSISTANT]
-    assert tokenizer.prompt(pieces).tokens == whole(real_tokenizer(), pieces)
+    assert tokenizer.prompt(pieces, "").tokens == whole(real_tokenizer(), pieces)
     assert tokenized == ["three"]
 
 
@@ -146,17 +148,17 @@ def test_what_one_tenant_has_sent_saves_another_no_work(tokenized):
 def test_a_full_cache_forgets_the_least_recently_used(tokenized):
     tokenizer = PromptTokenizer(real_tokenizer(), cache_bytes=2000)
     for i in range(50):
-        tokenizer.prompt([USER, "kept", USER, f"run {i}"])
-    tokenizer.prompt([USER, "too large to keep " * 200])
+        tokenizer.prompt([USER, "kept", USER, f"run {i}"], "")
+    tokenizer.prompt([USER, "too large to keep " * 200], "")
     tokenized.clear()
-    tokenizer.prompt([USER, "kept", USER, "run 49", USER, "run 0"])
+    tokenizer.prompt([USER, "kept", USER, "run 49", USER, "run 0"], "")
     assert tokenized == ["run 0"]
 
 
 @pytest.mark.parametrize("start", [[], [USER]])
 def test_a_text_far_beyond_the_context_is_refused_after_one_slice(tokenized, start):
     with pytest.raises(InvalidRequest, match="too long") as refusal:
-        PromptTokenizer(real_tokenizer(), max_length=1000).prompt([*start, "some words " * 1_000_000])
+        PromptTokenizer(real_tokenizer(), max_length=1000).prompt([*start, "some words " * 1_000_000], "")
     assert refusal.value.code == "context_length_exceeded"
     assert sum(map(len, tokenized)) == tokenizing._BATCH_CHARACTERS
 
@@ -166,7 +168,7 @@ def test_a_text_of_long_tokens_that_just_fits_is_not_refused(monkeypatch):
     pieces = [" internationalization" * 500 + " " * 5000]
     expected = whole(real_tokenizer(), pieces)
     assert len(pieces[0]) > 10 * len(expected)
-    assert PromptTokenizer(real_tokenizer(), max_length=len(expected)).prompt(pieces).tokens == expected
+    assert PromptTokenizer(real_tokenizer(), max_length=len(expected)).prompt(pieces, "").tokens == expected
 
 
 def test_threads_get_their_own_ids_through_a_small_cache(monkeypatch):
@@ -174,13 +176,15 @@ def test_threads_get_their_own_ids_through_a_small_cache(monkeypatch):
     tokenizer, rng = PromptTokenizer(real_tokenizer(), cache_bytes=5000), random.Random(2)
     prompts = [random_pieces(rng, [USER] * 8) for _ in range(100)] * 5
     with ThreadPoolExecutor(8) as pool:
-        got = [prompt.tokens for prompt in pool.map(tokenizer.prompt, prompts)]
+        got = [prompt.tokens for prompt in pool.map(tokenizer.prompt, prompts, [""] * len(prompts))]
     assert got == [whole(real_tokenizer(), pieces) for pieces in prompts]
 
 
 def test_other_threads_run_while_a_long_text_is_tokenized(tokenizer):
     done = threading.Event()
-    thread = threading.Thread(target=lambda: (tokenizer.prompt([USER, "some words " * 30_000]), done.set()))
+    thread = threading.Thread(
+        target=lambda: (tokenizer.prompt([USER, "some words " * 30_000], ""), done.set())
+    )
     interval = sys.getswitchinterval()
     # With forced switches out of the way, `start` returns before the end only if the thread gives up the GIL.
     sys.setswitchinterval(100)

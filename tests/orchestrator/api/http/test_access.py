@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from orchestrator.api.app import create_app
 from orchestrator.config.api import ApiSettings
+from orchestrator.text.cache import TenantCache
 from tests.support.scripted import MODEL, ScriptedBackend, scripted_router
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
@@ -163,6 +164,78 @@ async def test_a_page_on_another_origin_reaches_no_admin_route(start, settings, 
 async def test_the_names_under_which_admin_routes_answer(start, settings, host, origin, status):
     headers = {"host": host, **bearer(ADMIN)} | ({"origin": origin} if origin else {})
     assert (await start(**settings).post("/admin/added", headers=headers)).status_code == status
+
+
+PAGE_GET = {"accept-language": "*", "accept-encoding": "gzip, deflate", "user-agent": "curl/8"}
+"""What a browser sends to a page's own origin over plain HTTP, once the page has disguised what it can."""
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_loopback": False}], ids=["loopback", "exposed"])
+@pytest.mark.parametrize(
+    ("host", "get", "post", "code"),
+    [
+        ("127.0.0.1:8000", {"sec-fetch-site": "cross-site"}, {"origin": "https://a.example"}, "cross_origin"),
+        ("10.0.0.1:8000", {"origin": "http://10.0.0.1:3000"}, {"origin": "null"}, "cross_origin"),
+        ("page.example:8000", PAGE_GET, {"origin": "http://page.example:8000"}, "foreign_host"),
+    ],
+)
+async def test_with_no_key_a_page_reaches_no_route(start, settings, host, get, post, code):
+    http = start(**settings)
+    for method, path in http.routes:
+        reply = await http.request(method, path, headers={"host": host} | (post if method == "POST" else get))
+        assert reply.status_code == 403, path
+        assert method == "HEAD" or reply.json()["error"].get("code", code) == code
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_loopback": False}], ids=["loopback", "exposed"])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"host": "llm.example", "x-forwarded-host": "other.example", "x-forwarded-proto": "https"},
+        {"host": "baton.default.svc:8000", "user-agent": "Prometheus/3.0.0"},
+        {"host": "10.1.2.3:8000", "user-agent": "kube-probe/1.31"},
+        {"host": "host.docker.internal:8000", **PAGE_GET},
+        {"host": "llm.example", **PAGE_GET, "sec-fetch-mode": "cors", "user-agent": "node"},
+        {"host": "llm.example", **PAGE_GET, "accept-encoding": "gzip,br"},
+        {"host": "llm.example", "user-agent": "Mozilla/5.0 (Windows NT 10.0) PowerShell/7.4"},
+        {"host": "llm.example", **PAGE_GET, "origin": "https://llm.example", "sec-fetch-site": "same-origin"},
+        {"host": "localhost:8000", **PAGE_GET, "origin": "http://localhost:8000"},
+    ],
+)
+async def test_with_no_key_other_clients_use_any_name(start, settings, headers):
+    http = start(**settings)
+    for path in ("/v1/models", "/health", "/metrics"):
+        assert (await http.get(path, headers=headers)).status_code == 200
+    assert (await http.post("/v1/completions", json={"prompt": "a"}, headers=headers)).status_code == 200
+
+
+async def test_a_page_may_use_a_key_and_a_link_may_lead_to_the_status_page(start):
+    page, http = {"origin": "https://other.example"}, start(**KEYS)
+    assert (await http.post("/added", headers=page | bearer(BOB))).status_code == 200
+    assert (await http.get("/metrics", headers=page)).status_code == 403
+    assert (await http.get("/metrics", headers=page | bearer(BOB))).status_code == 200
+    # This app has no status page, so 404 shows that the call was let in.
+    assert (await http.get("/", headers={"host": "llm.example", **PAGE_GET})).status_code == 404
+    link = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate"}
+    assert (await start().get("/", headers=link)).status_code == 404
+
+
+async def test_no_key_finds_anothers_text_in_the_tokenizers_cache(start, monkeypatch):
+    hits, get = [], TenantCache.get
+    monkeypatch.setattr(TenantCache, "get", lambda *args: hits.append(get(*args)) or hits[-1])
+    for path, body in [
+        ("/v1/messages/count_tokens", {"messages": HI}),
+        ("/v1/chat/completions", {"messages": HI}),
+        ("/tokenize", {"messages": HI}),
+        ("/tokenize", {"prompt": "<think>Hi"}),
+        ("/v1/completions", {"prompt": "<think>Hi"}),
+    ]:
+        http, found = start(**KEYS), []
+        for key in (ALICE, BOB, ALICE):
+            hits.clear()
+            assert (await http.post(path, json=body, headers=bearer(key))).status_code == 200
+            found.append(any(hits))
+        assert found == [False, False, True], path
 
 
 async def test_the_page_works_behind_a_proxy_that_rewrites_the_host(start):

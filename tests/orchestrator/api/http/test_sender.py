@@ -72,11 +72,11 @@ def test_queued_tokens_share_a_write(http, backend):
 def test_long_histories_being_encoded_hold_up_no_other_request(http, backend, monkeypatch):
     entered, release, encode = threading.Event(), threading.Event(), DeepSeekFormat.prompt
 
-    def slow_for_long(self, conversation):
+    def slow_for_long(self, conversation, tenant):
         if len(conversation.messages) > 1:
             entered.set()
             assert release.wait(60)
-        return encode(self, conversation)
+        return encode(self, conversation, tenant)
 
     monkeypatch.setattr(DeepSeekFormat, "prompt", slow_for_long)
     connections = [

@@ -11,6 +11,7 @@ from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Reasonin
 from orchestrator.chat.model import load_model
 from orchestrator.config.api import ApiSettings
 from orchestrator.text.tokenizing import PromptTokenizer
+from tests.support.grammars import compiled_grammar
 from tests.support.paths import ROOT
 from tests.support.prompts import READ, assistant, call, real_tokenizer, result, system, user
 from workers.checkpoint.files import Checkpoint, CheckpointError
@@ -102,7 +103,7 @@ def test_no_field_of_a_request_can_make_a_marker(tokenizer, profile):
         ]
         tools = [Tool({"name": text, "description": text, "parameters": {text: text}})]
         conversation = Conversation(messages, tools, response_format=ResponseFormat({"title": text}))
-        prompt = DeepSeekFormat(profile, tokenizer).prompt(conversation)
+        prompt = DeepSeekFormat(profile, tokenizer).prompt(conversation, "")
         assert real_tokenizer().decode(prompt.tokens, skip_special_tokens=False) == prompt.text
         return [token for token in prompt.tokens if token in ids]
 
@@ -112,15 +113,15 @@ def test_no_field_of_a_request_can_make_a_marker(tokenizer, profile):
 
 def test_a_lone_surrogate_escaped_in_arguments(tokenizer):
     conversation = Conversation([user("u"), assistant("", "", call(path="a\ud800"))])
-    assert ">a\ufffd<" in DeepSeekFormat(PROFILES["v4"], tokenizer).prompt(conversation).text
+    assert ">a\ufffd<" in DeepSeekFormat(PROFILES["v4"], tokenizer).prompt(conversation, "").text
 
 
 @pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)
 def test_the_parser_reads_what_the_encoder_writes(tokenizer, profile):
     chat = DeepSeekFormat(profile, tokenizer)
     asked = Conversation([user("u")], [READ], ToolChoice("required"))
-    prompt = chat.prompt(asked)
-    later = chat.prompt(Conversation([user("u"), assistant("", "why", call(path="a"))], [READ])).text
+    prompt = chat.prompt(asked, "")
+    later = chat.prompt(Conversation([user("u"), assistant("", "why", call(path="a"))], [READ]), "").text
     parser = chat.parser(asked, prompt)
     events = parser.feed(later[len(prompt.text) : later.index(wording.EOS)]) + parser.finish(truncated=False)
     assert [event for event in events if not isinstance(event, CallArguments)] == [
@@ -128,4 +129,4 @@ def test_the_parser_reads_what_the_encoder_writes(tokenizer, profile):
         CallStart("read"),
         CallEnd(),
     ]
-    assert profile.dialect.calls in chat.grammar(asked, prompt)
+    assert profile.dialect.calls in compiled_grammar(chat, asked, prompt)

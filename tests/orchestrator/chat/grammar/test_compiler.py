@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from benchmarks.costly.schemas import disguised
 from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from orchestrator.chat.grammar import compiler as compiler_module
 from orchestrator.chat.grammar.builder import CompilerUnavailable
@@ -20,7 +21,7 @@ from orchestrator.chat.template.grammar import json_answer_spec
 from orchestrator.chat.tool_formats.answer_grammar import answer_spec
 from orchestrator.chat.tool_formats.registry import DEFAULT_TOOL_FORMAT
 from orchestrator.config.errors import InvalidRequest
-from tests.support.costly_schemas import disguised, random_schema
+from tests.support.costly_schemas import random_schema
 from tests.support.grammars import request, shape
 from tests.support.paths import ROOT
 

@@ -2,15 +2,15 @@
 
 import pytest
 
+from benchmarks.costly.schemas import ALL_OF, PATTERN_PROPERTIES, REFERENCES, patterns
 from orchestrator.chat.conversation import ResponseFormat
 from orchestrator.chat.deepseek.format import DeepSeekFormat
 from orchestrator.chat.deepseek.profiles import PROFILES
 from orchestrator.chat.template.format import TemplateFormat
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import PromptTokenizer
-from tests.support.costly_schemas import ALL_OF, PATTERN_PROPERTIES, REFERENCES, patterns
 from tests.support.dsml import block
-from tests.support.grammars import REQUIRED, request, shape, small
+from tests.support.grammars import REQUIRED, compiled_grammar, request, shape, small
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -30,7 +30,7 @@ def with_template(schema):
 
 
 def grammar(chat, conversation):
-    return chat.grammar(conversation, chat.prompt(conversation))
+    return compiled_grammar(chat, conversation, chat.prompt(conversation, ""))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""The costly requests."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.costly import schemas
+from orchestrator.api.http.values import MAX_NON_INTEGERS, MAX_VALUES
+from orchestrator.config.api import ApiSettings
+
+HI = [{"role": "user", "content": "hi"}]
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Case:
+    body: Callable[[], bytes]
+    statuses: set[int]
+    """Those that its callers may get."""
+    callers: int = 2
+    stalls: bool = False
+    """Whether the upload stops one byte short."""
+    reads: bool = True
+
+
+def chat(**fields: Any) -> bytes:
+    return json.dumps({"messages": HI, "max_tokens": 1} | fields).encode()
+
+
+def with_tool(schema: schemas.Schema) -> bytes:
+    return chat(tools=[{"function": {"name": "a", "parameters": schema, "strict": True}}])
+
+
+def _repeated(template: bytes, item: bytes, count: int) -> bytes:
+    return template.replace(b'"ITEMS"', b"[%b%b]" % ((item + b",") * (count - 1), item))
+
+
+def _unknown(item: bytes, count: int) -> bytes:
+    return _repeated(chat(unknown="ITEMS"), item, count)
+
+
+def _parts(count: int) -> bytes:
+    template = chat(messages=[{"role": "user", "content": "ITEMS"}])
+    return _repeated(template, b'{"type":"text","text":"a"}', count)
+
+
+def _wide_text() -> bytes:
+    """One emoji makes Python keep four bytes for each character, and a lone surrogate forces a repair."""
+    return chat(messages=[{"role": "user", "content": "\U0001f3b2 \ud800" + "a " * (15 * _MIB)}])
+
+
+def _long_prompt() -> bytes:
+    return chat(messages=[{"role": "user", "content": "word " * 1_000_000}])
+
+
+CASES = {
+    "allOf of 40 patterns": Case(lambda: with_tool(schemas.ALL_OF), {400}),
+    "the same in groups": Case(lambda: with_tool(schemas.disguised()), {400, 503}),
+    "400 patternProperties": Case(lambda: with_tool(schemas.PATTERN_PROPERTIES), {400}),
+    "400 $refs to 3,000 constants": Case(lambda: with_tool(schemas.REFERENCES), {200, 400}),
+    "100 stalled uploads": Case(lambda: b" " * ApiSettings.max_body_bytes, {429}, callers=100, stalls=True),
+    "unread streams": Case(
+        lambda: chat(stream=True, n=15, max_tokens=None, logprobs=True, top_logprobs=20),
+        set(),
+        callers=1,
+        reads=False,
+    ),
+    "30 MiB of []": Case(lambda: _unknown(b"[]", 10 * _MIB), {400}),
+    "20 MiB of content parts": Case(lambda: _parts(20 * _MIB // 27), {400}),
+    "[] up to the limit": Case(lambda: _unknown(b"[]", MAX_NON_INTEGERS - 20), {200}),
+    "integers up to the limit": Case(lambda: _unknown(b"1234567", MAX_VALUES - 20), {200}),
+    "content parts up to the limit": Case(lambda: _parts(MAX_NON_INTEGERS // 5 - 20), {200}),
+    "15 prompts of 1M tokens": Case(_long_prompt, {200, 429}, callers=15),
+    "30 MiB of text": Case(_wide_text, {400}),
+}
