@@ -42,7 +42,7 @@ router:
   minReplicas: 0
   maxReplicas: 4
   cpus: 2
-  memoryGi: 4
+  memoryGi: 5
   nodeSelector: {}
   tolerations: []
 head:
