@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.chaos.workload import Crowd
+from tests.chaos.wrong_weights import assert_taken_out_and_replaced
 from tests.support.api import BODIES
 from tests.support.cluster import serve
 from tests.support.completions import complete, prompt_of, streaming
@@ -89,6 +90,13 @@ def test_a_source_that_keeps_failing_digests_is_restarted(baton, orders, scripts
     crowd = Crowd(baton.url, scripts)
     asyncio.run(crowd.run(4, lambda: True))
     crowd.assert_all_right()
+    wait_for_replacement(baton, victim)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_worker_whose_weights_change_is_out_within_a_minute_and_is_restarted(baton, orders, role):
+    victim = baton.workers(role)[0]
+    assert_taken_out_and_replaced(baton, victim["id"], lambda: arm(orders, victim, ["change_weights"]))
     wait_for_replacement(baton, victim)
 
 
