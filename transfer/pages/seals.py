@@ -31,6 +31,15 @@ class Digester(Protocol):
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]: ...
 
 
+def log_damage(damaged: Pages) -> None:
+    counts = ", ".join(f"{len(pages)} in plane {plane}" for plane, pages in damaged.items())
+    log.warning(
+        "cached pages no longer match their digests (%s); they and all that follows from them will be "
+        "computed again. If this recurs, test the device's memory",
+        counts,
+    )
+
+
 class _Records:
     """One plane's. A record holds for as long as its page has the same generation."""
 

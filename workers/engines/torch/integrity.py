@@ -1,15 +1,12 @@
 """Seals the pages that enter the prefix cache, checks those that leave it, and traces what damage reached."""
 
-import logging
 from collections.abc import Iterable, Mapping
 
 from transfer.pages.layout import Layout, PageTable, PageTables
 from transfer.pages.pool import PagePool
-from transfer.pages.seals import Pages, Seals
+from transfer.pages.seals import Pages, Seals, log_damage
 from workers.engines.base.sequence import State
 from workers.engines.torch.sequence import PagedSequence
-
-log = logging.getLogger(__name__)
 
 
 class Integrity:
@@ -63,12 +60,7 @@ class Integrity:
             # A sliding page may have been read, and dropped since.
             follows = any(end <= len(sequence.prefix) and sequence.key(end) == k for k, end in keys.items())
             sequence.spoiled |= holds or (follows and any(tables.values()))
-        counts = ", ".join(f"{len(pages)} in plane {plane}" for plane, pages in damaged.items())
-        log.warning(
-            "cached pages no longer match their digests (%s); they and all that follows from them will be "
-            "computed again. If this recurs, test the device's memory",
-            counts,
-        )
+        log_damage(damaged)
 
 
 def _held(sequence: PagedSequence) -> PageTables:

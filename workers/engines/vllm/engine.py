@@ -5,11 +5,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from transfer.pages.reservations import Busy, PrefillJob, Progress
-from transfer.pages.seals import Pages, Seals
+from transfer.pages.reservations import Busy, JobFailure, PrefillJob, Progress
+from transfer.pages.seals import Pages
 from transfer.protocol.settings import HandoffSettings
 from workers.api.engine import EngineStats
 from workers.api.request import Finish, Output, Request
@@ -19,6 +20,7 @@ from workers.engines.base.grammar import GrammarError, Grammars, Matcher
 from workers.engines.base.loop import StepLoop
 from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
+from workers.engines.vllm.integrity import Integrity
 from workers.engines.vllm.planes import map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
 from workers.engines.vllm.scheduler import SchedulerAdapter
@@ -48,7 +50,9 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self.pins = {plane.name: self._blocks for plane in self.layout.planes}
         self._adapter = self._connector.admissions = SchedulerAdapter(self._scheduler, cache, self._blocks)
         self.shards = [RankShard(rank.address, cache, settings, self._horizon) for rank in ranks]
-        self.seals = Seals(self.pins, self.shards)
+        self._integrity = Integrity(manager, cache, self._blocks, self.shards)
+        self.seals = self._integrity.seals
+        self._suspects: list[Pages] = []
         self._executor = Executor(core, thread, self._step_loop, self._vocab_size)
         self._translator = Translator(core.request_block_hasher, self._vocab_size, uses_v1_runner(config))
         self._grammars = Grammars(checkpoint)
@@ -59,7 +63,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._prompt_tokens = self._preemptions = 0
 
     def recheck(self, pages: Pages) -> None:
-        """Its hits are not checked."""
+        self._suspects.append(pages)
+        self._wake()
 
     def stats(self) -> EngineStats:
         running = len(self._scheduler.running)
@@ -72,6 +77,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
             preemptions=self._preemptions,
             step_seconds=self._step_loop.step_seconds,
             work=self._step_loop.work,
+            damaged_pages=self._integrity.damaged_pages,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -97,7 +103,11 @@ class VllmEngine(BaseEngine[VllmSequence]):
 
     def _enqueue(self, sequence: VllmSequence) -> None:
         # vLLM cannot hold back a last token, so the whole sequence waits for its grammar.
-        if sequence.state is not State.COMPILING:
+        if sequence.state is State.COMPILING:
+            return
+        if sequence.spoiled:
+            self._restart(sequence)
+        else:
             self._adapter.enqueue(sequence)
 
     def _adopt(self, sequence: VllmSequence) -> None:
@@ -123,6 +133,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._step_loop.wake()
 
     async def _step(self) -> bool:
+        while self._suspects:
+            self._discard(await self._step_loop.wait_for_model(self._integrity.recheck(self._suspects.pop())))
         computes = self._scheduler.has_requests() and await self._launch()
         if not computes:
             while self._in_flight:
@@ -155,6 +167,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
             # A job's pins would outlive it, and two half-pinned jobs could wait for each other's blocks.
             if (preempted := sequences.get(name)) and preempted.job:
                 self._fail_job(preempted, Busy("its pages were needed for other sequences"))
+        self._integrity.begin(step.number, schedule, sequences)
         await self._executor.forward(step)
         if schedule.total_num_scheduled_tokens:
             # A grammar's next mask depends on its last token.
@@ -169,12 +182,13 @@ class VllmEngine(BaseEngine[VllmSequence]):
     async def _finish(self) -> None:
         step, sequences = self._in_flight[0], self._adapter.sequences
         result = await self._executor.result(step)
+        self._discard(await self._step_loop.wait_for_model(self._integrity.damaged(step.number)))
         self._in_flight.popleft()
         # Jobs report first, while they still hold their blocks.
         self._reporting = step.number
         for name, length in step.ends.items():
             if (sequence := sequences.get(name)) and (job := sequence.job):
-                tables = self._adapter.tables(sequence, length)
+                sequence.reported, tables = True, self._adapter.tables(sequence, length)
                 job.on_progress(Progress(length, tables, sequence.cached_tokens or 0))
                 if length == len(job.prefix):
                     self.cancel(job.id)
@@ -183,9 +197,38 @@ class VllmEngine(BaseEngine[VllmSequence]):
             for update in batch.outputs:
                 if (sequence := sequences.get(update.request_id)) and sequence.request:
                     self._deliver(sequence, _output(sequence.request, sequence.matcher, update))
+        self._integrity.end(step.number)
         if step.spans:
             self._step_loop.count_step(step.spans)
             self._wake()
+
+    def _discard(self, damaged: Pages) -> None:
+        if not damaged:
+            return
+        for sequence in self._integrity.discard(damaged, self._adapter.sequences.values()):
+            if sequence.reservation:
+                sequence.spoiled = True
+            elif sequence.reported:
+                self._fail_job(sequence, JobFailure("pages that it was computed from proved damaged"))
+            else:
+                self._restart(sequence)
+        self._wake()
+
+    def _restart(self, sequence: VllmSequence) -> None:
+        """To vLLM it is aborted and another request comes, so what steps in flight give for it is dropped."""
+        old, name = sequence.native, next(self._names)
+        self._adapter.remove(sequence)
+        if request := sequence.request:
+            generated = list(old.all_token_ids)[len(request.prompt) :]
+            sequence.native = self._translator.request(name, replace(request, generated=generated))
+        else:
+            assert sequence.job
+            sequence.native = self._translator.job(name, sequence.job)
+        sequence.native.arrival_time = old.arrival_time
+        sequence.hit, sequence.spoiled = 0, False
+        if sequence.cached_tokens:
+            sequence.cached_tokens = None
+        self._adapter.enqueue(sequence)
 
     def _horizon(self) -> int:
         """A job's report concerns its own step. Any other fence covers the steps scheduled ahead too."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from workers.engines.base.grammar import Matcher
 from workers.engines.base.sequence import Sequence
 
@@ -18,6 +20,14 @@ class VllmSequence(Sequence):
     held: tuple[int, ...] | None = None
     """The pages of a reservation that proved to be all cached. vLLM allocates nothing for such a one."""
     matcher: Matcher | None = None
+    spoiled: bool = False
+    """Its reservation's hits may be damaged, so it starts anew once that is committed."""
+    reported: bool = False
+    """Whether a job's lease has heard of its blocks."""
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.native.status == RequestStatus.RUNNING)
 
     @property
     def name(self) -> str:

@@ -39,7 +39,10 @@ class RankShard:
         self.info: ShardInfo = self._submit("open", cache.layout, cache.layers, settings).result()
 
     def fence(self) -> Awaitable[None]:
-        return self._call("fence", self._horizon())
+        return self.fence_step(self._horizon())
+
+    def fence_step(self, step: int) -> Awaitable[None]:
+        return self._call("fence", step)
 
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
         return self._call("digests", plane, list(pages))

@@ -234,6 +234,53 @@ async def test_a_byte_damaged_in_flight(pair, reads, computed):
     await assert_nothing_lost(pair)
 
 
+async def damage_cached(pair, asked, role):
+    """In the last block of a plane that a request would hit on the worker in this process."""
+    engine = pair.engine
+    (plane,) = (plane.name for plane in engine.layout.planes if plane.role == role)
+    await until(lambda: not engine.seals.busy)
+    hit = engine._scheduler.kv_cache_manager.get_computed_blocks(engine._request_sequence(asked).native)[0]
+    await pair.tap.damage(plane, [hit.blocks[engine._adapter._cache.groups[plane]][-1].block_id])
+
+
+@pytest.mark.parametrize("role", ["kv", "window"])
+@pytest.mark.parametrize("damaged", ["prefill", "decode"])
+async def test_a_block_damaged_in_the_cache_changes_none_of_five_answers(pair, damaged, role):
+    here = pair.sink
+    decode, prefill = (here, pair.source) if damaged == "decode" else (pair.source, here)
+    stem, salt = random_tokens(4 * BLOCK + 1, seed=3), next(_salts)
+    sampling = Sampling(seed=7, logprobs=0, frequency_penalty=0.5)
+    asked = [request([*stem, *random_tokens(40, n)], 6, sampling, salt=salt) for n in range(5)]
+    await decode.ask(request(stem, salt=salt), prefill)
+    before = await here.metric("baton_damaged_pages_total")
+    await damage_cached(pair, asked[0], role)
+    answers = await asyncio.gather(*(decode.ask(one, prefill) for one in asked))
+    for answer, one in zip(answers, asked, strict=True):
+        assert_same(answer, await quiet(pair, one))
+    assert await here.metric("baton_damaged_pages_total") == before + 1
+    await assert_nothing_lost(pair)
+
+
+async def test_a_recheck_evicts_a_block_and_its_reader_goes_on_from_its_answer_so_far(pair, monkeypatch):
+    engine, sampling = pair.engine, Sampling(seed=7, logprobs=0, frequency_penalty=0.5)
+    asked = request(random_tokens(4 * BLOCK + 1, seed=4), 60, sampling, salt=next(_salts))
+    expected = await quiet(pair, asked)
+    before, step = engine.stats(), engine._executor.forward
+
+    async def damage_once(queued):
+        await step(queued)
+        if engine.stats().generated_tokens - before.generated_tokens == 5 and not struck:
+            struck.append(True)
+            await damage_cached(pair, asked, "kv")
+            engine.recheck({name: range(pins.size) for name, pins in engine.pins.items()})
+
+    struck = []
+    monkeypatch.setattr(engine._executor, "forward", damage_once)
+    assert_same(await pair.sink.ask(asked), expected)
+    assert engine.stats().damaged_pages == before.damaged_pages + 1
+    await assert_nothing_lost(pair)
+
+
 async def test_a_lapsed_lease_frees_an_idle_sources_blocks(pair):
     async def until_unpinned():
         source = Remote(pair.source.address)
