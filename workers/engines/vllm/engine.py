@@ -67,10 +67,11 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._wake()
 
     def stats(self) -> EngineStats:
-        running = len(self._scheduler.running)
+        probes = {sequence.name for sequence in self._table.sequences.values() if sequence.is_probe}
+        running = sum(native.request_id not in probes for native in self._scheduler.running)
         return EngineStats(
             running=running,
-            waiting=len(self._table.sequences) - running,
+            waiting=len(self._table.sequences) - len(probes) - running,
             pages=self._blocks.counts(),
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
@@ -160,7 +161,10 @@ class VllmEngine(BaseEngine[VllmSequence]):
                     sequence.move_to(State.DECODING)
                 if sequence.matcher:
                     step.matchers[name] = sequence.matcher
-            self._prompt_tokens += count
+            if sequence.is_probe:
+                step.has_probe = True
+            else:
+                self._prompt_tokens += count
         for name in schedule.preempted_req_ids or ():
             self._preemptions += 1
             self._wake()
@@ -199,7 +203,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
                     self._deliver(sequence, _output(sequence.request, sequence.matcher, update))
         self._integrity.end(step.number)
         if step.spans:
-            self._step_loop.count_step(step.spans)
+            self._step_loop.count_step(step.spans, has_probe=step.has_probe)
             self._wake()
 
     def _discard(self, damaged: Pages) -> None:

@@ -23,6 +23,7 @@ class QueuedStep:
     """vLLM's `SchedulerOutput`."""
     spans: list[tuple[int, int]] = field(default_factory=list)
     """For each sequence, the tokens that the step computes, and its length with them."""
+    has_probe: bool = False
     ends: dict[str, int] = field(default_factory=dict)
     """For each job in the step, how many of its tokens are computed after it."""
     matchers: dict[str, Matcher] = field(default_factory=dict)

@@ -22,8 +22,11 @@ from tests.support.vllm_workers import (
     write_hybrid,
 )
 from tests.support.waiting import until
+from tests.support.weights import change_weights
 from workers.api.request import Finish, Sampling
 from workers.engines.registry import load_engine
+from workers.server.probing.answers import distance, probe
+from workers.server.probing.rounding import Rounding
 from workers.server.worker import Worker
 
 pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module")]
@@ -63,6 +66,29 @@ async def assert_nothing_lost(pair):
 async def test_the_layout_has_a_sliding_and_a_full_plane(pair):
     planes = {plane.role: plane.lookback for plane in pair.engine.layout.planes}
     assert planes == {"window": 47, "kv": None}
+
+
+async def test_a_probe_is_neither_cached_nor_counted_and_shows_changed_weights(pair):
+    # Long enough to fill blocks.
+    asked = replace(probe(0, 512), prompt=random_tokens(2 * BLOCK + 2))
+
+    async def counts():
+        names = "baton_prompt_tokens_total", "baton_generated_tokens_total", "baton_handoffs_total"
+        works = [(await end.client.status()).work for end in (pair.sink, pair.source)]
+        return works, [await end.metric(name) for end in (pair.sink, pair.source) for name in names]
+
+    before, first = await counts(), await pair.sink.ask(asked)
+    for sources in ([pair.source], [pair.source], []):
+        answer = await pair.sink.ask(asked, *sources)
+        assert answer.cached_tokens == 0
+        assert distance(answer.outputs, first.outputs) < Rounding.SMALL.tolerance
+    assert await counts() == before
+    change_weights(pair.engine)
+    try:
+        assert distance((await pair.sink.ask(asked)).outputs, first.outputs) > Rounding.SMALL.tolerance
+    finally:
+        change_weights(pair.engine)
+    await assert_nothing_lost(pair)
 
 
 async def test_sixteen_at_once_match_one_worker_and_the_sink_computes_one_token_each(pair):
