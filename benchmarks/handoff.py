@@ -65,6 +65,9 @@ class SealedPages:
 
     release = quarantine
 
+    def refuse_oversized(self) -> None:
+        """Nothing waits for pages here."""
+
 
 def run_source(count: int, pipe: Connection) -> None:
     async def serve() -> None:

@@ -9,6 +9,7 @@ from orchestrator.config.keys import read_secret
 from orchestrator.tools.terminal import give_up
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+CONNECT_SECONDS, ANSWER_SECONDS = 10, 1800
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The server.")]
 AdminKey = Annotated[
     str | None, typer.Option(envvar="BATON_ADMIN_KEY", metavar="KEY", help="Needed once the server has keys.")
@@ -34,7 +35,10 @@ def call(url: str, key: str | None, route: str, body: Any = None) -> Any:
 async def _call(base: str, headers: dict[str, str], route: str, body: Any) -> Any:
     import aiohttp
 
-    method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(sock_connect=10, total=1800)
+    method, timeout = (
+        "GET" if body is None else "POST",
+        aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=ANSWER_SECONDS),
+    )
     try:
         async with aiohttp.request(
             method, f"{base}/admin/{route}", json=body, headers=headers, timeout=timeout

@@ -12,6 +12,7 @@ from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args
 
+HEALTH_CHECK_SECONDS = 30
 STOP_SECONDS = 5
 """What a replica may take to stop after its drain, before Serve kills it."""
 
@@ -74,7 +75,7 @@ def deployment(replica: type, name: str, count: int, config: Config, gpus: float
             "runtime_env": {"env_vars": REPLICA},
         },
         health_check_period_s=2,
-        health_check_timeout_s=30,
+        health_check_timeout_s=HEALTH_CHECK_SECONDS,
         graceful_shutdown_wait_loop_s=0.05,
         graceful_shutdown_timeout_s=config.drain_seconds + STOP_SECONDS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},

@@ -87,7 +87,7 @@ class RoutedRequest:
             id=self.attempt_id,
             generated=tuple(self._tokens),
             moved=self.kept is not None,
-            # Other isolated requests wait for this one's first output, so it goes first on its worker.
+            # Other isolated requests wait for this one's first output, so it goes ahead of its tenant's.
             priority=self.request.priority - self.needs_isolation,
         )
 

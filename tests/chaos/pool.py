@@ -28,7 +28,7 @@ ZYGOTE.set_forkserver_preload([__name__])
 CREDENTIALS = Credentials("chaos")
 
 # Serving's time-outs, shortened so that a fault takes seconds.
-HASTY = {"lease_seconds": 4.0, "silence_seconds": 4.0}
+HASTY = {"lease_seconds": 4.0, "silence_seconds": 4.0, "quarantine_seconds": 12.0}
 TIMEOUTS = Timeouts(poll_period=0.5, poll_timeout=1.75, missed_polls=2, slow_worker=3.0)
 STOP_SECONDS = 5.5
 """A stopped worker wakes after all of those have run out, and finds that it has been given up."""

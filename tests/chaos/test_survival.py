@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +143,43 @@ def test_a_poisonous_request_fails_alone(model, fatal):
         assert reply.status_code == 500
         assert "failed 3 times" in reply.json()["error"]["message"]
         assert made.struck["poisoned"] <= 5
+        made.heal()
+
+
+@pytest.mark.full
+def test_a_read_that_never_ends_blocks_nothing_and_its_worker_is_replaced(model):
+    lost, large, small = (prompt_of(length, 0) for length in (400, 800, 30))
+    with pool(model, 1, 1, cache_tokens=1024) as made, ThreadPoolExecutor(1) as thread:
+        expected = [bits(complete(made, prompt, 2, cache_salt="quiet")) for prompt in (lost, large, small)]
+        (sink,) = made.serving("decode")
+        sink.arm("lose_read", "index_k")
+        assert bits(complete(made, lost, 2)) == expected[0]
+        assert made.workers("decode")[0]["pages"]["quarantined"]
+        oversized = thread.submit(
+            made.http.post, "/v1/completions", json=body_of(made, large, 2, priority=-1)
+        )
+        wait_for(lambda: oversized.done() or any(w["waiting"] for w in made.workers()), "the large prompt")
+        assert bits(complete(made, small, 2)) == expected[2]
+        # It is refused, unless the replacement comes before its last attempt.
+        assert (reply := oversized.result()).is_success or "quarantine" in reply.json()["error"]["message"]
+        (reason,) = wait_for(lambda: made.restarts, "a restart")
+        assert sink.id in reason
+        assert "quarantine" in reason
+        made.heal()
+        assert bits(complete(made, large, 2)) == expected[1]
+
+
+@pytest.mark.parametrize("role", ["prefill", pytest.param("decode", marks=pytest.mark.full)])
+def test_a_worker_whose_engine_crashes_is_replaced(model, role):
+    prompt = prompt_of(900, 0)
+    with pool(model, 1, 1, hasty=False) as made:
+        expected = complete(made, prompt, 4, cache_salt="quiet")
+        made.serving(role)[0].arm("crash_engine")
+        assert bits(complete(made, prompt, 4)) == bits(expected)
+        (reason,) = wait_for(lambda: made.restarts, "a restart")
+        assert "its engine failed" in reason
+        # The sink heard it from the source, not from the end of the source's process.
+        assert bool(re.search("the handoff from .* made to crash", made.log())) == (role == "prefill")
         made.heal()
 
 

@@ -15,13 +15,15 @@ from orchestrator.routing.request import RoutedRequest
 from tests.proof import guards
 from tests.proof.guards import without
 from tests.proof.simulation.chance import RATES
-from tests.proof.simulation.cluster import simulate
+from tests.proof.simulation.cluster import Cluster, simulate
 from tests.proof.violation import Invariant, Violation
+from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.service import HandoffService
 from transfer.handoff.sink_driver import SinkDriver
 from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.pool import PagePool
 from workers.engines.torch.integrity import Integrity
+from workers.engines.torch.scheduler import Scheduler
 
 SEEDS = range(3000)
 UNDAMAGED = RATES.keys() - {"damage", "damage at rest"}
@@ -44,6 +46,7 @@ def test_thousands_of_schedules_keep_every_invariant():
     expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer", "damage at rest found"}
     expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
+    expected |= {"refused for quarantine"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
@@ -51,7 +54,13 @@ def test_without_faults_every_request_is_answered():
     seen = simulate(range(200), kinds=())
     handoffs = {"handoff committed", "handoff after a prefix hit", "fetch committed"}
     # Two workers that each hold pages for a handoff from the other say busy, rather than wait for ever.
-    assert set(seen) - {"handoff busy"} == {"answered", *handoffs, "schedule over nixl", "schedule over grpc"}
+    # And a fetch that waits too long for its turn is cancelled.
+    assert set(seen) - {"handoff busy", "handoff cancelled"} == {
+        "answered",
+        *handoffs,
+        "schedule over nixl",
+        "schedule over grpc",
+    }
 
 
 def test_a_seed_replays_in_another_process():
@@ -122,6 +131,25 @@ def test_a_service_whose_leases_never_expire_is_found(monkeypatch):
 
     monkeypatch.setattr(HandoffService, "_listen", listen_for_ever)
     assert first_violation(kinds=["loss"]) is Invariant.PAGES
+
+
+def test_a_quarantine_without_a_deadline_is_found(monkeypatch):
+    monkeypatch.setattr(SinkDriver, "stuck", lambda *_: {})
+    assert first_violation(kinds=["endless read"]) is Invariant.PAGES
+
+
+def test_a_queue_that_waits_for_quarantined_pages_is_found(monkeypatch):
+    """The worker is not replaced here, and its pages are not missed, so only the queue is on trial."""
+    monkeypatch.setattr(SinkDriver, "stuck", lambda *_: {})
+    monkeypatch.setattr(Cluster, "_missing_pages", lambda self: None)
+    assert simulate(range(300), kinds=["endless read"])["refused for quarantine"]
+    monkeypatch.setattr(Scheduler, "fits", lambda *_: True)
+    assert first_violation(kinds=["endless read"]) is Invariant.PROGRESS
+
+
+def test_a_source_that_keeps_its_leases_after_its_engine_has_crashed_is_found(monkeypatch):
+    monkeypatch.setattr(Handoffs, "abort_leases", lambda *_: None)
+    assert first_violation(kinds=["engine crash"]) is Invariant.PAGES
 
 
 def test_a_pool_that_counts_a_page_twice_is_found(monkeypatch):

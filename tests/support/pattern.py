@@ -123,6 +123,9 @@ class PatternEngine:
         for name, table in reservation.empty.items():
             self.pins[name].quarantine(table.values())
 
+    def refuse_oversized(self):
+        """Nothing waits for pages here."""
+
     def release(self, reservation):
         self._free(reservation.empty)
 

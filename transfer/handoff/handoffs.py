@@ -19,7 +19,7 @@ from transfer.handoff.service import Fetch, HandoffService
 from transfer.handoff.share_queue import ShareQueue
 from transfer.handoff.sink_driver import Consumer, SinkDriver
 from transfer.handoff.source_driver import Producer, SourceDriver
-from transfer.pages.reservations import CachedPrefix, Committed, Reservation
+from transfer.pages.reservations import CachedPrefix, Committed, NoRoom, Reservation
 from transfer.protocol import wire
 from transfer.protocol.handshake import Greeting
 from transfer.protocol.messages import Cause
@@ -77,7 +77,7 @@ class Handoffs:
         self._damaged_by: list[str] = []
 
     def serve(self, server: grpc.aio.Server, working: Callable[[], bool], fetch: Fetch | None = None) -> None:
-        """Act as a source on `server`. `working` tells whether the engine makes progress."""
+        """Act as a source on `server`. `working` tells whether the worker is healthy."""
         service = HandoffService(
             self.greeting, self._source, self._engine.layout, self._shards, self._settings, working, fetch
         )
@@ -96,9 +96,24 @@ class Handoffs:
         # While all of the damage comes from one source, that source is the suspect.
         if len(self._damaged_by) >= DAMAGED_LIMIT and len(set(self._damaged_by)) > 1:
             return f"its last {len(self._damaged_by)} handoffs, from several sources, arrived damaged"
-        if (stuck := self._shares.weight(self._sink.stuck())) > self._settings.peer_share:
-            return f"reads that never ended keep {stuck:.0%} of a plane's pages in quarantine"
+        # Such pages can never be used again, so only a restart brings them back.
+        settings = self._settings
+        for seconds, allowed in (
+            (settings.silence_seconds, settings.peer_share),
+            (settings.quarantine_seconds, 0),
+        ):
+            if (stuck := self._shares.weight(self._sink.stuck(seconds))) > allowed:
+                return f"reads have kept {stuck:.1%} of a plane's pages in quarantine for over {seconds:g} s"
         return None
+
+    @property
+    def device_seconds(self) -> float:
+        """For how long the oldest fence or digest in progress has gone on."""
+        return max(self._source.device_waits.longest_seconds, self._sink.device_waits.longest_seconds)
+
+    def abort_leases(self, detail: str) -> None:
+        """Tell every sink, now, to go elsewhere."""
+        self._source.abort_all(detail)
 
     async def pull(
         self,
@@ -185,6 +200,9 @@ class Handoffs:
                 if not self._peers.is_current(peer):
                     raise HandoffFailed(Cause.UNREACHABLE, "the connection to the source was closed")
                 reservation = await reserve()
+            except NoRoom as error:
+                leave()
+                raise HandoffFailed(Cause.BUSY, str(error)) from None
             except BaseException:
                 leave()
                 raise

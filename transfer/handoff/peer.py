@@ -66,7 +66,9 @@ async def connect(
         name, reason = choose_transport(settings.transport, sink=me, source=source)
         for rank, shard in enumerate(shards):
             if name == "nixl":
-                transports.append(await NixlTransport.connect(shard, source.shards[rank]))
+                transports.append(
+                    await NixlTransport.connect(shard, source.shards[rank], settings.silence_seconds)
+                )
             else:
                 transports.append(GrpcTransport(stub, layout, shard, rank))
     except (grpc.aio.AioRpcError, Mismatch, ReadFailed) as error:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 Fetch = Callable[[CachedPrefix, int, tracing.Origin], Awaitable[int]]
 _DATA_BYTES = 1 << 20
+_UNHEALTHY = "the source is unhealthy"
 
 
 class HandoffService(HandoffServicer):
@@ -41,7 +42,7 @@ class HandoffService(HandoffServicer):
         working: Callable[[], bool],
         fetch: Fetch | None,
     ) -> None:
-        """`working` tells whether the engine makes progress. If not, heartbeats stop."""
+        """`working` tells whether the worker is healthy. If not, it takes no lease, and ends those it has."""
         self._me = me
         self._driver = driver
         self._layout = layout
@@ -59,7 +60,10 @@ class HandoffService(HandoffServicer):
         return wire.encode_greeting(self._me)
 
     async def Lease(self, request_iterator: AsyncIterator[pb.SinkMessage], context: Context) -> None:
-        first = await context.read()
+        first: Any = grpc.aio.EOF
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.lease_seconds):
+                first = await context.read()
         if first is grpc.aio.EOF or not first.HasField("open"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a lease starts with Open")
         request = wire.decode_open(first.open)
@@ -72,7 +76,10 @@ class HandoffService(HandoffServicer):
         outbox: Outbox[ToSink] = Outbox()
         listener = asyncio.create_task(self._listen(request.lease, context, outbox))
         try:
-            self._driver.open(request, outbox.put, first.open.tenant)
+            if self._working():
+                self._driver.open(request, outbox.put, first.open.tenant)
+            else:
+                outbox.put(Abort(request.lease, Cause.FAILED, _UNHEALTHY))
             while True:
                 messages = await outbox.take(self._settings.heartbeat_seconds)
                 if messages or self._working():
@@ -85,6 +92,8 @@ class HandoffService(HandoffServicer):
                         await asyncio.sleep(self._settings.silence_seconds)
                     if end:
                         return
+                else:
+                    self._driver.abort(request.lease, Cause.FAILED, _UNHEALTHY)
         finally:
             listener.cancel()
             self._driver.abort(request.lease, Cause.CANCELLED)
@@ -119,7 +128,7 @@ class HandoffService(HandoffServicer):
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> pb.FetchReply:
         cached = CachedPrefix(request.address, request.tokens[:], request.salt)
         origin = tracing.Origin(request.request_id, request.traceparent, request.tenant)
-        if self._fetch:
+        if self._fetch and self._working():
             # Give up well before the caller takes this worker for hung.
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.silence_seconds / 2):

@@ -1,7 +1,6 @@
 """Makes a sink's handoffs wait until they fit their source's share of the pool."""
 
 import asyncio
-from bisect import insort
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -19,15 +18,15 @@ _FEE_TOKENS = 256
 class _Entry:
     weight: float
     admitted: asyncio.Future[bool]
-    rank: tuple[int, int] = (0, 0)
-    """Priority, then virtual finish time."""
+    finish_time: int = 0
+    """Virtual: the fair queue gives it."""
 
 
 @dataclass
 class _Queue:
     waiting: list[_Entry] = field(default_factory=list)
     running: set[_Entry] = field(default_factory=set)
-    fair_queue: FairQueue = field(default_factory=lambda: FairQueue(_FEE_TOKENS))
+    fair_queue: FairQueue[_Entry] = field(default_factory=lambda: FairQueue(_FEE_TOKENS))
 
 
 class ShareQueue:
@@ -44,8 +43,10 @@ class ShareQueue:
         """Wait until the handoff in the block fits. Call the result once its pages are settled."""
         entry = _Entry(self._shares.weight(pages), asyncio.get_running_loop().create_future())
         queue = self._queues.setdefault(source, _Queue())
-        entry.rank = priority, queue.fair_queue.take(entry, tenant, tokens)
-        insort(queue.waiting, entry, key=lambda other: other.rank)
+        for each, finish_time in queue.fair_queue.take(entry, tenant, tokens, priority).items():
+            each.finish_time = finish_time
+        queue.waiting.append(entry)
+        queue.waiting.sort(key=lambda each: each.finish_time)
         leave = partial(self._leave, source, entry)
         try:
             self._admit(source)
@@ -80,5 +81,6 @@ class ShareQueue:
             # With nothing running, only quarantined pages are in the way, and those may never come back.
             queue.waiting.pop(0).admitted.set_result(admitted)
             queue.fair_queue.serve(entry)
+            queue.fair_queue.forget(entry)
         if not queue.running:
             del self._queues[source]

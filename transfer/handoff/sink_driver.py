@@ -11,6 +11,7 @@ from typing import Protocol
 import grpc
 
 from protos import handoff_pb2 as pb
+from transfer.handoff.device_waits import DeviceWaits
 from transfer.handoff.metrics import QUARANTINE, TransferMetrics
 from transfer.handoff.peer import HandoffFailed, Peer
 from transfer.handoff.peers import Peers
@@ -36,6 +37,8 @@ class Consumer(Protocol):
     seals: Seals
 
     def quarantine(self, reservation: Reservation) -> None: ...
+
+    def refuse_oversized(self) -> None: ...
 
     def release(self, reservation: Reservation) -> None: ...
 
@@ -69,6 +72,7 @@ class SinkDriver:
         settings: HandoffSettings,
         metrics: TransferMetrics,
     ) -> None:
+        self.device_waits = DeviceWaits()
         self._sink = sink
         self._engine = engine
         self._shards = shards
@@ -112,11 +116,11 @@ class SinkDriver:
             raise HandoffFailed(result.cause, result.detail)
         return result
 
-    def stuck(self) -> Counter[str]:
-        """For each plane, the pages in quarantine behind reads that hang."""
+    def stuck(self, seconds: float) -> Counter[str]:
+        """For each plane, the pages that have been in quarantine for longer than `seconds`."""
         pages: Counter[str] = Counter()
         for pull in self._pulls.values():
-            if pull.quarantined and pull.now() - pull.failed_at > self._settings.silence_seconds:
+            if pull.quarantined and pull.now() - pull.failed_at > seconds:
                 pages.update({plane: len(table) for plane, table in pull.quarantined.empty.items()})
         return pages
 
@@ -147,15 +151,23 @@ class SinkDriver:
                     self._engine.quarantine(reservation)
                     self._metrics.trips.labels(QUARANTINE).inc()
                     pull.quarantined, pull.failed_at = reservation, pull.now()
+                    self._tasks.spawn(self._watch_quarantine(command.lease))
                 case Release(lease, reservation):
                     self._engine.release(reservation)
                     self._pulls.pop(lease).on_settled()
                 case _:
                     pull.outbox.put(command)
 
+    async def _watch_quarantine(self, lease: LeaseId) -> None:
+        """Most end in a moment. Once one has lasted, work that needs its pages is better off elsewhere."""
+        await asyncio.sleep(self._settings.silence_seconds)
+        while lease in self._pulls:
+            self._engine.refuse_oversized()
+            await asyncio.sleep(self._settings.heartbeat_seconds)
+
     async def _fence(self, lease: LeaseId, pull: _PullContext, fences: Sequence[Awaitable[None]]) -> None:
         try:
-            await asyncio.gather(*fences)
+            await self.device_waits.timed(asyncio.gather(*fences))
         except Exception as error:
             self._abort(lease, Cause.FAILED, f"the sink's fence failed: {error}")
         else:
@@ -189,8 +201,8 @@ class SinkDriver:
     async def _digest(self, digest: Digest, pull: _PullContext) -> None:
         offer = digest.offer
         try:
-            taken = await asyncio.gather(
-                *(shard.digests(offer.plane, digest.pages) for shard in self._shards)
+            taken = await self.device_waits.timed(
+                asyncio.gather(*(shard.digests(offer.plane, digest.pages) for shard in self._shards))
             )
         except Exception as error:
             self._abort(offer.lease, Cause.FAILED, f"the sink could not digest its pages: {error}")

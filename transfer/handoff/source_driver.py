@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
+from transfer.handoff.device_waits import DeviceWaits
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Busy, JobFailure, Pins, PrefillJob, Progress
 from transfer.pages.seals import Pages, Seals
@@ -39,6 +40,7 @@ class SourceDriver:
         self.source = Source(me, engine.layout, engine.pins, peer_share)
         self.damaged_in_a_row = 0
         """Leases that sinks have aborted as damaged since the last commit."""
+        self.device_waits = DeviceWaits()
         self._engine = engine
         self._shards = shards
         self._senders: dict[LeaseId, Callable[[ToSink], None]] = {}
@@ -64,6 +66,15 @@ class SourceDriver:
         self._run(self.source.abort(lease, cause, detail))
         self._senders.pop(lease, None)
         self._tenants.pop(lease, None)
+
+    def abort_all(self, detail: str) -> None:
+        """The sinks hear first, since an engine that has failed may fail again when its jobs are ended."""
+        leases = list(self.source.leases)
+        for lease in leases:
+            self._senders.pop(lease)(Abort(lease, Cause.FAILED, detail))
+        # The latest first, or the end of one would start another.
+        for lease in reversed(leases):
+            self.abort(lease, Cause.FAILED, detail)
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -95,11 +106,11 @@ class SourceDriver:
 
     async def _seal(self, seal: Seal, fences: Sequence[Awaitable[None]]) -> None:
         try:
-            await asyncio.gather(*fences)
+            await self.device_waits.timed(asyncio.gather(*fences))
             for offer in seal.offers:
                 if seal.lease not in self.source.leases:
                     return
-                contents = await self._contents(offer, seal.length)
+                contents = await self.device_waits.timed(self._contents(offer, seal.length))
                 self._run(self.source.sealed(seal.lease, offer.number, contents))
         except Exception as error:
             log.exception("lease %s could not be sealed", seal.lease)

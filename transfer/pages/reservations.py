@@ -44,6 +44,10 @@ class Busy(JobFailure):
     """The engine is sound, but its pages are taken. Another source may have some."""
 
 
+class NoRoom(Exception):
+    """A reservation needs more pages than the engine has outside quarantine."""
+
+
 @dataclass(frozen=True)
 class PrefillJob:
     """Compute the state of all of `prefix` for a lease; sample nothing.

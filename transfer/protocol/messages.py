@@ -51,6 +51,7 @@ class Open:
     salt: bytes
     wanted: Mapping[str, Sequence[int]]
     priority: int
+    tenant: str = ""
 
 
 @dataclass(frozen=True, slots=True)

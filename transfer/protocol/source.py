@@ -48,6 +48,7 @@ Command = Compute | StopComputing | Seal | ToSink
 class _Lease:
     prefix: Prefix
     priority: int
+    tenant: str
     unpinned: dict[str, list[int]]
     """The wanted indexes that have no offer yet."""
     weight: float
@@ -163,7 +164,7 @@ class Source:
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
         lease = self.leases[id] = _Lease(
-            Prefix(request.tokens, request.salt), request.priority, wanted, weight
+            Prefix(request.tokens, request.salt), request.priority, request.tenant, wanted, weight
         )
         if not any(wanted.values()):
             lease.enter(LeaseState.EMPTY)
@@ -188,7 +189,7 @@ class Source:
             for id, lease in self.leases.items()
             if id.sink == sink and lease.state is LeaseState.WAITING
         ]
-        for id, lease in sorted(waiting, key=lambda item: item[1].priority):
+        for id, lease in _in_turn(waiting):
             if not self._shares.take(sink, id, lease.weight):
                 break
             lease.enter(LeaseState.COMPUTING)
@@ -222,3 +223,12 @@ class Source:
         stop = [StopComputing(id)] if lease.state is LeaseState.COMPUTING else []
         lease.enter(end)
         return [*stop, *self._admit(id.sink)]
+
+
+def _in_turn(leases: Sequence[tuple[LeaseId, _Lease]]) -> list[tuple[LeaseId, _Lease]]:
+    """In order of arrival, which the sink has made fair. A lease only lets its tenant's urgent ones by."""
+    turns: dict[int, int] = {}
+    latest: dict[str, int] = {}
+    for arrival, (_, lease) in sorted(enumerate(leases), key=lambda item: item[1][1].priority):
+        turns[arrival] = latest[lease.tenant] = max(arrival, latest.get(lease.tenant, 0))
+    return [leases[arrival] for arrival in sorted(turns, key=turns.__getitem__)]

@@ -101,6 +101,7 @@ def decode_open(wire: pb.Open) -> Open:
         wire.salt,
         wanted,
         wire.priority,
+        wire.tenant,
     )
 
 

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_MICROSECONDS = 1_000_000
 """The progress thread's sleep. Traffic wakes it early."""
+CLOSE_SECONDS = 5
 _POLL_SECONDS = 50e-6, 5e-3
 """Reads in flight are polled, ever less often while none ends."""
 
@@ -99,7 +100,7 @@ class NixlAgent:
 
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join(timeout=5)
+        self._thread.join(timeout=CLOSE_SECONDS)
 
     def _submit(self, job: Callable[[Future[None]], None]) -> Future[None]:
         result: Future[None] = Future()

@@ -85,6 +85,7 @@ class Engine(ABC):
         """Wait in line for the pages of all but the request's last token, and take them all at once.
 
         Cancelling the wait takes nothing. The reservation ends in `add`, `keep` or `release`.
+        Raises `NoRoom` rather than wait for quarantined pages, which may never come back.
         """
 
     def keep(self, request: Request, committed: Committed) -> None:
@@ -94,6 +95,10 @@ class Engine(ABC):
     @abstractmethod
     def quarantine(self, reservation: Reservation) -> None:
         """Note that the handoff failed, while reads may still write to the empty pages. `release` follows."""
+
+    @abstractmethod
+    def refuse_oversized(self) -> None:
+        """Fail the requests and jobs that wait for quarantined pages. Until then, others pass them."""
 
     @abstractmethod
     def release(self, reservation: Reservation) -> None:

@@ -132,6 +132,8 @@ class Worker:
         stats = self._engine.stats()
         if stats.step_seconds > self._config.hang_seconds:
             return f"one step has taken {stats.step_seconds:.0f} s"
+        if (seconds := self._handoffs.device_seconds) > self._config.hang_seconds:
+            return f"a fence or a digest has taken {seconds:.0f} s"
         return self._handoffs.health_problem
 
     def _meet(self, introduction: Introduction) -> None:
@@ -152,11 +154,17 @@ class Worker:
         except Exception as error:
             log.exception("the engine of worker %s failed", self.id)
             self._crash = f"its engine failed: {error}"
+            self._handoffs.abort_leases(f"worker {self.id} failed: {error}")
             self._requests.fail_all(f"worker {self.id} failed: {error}")
 
 
 async def start_worker(config: WorkerConfig) -> Worker:
     """Load the model and serve, on the running event loop."""
-    worker = Worker(config, *await asyncio.to_thread(load_engine, config))
+    loading = asyncio.create_task(asyncio.to_thread(load_engine, config))
+    if not (await asyncio.wait([loading], timeout=config.start_seconds))[0]:
+        raise Unhealthy(
+            f"the model was not loaded in {config.start_seconds:g} s; raise --start-seconds to wait longer"
+        )
+    worker = Worker(config, *loading.result())
     await worker.start()
     return worker

@@ -16,7 +16,7 @@ from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.timeouts import Timeouts
 from tests.proof.guards import Machines
 from tests.proof.simulation.chance import DELAY, RATES, Chance
-from tests.proof.simulation.engine import MAX_LENGTH, MODELS, next_token
+from tests.proof.simulation.engine import MAX_LENGTH, MODELS, EngineCrash, next_token
 from tests.proof.simulation.loop import Loop, Process
 from tests.proof.simulation.network import Network
 from tests.proof.simulation.workers import SimulatedWorker
@@ -33,7 +33,7 @@ DEADLINE = 20_000 * DELAY
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
 _STEMS = b"the same old", b"the same new", b"another text"
-_DECODE_FAULTS = "crash", "stall", "broken session", "step error", "drain"
+_DECODE_FAULTS = "crash", "stall", "broken session", "step error", "engine crash", "drain"
 
 
 class Cluster:
@@ -172,7 +172,8 @@ class Cluster:
             raise Violation(Invariant.TOKENS, f"{request.id} got {tokens}, not {right}")
         if end is not Finish.LENGTH and not (outputs[-1].error if end else cancelled):
             raise Violation(Invariant.TOKENS, f"{request.id} ends early, with no error")
-        faults = sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS)) + self.outcomes["unhealthy"]
+        faults = sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS))
+        faults += self.outcomes["unhealthy"] + self.outcomes["refused for quarantine"]
         if end is Finish.ERROR and faults <= TIMEOUTS.retries:
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1
@@ -199,7 +200,8 @@ class _RaiseErrors(logging.Handler):
     """Serving code logs an exception that it survives. Here that is a finding."""
 
     def emit(self, record):
-        asyncio.get_running_loop().call_soon(self._raise, record)
+        if not (record.exc_info and record.exc_info[0] is EngineCrash):
+            asyncio.get_running_loop().call_soon(self._raise, record)
 
     @staticmethod
     def _raise(record):

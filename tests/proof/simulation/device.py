@@ -1,8 +1,11 @@
 """In place of a GPU and NIXL: a worker's memory, the work queued on it, and the shard that serves both."""
 
+import asyncio
+
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tests.proof.simulation.chance import DELAY
 from tests.proof.simulation.loop import this_process
 from tests.proof.violation import Invariant, Violation
 from transfer.protocol.handshake import NixlEndpoint, ShardInfo
@@ -59,6 +62,8 @@ class Device:
 
     def scatter(self, plane, pages, data):
         values = [data[start : start + PAGE_BYTES] for start in range(0, len(data), PAGE_BYTES)]
+        if self._chance.strikes("endless read"):
+            return self._loop.create_task(self._land_for_ever(plane, pages, values))
         return self.soon(self._land, plane, pages, self.pools[plane].generations(pages), values)
 
     async def read(self, peer, plane, theirs, ours):
@@ -69,6 +74,8 @@ class Device:
             self._loop.call_at(until, _report, resumed := self._loop.create_future(), _nothing)
             await resumed
         values = source._take(plane, theirs)
+        if self._chance.strikes("endless read"):
+            await self._land_for_ever(plane, ours, values)
         failed = not source.process.alive or self._chance.strikes("read error")
         await self.soon(self._land, plane, ours, owners, values[: len(values) // 2] if failed else values)
         if failed:
@@ -81,6 +88,13 @@ class Device:
 
     def close(self):
         pass
+
+    async def _land_for_ever(self, plane, pages, values):
+        """A read that is never reported, and writes again and again."""
+        owners, pause = self.pools[plane].generations(pages), DELAY
+        while True:
+            await asyncio.sleep(pause := 2 * pause)
+            self._land(plane, pages, owners, values)
 
     def _digests(self, plane, pages):
         return np.array([xxh3_64_intdigest(self.memory[plane][page]) for page in pages], dtype=np.uint64)

@@ -20,6 +20,10 @@ from workers.engines.torch.stepping import SteppingEngine
 MAX_LENGTH = 16
 
 
+class EngineCrash(Exception):
+    """The one exception that a worker may log."""
+
+
 class Model:
     def __init__(self, *planes):
         self.layout = Layout(planes)
@@ -92,7 +96,14 @@ class Engine(SteppingEngine):
         else:
             job.on_progress(progress)
 
+    def refuse_oversized(self):
+        before = len(self._table.sequences)
+        super().refuse_oversized()
+        self._outcomes["refused for quarantine"] += before - len(self._table.sequences)
+
     async def _step(self):
+        if self._scheduler.running and self._chance.strikes("engine crash"):
+            raise EngineCrash
         quiet = self._chance.may_strike("damage at rest") and self._device.idle and not self.seals.busy
         if quiet and (pages := self._at_rest()) and self._chance.strikes("damage at rest"):
             plane, page = self._chance.pick(pages)

@@ -27,6 +27,7 @@ class SimulatedWorker(Worker):
             transport=cluster.transport,
             lease_seconds=pick((1, 2)) * SILENCE_SECONDS,
             silence_seconds=SILENCE_SECONDS,
+            quarantine_seconds=8 * SILENCE_SECONDS,
             peer_share=pick((0.5, 1.0)),
         )
         config = EngineConfig("", chunk_tokens=pick((5, 16, 16)), max_sequences=8)
@@ -47,6 +48,11 @@ class SimulatedWorker(Worker):
         if not status.healthy:
             self.cluster.restart(self)
         return status
+
+    async def _run_engine(self):
+        await super()._run_engine()
+        if self._handoffs.leases:
+            raise Violation(Invariant.PAGES, f"{self.id} keeps leases, though its engine has crashed")
 
     def _skew(self, due):
         chance = self.cluster.chance

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from transfer.handoff.handoffs import DAMAGED_LIMIT
 from transfer.handoff.peer import HandoffFailed
 from transfer.pages.layout import Layout
 from transfer.protocol.messages import Cause
+from transfer.rpc.tracing import Origin
 
 TOKENS = list(range(100, 137))
 
@@ -181,6 +183,46 @@ async def test_a_full_quarantine_asks_for_a_restart():
         assert "quarantine" in sink.handoffs.health_problem
 
 
+async def test_any_quarantine_that_outlasts_its_deadline_asks_for_a_restart():
+    settings = {"transport": "grpc", "silence_seconds": 1, "quarantine_seconds": 0.1}
+    async with node(transport="grpc") as source, node(**settings) as sink:
+        intercept(sink.shards[0], "grpc", before=lambda plane, pages: asyncio.Future())
+        assert await cause_of(sink.pull(source.address, TOKENS[:5])) is Cause.SILENT
+        await asyncio.sleep(0.2)
+        assert "in quarantine for over 0.1 s" in (sink.handoffs.health_problem or "")
+
+
+async def test_a_nixl_connection_that_hangs_is_given_up_and_undone():
+    async with node(transport="nixl") as source, node(transport="nixl", silence_seconds=1) as sink:
+        late, undone = asyncio.Future(), []
+        sink.shards[0].connect, sink.shards[0].disconnect = lambda peer: late, undone.append
+        async with asyncio.timeout(20):
+            assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.UNREACHABLE
+        late.set_result(None)
+        await until(lambda: undone)
+
+
+async def test_a_source_lets_priority_pass_only_its_own_tenant():
+    async with (
+        node(transport="grpc", peer_share=0.01) as source,
+        node(PatternEngine(size=512), transport="grpc") as sink,
+    ):
+        go_on, order, pulls = asyncio.Event(), [], []
+        source.engine.before_chunk = lambda length: go_on.wait()
+
+        async def pull(tenant, priority):
+            reserve = partial(sink.engine.reserve, TOKENS)
+            await sink.handoffs.pull(source.address, len(TOKENS), reserve, priority, Origin(tenant=tenant))
+            order.append((tenant, priority))
+
+        for arrival in ("c", 0), ("b", 0), ("a", 0), ("a", -9):
+            pulls.append(asyncio.create_task(pull(*arrival)))
+            await until(lambda: source.handoffs.leases == len(pulls))
+        go_on.set()
+        await asyncio.gather(*pulls)
+        assert order == [("c", 0), ("b", 0), ("a", -9), ("a", 0)]
+
+
 async def test_a_slow_sink_cannot_use_up_a_source(transport):
     async with (
         node(transport=transport) as source,
@@ -212,8 +254,11 @@ async def test_heartbeats_keep_a_slow_source_but_not_a_hung_one():
         source.engine.before_chunk = lambda length: asyncio.sleep(2)
         await sink.fetch(source.address, TOKENS[:5])
         source.engine.before_chunk = lambda length: asyncio.Future()
+        pull = asyncio.create_task(cause_of(sink.pull(source.address, TOKENS)))
+        await until(lambda: source.handoffs.leases)
         source.working = False
-        assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.SILENT
+        assert await pull is Cause.FAILED
+        assert await cause_of(sink.pull(source.address, TOKENS)) is Cause.FAILED
         await until(lambda: source.engine.is_idle() and sink.engine.is_idle())
 
 

@@ -5,13 +5,16 @@ from abc import abstractmethod
 from collections.abc import Collection
 from typing import Generic
 
-from transfer.pages.reservations import Committed, JobFailure, PrefillJob, Reservation
+from transfer.pages.reservations import Busy, Committed, JobFailure, NoRoom, PrefillJob, Reservation
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
 from workers.engines.base.grammar import Matcher
 from workers.engines.base.request_checks import request_problem, token_problem
 from workers.engines.base.sequence import State
 from workers.engines.base.table import RequestTable, S
+
+GRAMMAR_SECONDS = 60.0
+_NO_ROOM = "it needs more pages than this worker has outside quarantine, where reads have not ended"
 
 
 class BaseEngine(Engine, Generic[S]):
@@ -24,6 +27,7 @@ class BaseEngine(Engine, Generic[S]):
         self.max_length, self._vocab_size = max_length, vocab_size
         self._table: RequestTable[S] = RequestTable()
         self._compiling: dict[S, asyncio.Task[None]] = {}
+        self._reserving: dict[S, asyncio.Event] = {}
         self._looked_up: S | None = None
         """What `uncached` last looked up, kept so that its pages are hashed once."""
         self._generated_tokens = 0
@@ -57,6 +61,10 @@ class BaseEngine(Engine, Generic[S]):
 
     @abstractmethod
     def _quarantine(self, sequence: S) -> None: ...
+
+    @abstractmethod
+    def _fits(self, sequence: S) -> bool:
+        """False if it lacks pages that it may not get while the quarantine lasts. It must block no other."""
 
     @abstractmethod
     def _remove(self, sequence: S) -> None:
@@ -107,17 +115,23 @@ class BaseEngine(Engine, Generic[S]):
 
     async def reserve(self, request: Request) -> Reservation:
         sequence = self._checked_sequence(request)
+        if not self._fits(sequence):
+            raise NoRoom(_NO_ROOM)
         sequence.move_to(State.RESERVING)
-        sequence.granted = asyncio.Event()
+        sequence.granted = self._reserving[sequence] = asyncio.Event()
         self._enqueue(sequence)
         self._wake()
         try:
             await sequence.granted.wait()
         except asyncio.CancelledError:
-            self._end(sequence)
-            self._wake()
+            if sequence.state is not State.ENDED:
+                self._end(sequence)
+                self._wake()
             raise
-        assert sequence.reservation
+        finally:
+            del self._reserving[sequence]
+        if sequence.reservation is None:
+            raise NoRoom(_NO_ROOM)
         self._table.add_reserved(sequence)
         return sequence.reservation
 
@@ -125,7 +139,20 @@ class BaseEngine(Engine, Generic[S]):
         sequence = self._table.reserved(reservation)
         sequence.move_to(State.QUARANTINED)
         self._quarantine(sequence)
+        # One that waited would keep its source's share from handoffs that fit.
+        for waiting, granted in self._reserving.items():
+            if waiting.state is State.RESERVING and not self._fits(waiting):
+                self._end(waiting)
+                granted.set()
         self._wake()
+
+    def refuse_oversized(self) -> None:
+        for sequence in [each for each in self._table.sequences.values() if not self._fits(each)]:
+            if sequence.job:
+                self._fail_job(sequence, Busy(_NO_ROOM))
+            else:
+                self._fail(sequence, Finish.ERROR, _NO_ROOM)
+            self._wake()
 
     def release(self, reservation: Reservation) -> None:
         self._end(self._table.pop_reserved(reservation))
@@ -147,7 +174,10 @@ class BaseEngine(Engine, Generic[S]):
 
     async def _compile(self, sequence: S, grammar: str, generated: Collection[int]) -> None:
         try:
-            matcher = await self._matcher(grammar, generated)
+            async with asyncio.timeout(GRAMMAR_SECONDS):
+                matcher = await self._matcher(grammar, generated)
+        except TimeoutError:
+            self._fail(sequence, Finish.ERROR, f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
         except Exception as error:  # tokenizers and llguidance raise no narrower type
             self._fail(sequence, Finish.INVALID, str(error))
         else:

@@ -31,6 +31,16 @@ def _ignore(*_: object) -> None:
     pass
 
 
+def most_pages(plane: Plane, length: int, chunk: int) -> int:
+    """The most that a sequence holds at once on its way to `length` tokens, in steps of up to `chunk`."""
+    whole = -(-length // plane.page_tokens)
+    if plane.lookback is None:
+        return whole
+    # Its present span, that of its last resume point, and a step's.
+    span = -(-(plane.lookback + plane.ratio) // plane.page_tokens) + 1
+    return min(whole, 2 * span + -(-chunk // plane.page_tokens) + 1)
+
+
 class Paging:
     on_take: Listener = staticmethod(_ignore)
     """Pages from the cache, which the sequence's next step will read."""

@@ -1,8 +1,8 @@
 """Decides what each step computes and who gets pages. No tensors, clocks or I/O.
 
-Requests, jobs and reservations wait in one queue, by priority and then fairly, and each is admitted whole. A
-running sequence that lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is
-admitted until it has its page.
+Requests, jobs and reservations wait in one fair queue, and each is admitted whole. A running sequence that
+lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is admitted until it has
+its page. One that cannot fit beside the quarantined pages holds nothing and is passed over.
 """
 
 from bisect import insort
@@ -11,10 +11,10 @@ from operator import attrgetter
 
 from transfer.pages.fair_queue import FairQueue
 from workers.engines.base.sequence import State
-from workers.engines.torch.paging import Paging
+from workers.engines.torch.paging import Paging, most_pages
 from workers.engines.torch.sequence import PagedSequence
 
-_RANK = attrgetter("rank")
+_RANK = attrgetter("finish_time")
 
 
 @dataclass
@@ -25,7 +25,8 @@ class Schedule:
     """Jobs that were found whole in the cache."""
     refused: list[PagedSequence] = field(default_factory=list)
     """Jobs that could only wait for this worker's own handoffs."""
-    tokens: int = 0
+    budget: int = 0
+    """The tokens that the step may still take."""
 
 
 class Scheduler:
@@ -36,7 +37,7 @@ class Scheduler:
         self.running: list[PagedSequence] = []
         self.waiting: list[PagedSequence] = []
         self.preemptions = 0
-        self._fair_queue = FairQueue(fee=chunk_tokens)
+        self._fair_queue: FairQueue[PagedSequence] = FairQueue(fee=chunk_tokens)
         self._reserved: set[PagedSequence] = set()
         self._quarantined: set[PagedSequence] = set()
         self._set_aside: list[PagedSequence] = []
@@ -47,7 +48,12 @@ class Scheduler:
     def enqueue(self, sequence: PagedSequence) -> None:
         length = len(sequence.prefix)
         uncached = length - self._paging.hit(sequence, length)
-        sequence.finish_time = self._fair_queue.take(sequence, sequence.tenant, uncached)
+        finish_times = self._fair_queue.take(sequence, sequence.tenant, uncached, sequence.priority)
+        for each, finish_time in finish_times.items():
+            each.finish_time = finish_time
+        if len(finish_times) > 1:
+            self.running.sort(key=_RANK)
+            self.waiting.sort(key=_RANK)
         if sequence.job and self._paging.lend(sequence, self._set_aside):
             # It needs no page and no step. In the queue, it might wait for handoffs that wait for it.
             insort(self.running, sequence, key=_RANK)
@@ -84,6 +90,19 @@ class Scheduler:
         self._quarantined.add(sequence)
         for name, table in sequence.reservation.empty.items():
             self._paging.pools[name].quarantine(table.values())
+        # No read writes to these.
+        self._paging.release(sequence.reservation.hits)
+
+    def fits(self, sequence: PagedSequence) -> bool:
+        """Whether it could have all of its pages while the quarantine lasts."""
+        if not self._quarantined:
+            return True
+        lost = [each.reservation.empty for each in self._quarantined if each.reservation]
+        return all(
+            most_pages(plane, len(sequence.prefix), self._chunk_tokens)
+            <= self._paging.pools[plane.name].size - sum(len(tables[plane.name]) for tables in lost)
+            for plane in self._paging.layout.planes
+        )
 
     def remove(self, sequence: PagedSequence) -> None:
         """Forget a sequence. Pages that the step in progress touches are freed when it ends."""
@@ -92,7 +111,8 @@ class Scheduler:
             assert sequence.reservation
             (self._reserved if sequence.state is State.RESERVED else self._quarantined).remove(sequence)
             self._paging.release(sequence.reservation.empty)
-            self._paging.release(sequence.reservation.hits)
+            if sequence.state is State.RESERVED:
+                self._paging.release(sequence.reservation.hits)
         elif sequence.state is State.SET_ASIDE:
             self._set_aside.remove(sequence)
             self._paging.release(sequence.tables)
@@ -107,13 +127,16 @@ class Scheduler:
 
     def grant(self) -> None:
         """Make the reservations at the head of the queue. Safe during a step."""
-        while self.waiting and not self._short_of_pages:
-            if not ((head := self.waiting[0]).state is State.RESERVING and self._reserve(head)):
+        while head := self._head():
+            if not (head.state is State.RESERVING and self._reserve(head)):
                 return
 
     def schedule(self) -> Schedule:
         """Choose a step: a token for each decoding sequence, then chunks of prompts. `finish` follows."""
         schedule = Schedule(cached=[each for each in self.running if each.job and not each.remaining])
+        # Each decoding sequence gets its token, even where there are more of them than a chunk has.
+        decoding = sum(each.remaining == 1 for each in self.running)
+        schedule.budget = min(self._chunk_tokens + decoding, max(self._chunk_tokens, self._max_sequences))
         self._short_of_pages = False
         for sequence in sorted(self.running, key=lambda sequence: sequence.remaining > 1):
             if sequence.remaining > 1:
@@ -138,15 +161,17 @@ class Scheduler:
         while self._removed_in_step:
             self._paging.release(self._removed_in_step.pop().tables)
 
+    def _head(self) -> PagedSequence | None:
+        return None if self._short_of_pages else next(filter(self.fits, self.waiting), None)
+
     def _spare(self, sequence: PagedSequence) -> int:
         """A page for each sequence that will grow, so that an admission does not cause a preemption."""
         growing = sum(not other.job for other in self.running)
         return growing if sequence.job else growing + len(self._reserved)
 
     def _serve_waiting(self, schedule: Schedule, ahead_of: PagedSequence | None = None) -> None:
-        while self.waiting and not self._short_of_pages:
-            head = self.waiting[0]
-            if ahead_of and head.rank >= ahead_of.rank:
+        while head := self._head():
+            if ahead_of and head.finish_time >= ahead_of.finish_time:
                 return
             if not (self._reserve(head) if head.state is State.RESERVING else self._admit(head, schedule)):
                 return
@@ -163,7 +188,7 @@ class Scheduler:
         return True
 
     def _admit(self, sequence: PagedSequence, schedule: Schedule) -> bool:
-        budget = self._chunk_tokens - schedule.tokens
+        budget = min(self._chunk_tokens, schedule.budget)
         taken = len(self.running) + (0 if sequence.job else len(self._reserved))
         if not budget or taken >= self._max_sequences:
             return False
@@ -179,15 +204,19 @@ class Scheduler:
         return True
 
     def _add_chunk(self, sequence: PagedSequence, schedule: Schedule) -> None:
-        tokens = min(sequence.remaining, self._chunk_tokens - schedule.tokens)
+        tokens = min(sequence.remaining, self._chunk_tokens, schedule.budget)
         if not tokens:
             return
         while not self._paging.extend(sequence, sequence.computed + tokens):
+            if not (sequence.job or self.fits(sequence)):
+                self.restart(sequence)
+                self.preemptions += 1
+                return
             self._short_of_pages = True
             if not self._preempt_for(sequence, schedule):
                 return
         schedule.ends[sequence] = sequence.computed + tokens
-        schedule.tokens += tokens
+        schedule.budget -= tokens
 
     def _preempt_for(self, sequence: PagedSequence, schedule: Schedule) -> bool:
         # A job's lease pins its pages, so preempting it would free none.

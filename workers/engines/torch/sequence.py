@@ -15,7 +15,7 @@ class PagedSequence(Sequence):
     priority: int = 0
     tenant: str = ""
     finish_time: int = 0
-    """Virtual: the fair queue gives it."""
+    """Virtual: the fair queue gives it. Lower goes first, and is preempted last."""
     computed: int = 0
     tables: dict[str, PageTable] = field(default_factory=dict)
     resume_points: set[int] = field(default_factory=set)
@@ -27,11 +27,6 @@ class PagedSequence(Sequence):
     reported: bool = False
     """Whether a job's lease has heard of its pages."""
     _keys: dict[int, bytes] = field(default_factory=dict, repr=False)
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """Lower goes first."""
-        return self.priority, self.finish_time
 
     @property
     def remaining(self) -> int:

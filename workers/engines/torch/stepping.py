@@ -124,6 +124,9 @@ class SteppingEngine(BaseEngine[PagedSequence]):
     def _quarantine(self, sequence: PagedSequence) -> None:
         self._scheduler.quarantine(sequence)
 
+    def _fits(self, sequence: PagedSequence) -> bool:
+        return sequence.state is State.SET_ASIDE or bool(sequence.tables) or self._scheduler.fits(sequence)
+
     def _remove(self, sequence: PagedSequence) -> None:
         self._samplers.pop(sequence, None)
         self._scheduler.remove(sequence)

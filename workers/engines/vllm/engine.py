@@ -123,6 +123,10 @@ class VllmEngine(BaseEngine[VllmSequence]):
 
     def _quarantine(self, sequence: VllmSequence) -> None:
         self._blocks.quarantined.update(_empty_pages(sequence))
+        self._adapter.quarantine(sequence)
+
+    def _fits(self, sequence: VllmSequence) -> bool:
+        return self._adapter.fits(sequence)
 
     def _remove(self, sequence: VllmSequence) -> None:
         if sequence.state is State.QUARANTINED:

@@ -52,7 +52,7 @@ class Translator:
                 extra_args=None if _is_plain(sampling) else {EXTRA_ARGUMENT: (sampling, len(request.prompt))},
             )
             tokens = [*request.prompt, *request.generated]
-            return self._native(name, tokens, params, request.salt, request.priority)
+            return self._native(name, tokens, params, request.salt)
         params = SamplingParams(
             temperature=sampling.temperature,
             top_k=min(sampling.top_k, self._vocab_size),
@@ -65,23 +65,22 @@ class Translator:
             max_tokens=request.max_tokens,
             logprobs=logprobs,
         )
-        translated = self._native(name, request.prompt, params, request.salt, request.priority)
+        translated = self._native(name, request.prompt, params, request.salt)
         translated.append_output_token_ids(list(request.generated))
         return translated
 
     def job(self, name: str, job: PrefillJob) -> Any:
         """vLLM always samples; the token is dropped."""
         params = SamplingParams(temperature=0, max_tokens=1)
-        return self._native(name, job.prefix.tokens, params, job.prefix.salt, job.priority)
+        return self._native(name, job.prefix.tokens, params, job.prefix.salt)
 
-    def _native(self, name: str, tokens: Sequence[int], params: Any, salt: bytes, priority: int) -> Any:
+    def _native(self, name: str, tokens: Sequence[int], params: Any, salt: bytes) -> Any:
         return VllmRequest(
             request_id=name,
             prompt_token_ids=list(tokens),
             sampling_params=params,
             pooling_params=None,
             cache_salt=salt.hex() or None,
-            priority=priority,
             block_hasher=self._hasher,
         )
 

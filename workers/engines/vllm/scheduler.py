@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.request import RequestStatus
 
+from transfer.pages.fair_queue import FairQueue
 from transfer.pages.layout import PageTables
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Reservation
@@ -12,6 +14,8 @@ from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.planes import CacheMap
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.steps import end_load
+
+_FEE_TOKENS = 256
 
 
 class SchedulerAdapter:
@@ -24,6 +28,9 @@ class SchedulerAdapter:
         self._cache = cache
         self._blocks = blocks
         self._admitted: set[str] = set()
+        self._fair_queue: FairQueue[VllmSequence] = FairQueue(_FEE_TOKENS)
+        self._quarantined: dict[VllmSequence, int] = {}
+        """The blocks that each keeps from all others."""
         # vLLM has no way to keep one request's blocks out of its prefix cache.
         coordinator = self._manager.coordinator
         self._cache_blocks, coordinator.cache_blocks = coordinator.cache_blocks, self._cache_unless_probe
@@ -37,11 +44,30 @@ class SchedulerAdapter:
         if sequence.reservation:
             self._end_reservation(sequence)
         else:
+            self._rank(sequence)
             self._scheduler.add_request(sequence.native)
+
+    def quarantine(self, sequence: VllmSequence) -> None:
+        # To vLLM it is a load in progress, for whose last token a block of each group is kept free.
+        groups = self._manager.get_blocks(sequence.name).blocks
+        self._quarantined[sequence] = sum(1 + sum(not b.is_null for b in group) for group in groups)
+
+    def fits(self, sequence: VllmSequence) -> bool:
+        """Whether it runs, or could have all of its blocks while the quarantine lasts."""
+        if not self._quarantined or sequence.native.status is RequestStatus.RUNNING:
+            return True
+        length, nothing = sequence.native.num_tokens, self._manager.empty_kv_cache_blocks.blocks
+        needed: int = self._manager.coordinator.get_num_blocks_to_allocate(
+            "", length, nothing, 0, 0, 0, length, apply_admission_cap=True
+        )
+        # One block of the pool is vLLM's null block.
+        return needed < self._blocks.size - sum(self._quarantined.values())
 
     def remove(self, sequence: VllmSequence) -> None:
         """Never while a read may still write to its blocks."""
         self.sequences.pop(sequence.name, None)
+        self._quarantined.pop(sequence, None)
+        self._fair_queue.forget(sequence)
         self._scheduler.finish_requests(sequence.name, RequestStatus.FINISHED_ABORTED)
         if sequence.reservation:
             self._end_reservation(sequence)
@@ -52,6 +78,9 @@ class SchedulerAdapter:
         self._scheduler.running.sort()
         self._admitted.clear()
         schedule = self._scheduler.schedule()
+        for name in schedule.num_scheduled_tokens:
+            native = (sequence := self.sequences[name]).native
+            self._fair_queue.serve(sequence, max(0, native.num_tokens - native.num_computed_tokens))
         running = schedule.scheduled_cached_reqs
         for name, groups in zip(running.req_ids, running.new_block_ids, strict=True):
             if groups and name not in self._admitted:
@@ -68,6 +97,8 @@ class SchedulerAdapter:
     def wanted(self, request: Any, cached: int) -> int | None:
         sequence = self.sequences[request.request_id]
         sequence.hit = cached
+        if not self.fits(sequence):
+            return None  # vLLM passes it over.
         if sequence.state is not State.RESERVING:
             return None if sequence.reservation else 0
         if cached < request.num_tokens - 1:
@@ -92,6 +123,22 @@ class SchedulerAdapter:
         if sequence.state is State.RESERVING:
             self._grant(sequence, blocks)
 
+    def _rank(self, sequence: VllmSequence) -> None:
+        """vLLM admits and preempts by one number for all tenants, so it gets the virtual finish time."""
+        owner, native = sequence.request or sequence.job, sequence.native
+        assert owner
+        uncached = native.num_tokens - self.hit(native)
+        finish_times = self._fair_queue.take(sequence, owner.tenant, uncached, owner.priority)
+        for each, finish_time in finish_times.items():
+            each.native.priority = finish_time
+        if len(finish_times) > 1:
+            # Its queues are heaps, whose names differ between releases.
+            for queue in vars(self._scheduler).values():
+                if isinstance(queue, RequestQueue):
+                    queue.remove_requests(waiting := list(queue))
+                    for request in waiting:
+                        queue.add_request(request)
+
     def _cache_unless_probe(self, request: Any, *args: Any, **keywords: Any) -> None:
         if not ((sequence := self.sequences.get(request.request_id)) and sequence.is_probe):
             self._cache_blocks(request, *args, **keywords)
@@ -110,6 +157,7 @@ class SchedulerAdapter:
                 index: page for index, page in table.items() if group[index].block_hash is not None
             }
             empty[plane] = {index: page for index, page in table.items() if index not in hits[plane]}
+        self._fair_queue.serve(sequence)
         sequence.grant(Reservation(request.id, prefix, length, hits, empty))
 
     def _end_reservation(self, sequence: VllmSequence) -> None:

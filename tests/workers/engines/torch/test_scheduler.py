@@ -186,7 +186,7 @@ class World:
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 400), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.full)])
 def test_every_read_is_right_all_work_ends_and_no_page_is_lost(layout, seeds):
     seen = Counter()
     for seed in seeds:
@@ -289,3 +289,32 @@ def test_a_likely_resume_point_outlasts_the_pages_that_slid_out_after_it():
     again = world.add(Prefix([1] * 9 + [3]))
     world.run()
     assert again.cached_tokens == 8
+
+
+def test_priority_does_not_pass_another_tenant():
+    world = World(LAYOUTS[0])
+    flood = [world.add(Prefix([n] * 8), tenant="a", priority=-(2**31)) for n in range(10)]
+    other = world.add(Prefix([99] * 8), tenant="b")
+    assert [next(iter(world.step().ends)) for _ in range(3)] == [flood[0], other, flood[1]]
+
+
+@pytest.mark.parametrize(("tenant", "preempted"), [("a", "first"), ("b", "urgent")])
+def test_priority_preempts_only_its_own_tenant(tenant, preempted):
+    world = World(LAYOUTS[0])
+    first = world.add(Prefix([1] * 8), answer=40, tenant="a")
+    world.step()
+    urgent = world.add(Prefix([2] * 8), answer=40, tenant=tenant, priority=-(2**31))
+    while not world.scheduler.preemptions:
+        assert world.step().ends
+    assert world.scheduler.waiting == [{"first": first, "urgent": urgent}[preempted]]
+
+
+def test_more_sequences_than_a_chunk_has_tokens_all_go_on():
+    world = World(LAYOUTS[0], chunk_tokens=2, max_sequences=5)
+    decoding = [world.add(Prefix([n]), answer=9) for n in range(2)]
+    world.step()
+    for n in (2, 3):
+        world.settle(sequence := world.reserve(Prefix([n] * 2)), commit=True)
+        decoding.append(sequence)
+    prompt = world.add(Prefix([9] * 4))
+    assert set(world.step().ends) == {*decoding, prompt}

@@ -34,13 +34,16 @@ MEMBERS = {
     "requests running kv_cache_manager",
     "v1.core.sched.output.SchedulerOutput": "make_empty() num_scheduled_tokens total_num_scheduled_tokens "
     "scheduled_new_reqs scheduled_cached_reqs preempted_req_ids",
+    "v1.core.sched.request_queue.RequestQueue": "add_request(request) remove_requests(requests) __iter__()",
     "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids resumed_req_ids",
     "v1.core.sched.output.NewRequestData": "req_id",
     "v1.core.sched.output.GrammarOutput": "structured_output_request_ids grammar_bitmask",
     "v1.core.kv_cache_manager.KVCacheManager": "get_blocks(request_id) get_computed_blocks(request) "
-    "evict_blocks(block_ids) block_pool coordinator kv_cache_config",
+    "evict_blocks(block_ids) block_pool coordinator kv_cache_config empty_kv_cache_blocks",
     "v1.core.kv_cache_manager.KVCacheBlocks": "blocks",
-    "v1.core.kv_cache_coordinator.KVCacheCoordinator": "single_type_managers",
+    "v1.core.kv_cache_coordinator.KVCacheCoordinator": "get_num_blocks_to_allocate(request_id,num_tokens,"
+    "new_computed_blocks,num_encoder_tokens,total_computed_tokens,num_local_computed_tokens,"
+    "num_tokens_main_model,apply_admission_cap) single_type_managers",
     "v1.core.single_type_kv_cache_manager.SingleTypeKVCacheManager": "block_size "
     "get_num_skipped_tokens(num_computed_tokens)",
     "v1.core.single_type_kv_cache_manager.ChunkedLocalAttentionManager": "attention_chunk_size",
@@ -48,7 +51,7 @@ MEMBERS = {
     "v1.core.kv_cache_utils.KVCacheBlock": "block_id ref_cnt is_null block_hash",
     "v1.kv_cache_interface.KVCacheConfig": "num_blocks kv_cache_groups",
     "v1.request.Request": "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
-    "append_output_token_ids(token_ids) all_token_ids arrival_time status",
+    "append_output_token_ids(token_ids) all_token_ids arrival_time priority status",
     "v1.request.RequestStatus": "FINISHED_ABORTED RUNNING",
     "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
     "v1.outputs.ModelRunnerOutput": "with_kv_conn_output_only(kv_connector_output)",

@@ -1,0 +1,35 @@
+import asyncio
+
+import pytest
+
+from tests.support import queueing
+from tests.support.engines import request, running
+from tests.support.tiny_llama import write_tiny_llama
+from workers.api.request import Finish
+from workers.engines.base import engine as base
+
+TOKENS = 512
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+async def test_quarantine_blocks_nothing_that_fits(model):
+    async with running(model, cache_tokens=TOKENS) as driver:
+        await queueing.check_that_quarantine_blocks_nothing_that_fits(driver.engine, driver.generate, TOKENS)
+        driver.assert_idle()
+
+
+async def test_priority_stays_within_a_tenant(model):
+    async with running(model, cache_tokens=TOKENS) as driver:
+        await queueing.check_that_priority_stays_within_a_tenant(driver.engine, driver.generate, TOKENS)
+
+
+async def test_a_grammar_that_never_compiles_fails_its_request(model, monkeypatch):
+    monkeypatch.setattr(base, "GRAMMAR_SECONDS", 0.01)
+    async with running(model) as driver, asyncio.timeout(20):
+        driver.engine._matcher = lambda *_: asyncio.Future()
+        assert (await driver.generate(request([5, 6], grammar="start: /a/"))).finish is Finish.ERROR
+        driver.assert_idle()
