@@ -24,6 +24,7 @@ from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.pool import PagePool
 from workers.engines.torch.integrity import Integrity
 from workers.engines.torch.scheduler import Scheduler
+from workers.server.probing import prober, runner
 
 SEEDS = range(3000)
 UNDAMAGED = RATES.keys() - {"damage", "damage at rest"}
@@ -47,6 +48,7 @@ def test_thousands_of_schedules_keep_every_invariant():
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer", "damage at rest found"}
     expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
     expected |= {"refused for quarantine"}
+    expected |= {"wrong worker taken out"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
@@ -155,6 +157,16 @@ def test_a_source_that_keeps_its_leases_after_its_engine_has_crashed_is_found(mo
 def test_a_pool_that_counts_a_page_twice_is_found(monkeypatch):
     monkeypatch.setattr(PagePool, "quarantine", lambda self, pages: self._quarantined.update(pages))
     assert first_violation() is Invariant.COUNTS
+
+
+def test_a_prober_that_sees_no_difference_is_found(monkeypatch):
+    monkeypatch.setattr(prober, "distance", lambda *_: 0)
+    assert first_violation(kinds=["wrong computation"]) is Invariant.PROBES
+
+
+def test_a_prober_that_takes_a_failed_step_for_a_wrong_one_is_found(monkeypatch):
+    monkeypatch.setattr(runner, "is_broken", lambda answer: True)
+    assert first_violation(kinds=["step error"]) is Invariant.PROBES
 
 
 def test_a_router_that_repeats_tokens_is_found(monkeypatch):

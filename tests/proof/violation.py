@@ -9,6 +9,7 @@ class Invariant(StrEnum):
     COUNTS = "each page is counted in exactly one state"
     PAGES = "once faults stop, every page comes back"
     PROGRESS = "once faults stop, every request ends"
+    PROBES = "a worker leaves service for computing wrongly if and only if it does"
     TOKENS = "an answer has the right tokens, each once, or a clear error"
 
 

@@ -23,6 +23,7 @@ RATES = {
     "stall": 0.3,
     "broken session": 0.4,
     "drain": 0.6,
+    "wrong computation": 0.6,
 }
 """The chance of each fault at each occasion for it, in a schedule that has that kind of fault."""
 

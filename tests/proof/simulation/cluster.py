@@ -32,6 +32,8 @@ TIMEOUTS = Timeouts(
 DEADLINE = 20_000 * DELAY
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
+PROBING_SEEDS = 25
+"""Workers probe themselves in one schedule of so many, since that costs more than the rest of it."""
 _STEMS = b"the same old", b"the same new", b"another text"
 _DECODE_FAULTS = "crash", "stall", "broken session", "step error", "engine crash", "drain"
 
@@ -49,6 +51,7 @@ class Cluster:
         # Only a long answer is still running when the order to move it arrives.
         self._answer_lengths = (1, 2, 3) if self._decodes == 1 else (2, 7, 7)
         self._span = 4 * DELAY * self._requests
+        self.probe_seconds = 0 if seed % PROBING_SEEDS else 20 * DELAY
         self._workers, self._directory, self._tasks = {}, {}, []
         self._process = Process(self.loop, "router")
         self._following = asyncio.Lock()
@@ -76,9 +79,16 @@ class Cluster:
             for fault, strike in ("stall", self._stall), ("crash", self._kill):
                 if self.chance.strikes(fault):
                     self.loop.call_later((self._span + 12 * DELAY) * self.chance.random(), strike, worker)
+            if (
+                self.probe_seconds
+                and worker.prober.first_answers
+                and self.chance.strikes("wrong computation")
+            ):
+                self._tasks.append(self.loop.create_task(self._compute_wrongly(worker)))
         for task in self._tasks:
             await task
         self.chance.heal()
+        self._stop_probing()
         # The router stays up meanwhile, since its end would cancel whatever it had forgotten to.
         pause = 4 * DELAY
         while missing := self._missing_pages():
@@ -95,6 +105,21 @@ class Cluster:
         self._directory[id] = worker.address
         async with self._following:
             await self._router.follow(self._directory)
+
+    async def _compute_wrongly(self, worker):
+        worker.engine.computes_wrongly = True
+        while worker.process.alive:
+            if self.loop.now > DEADLINE / 8:
+                raise Violation(Invariant.PROBES, f"{worker.id} computes wrongly, and is still in service")
+            await asyncio.sleep(self.probe_seconds)
+        self.outcomes["wrong worker taken out"] += bool(worker.prober.health_problem)
+
+    def _stop_probing(self):
+        """Or some probe would hold pages whenever they are counted."""
+        self.probe_seconds = 0
+        for worker in self._workers.values():
+            if worker.prober and worker.process.alive:
+                worker.process.spawn(worker.prober.stop())
 
     def _stall(self, worker):
         worker.process.stall(DELAY * self.chance.pick((10, 60, 180)))
@@ -174,7 +199,8 @@ class Cluster:
             raise Violation(Invariant.TOKENS, f"{request.id} ends early, with no error")
         faults = sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS))
         faults += self.outcomes["unhealthy"] + self.outcomes["refused for quarantine"]
-        if end is Finish.ERROR and faults <= TIMEOUTS.retries:
+        discarded = self.chance.struck["wrong computation"] and end and "wrongly" in outputs[-1].error
+        if end is Finish.ERROR and faults <= TIMEOUTS.retries and not discarded:
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1
         return bytes(tokens)
@@ -215,6 +241,7 @@ def _patched(machines, kinds, metrics):
         "transfer.handoff.handoffs.Sink": machines.sink,
         # One for all workers: it sums their outcomes, and making one costs as much as a handoff.
         "transfer.handoff.handoffs.TransferMetrics": lambda registry: metrics,
+        "orchestrator.routing.connection.POLLS_AN_INTRODUCTION": 1,
         "logging.root.handlers": [_RaiseErrors()],
     }
     if "slow reader" in kinds:

@@ -74,7 +74,9 @@ class Engine(SteppingEngine):
         super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config, device)
         self._worker, self._device, self._model = worker, device, cluster.model
         self._chance, self._outcomes = cluster.chance, cluster.outcomes
-        self.identity, device.pools = {}, self.pins
+        self.identity, device.pools = {"dtype": "float32", "deterministic": "True"}, self.pins
+        self.computes_wrongly = False
+        """It shows only in logprobs, so that every answer's tokens can still be checked."""
 
     def add(self, request, committed=None):
         self._outcomes["resumed in mid-answer"] += bool(request.generated)
@@ -143,8 +145,10 @@ class Engine(SteppingEngine):
                 outputs.append(Output(sequence.id, None, Finish.ERROR, error="the step failed"))
             elif part.sampler:
                 outputs.append(output := part.sampler.accept(next_token(tokens)))
+                if sequence.is_probe:
+                    output.logprob = -output.token - self.computes_wrongly
                 # Only now has the worker a sequence to move.
-                if not (output.finish or self._worker.leaving) and self._chance.strikes("drain"):
+                elif not (output.finish or self._worker.leaving) and self._chance.strikes("drain"):
                     self._worker.cluster.drain(self._worker)
         self._device.queue(self._run_kernels, kernels)
         if leaving:

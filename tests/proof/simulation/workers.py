@@ -30,21 +30,28 @@ class SimulatedWorker(Worker):
             quarantine_seconds=8 * SILENCE_SECONDS,
             peer_share=pick((0.5, 1.0)),
         )
-        config = EngineConfig("", chunk_tokens=pick((5, 16, 16)), max_sequences=8)
+        config = EngineConfig("", device="cpu", chunk_tokens=pick((5, 16, 16)), max_sequences=8)
         scale = pick((1, 1.5, 3))
         device = Device(cluster, {plane: int(size * scale) for plane, size in cluster.model.sizes.items()})
         self.engine = Engine(self, device, config)
-        super().__init__(WorkerConfig(role, config, handoff), self.engine, [device], cluster.network, id)
+        settings = WorkerConfig(role, config, handoff, probe_seconds=cluster.probe_seconds)
+        super().__init__(settings, self.engine, [device], cluster.network, id)
 
     @property
     def shares(self):
         """The sources whose share of this worker's pool is in use."""
         return list(self._handoffs._shares._held)
 
+    @property
+    def prober(self):
+        return self._prober
+
     def status(self, *arguments):
         status = super().status(*arguments)
         if sum(vars(status.pages).values()) != sum(pool.size for pool in self.engine.pins.values()):
             raise Violation(Invariant.COUNTS, f"{self.id} reports {status.pages}")
+        if status.wrong and not self.engine.computes_wrongly:
+            raise Violation(Invariant.PROBES, f"{self.id} is sound, yet {status.health_problem}")
         if not status.healthy:
             self.cluster.restart(self)
         return status

@@ -32,7 +32,6 @@ def probe(number: int, max_length: int) -> Request:
         _ANSWER_TOKENS,
         Sampling(temperature=0, logit_bias={_FORCED_TOKEN: 1e4}, logprobs=_BEST),
         salt=_SALT,
-        priority=-(2**62),
         tenant=PROBE_TENANT,
     )
 
