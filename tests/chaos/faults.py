@@ -135,14 +135,14 @@ class Saboteur:
             return schedule(scheduler)
 
     def change_weights(self):
-        """From the next status poll on, the model computes wrongly, on either engine."""
+        """From the next health check on, the model computes wrongly, on either engine."""
         self._pending["weights changed", None] = 1
 
-        @wrap(Worker, "status")
-        def _(status, worker, *args, **keywords):
+        @wrap(Worker, "check_health")
+        def _(check_health, worker):
             if self._strikes("weights changed"):
                 change_weights(worker._engine)
-            return status(worker, *args, **keywords)
+            check_health(worker)
 
     def stop(self):
         self.trap("once", "SIGSTOP")
