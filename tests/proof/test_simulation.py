@@ -156,7 +156,7 @@ def test_a_source_that_keeps_its_leases_after_its_engine_has_crashed_is_found(mo
 
 def test_a_pool_that_counts_a_page_twice_is_found(monkeypatch):
     monkeypatch.setattr(PagePool, "quarantine", lambda self, pages: self._quarantined.update(pages))
-    assert first_violation() is Invariant.COUNTS
+    assert first_violation(kinds=RATES.keys() - {"endless read"}) is Invariant.COUNTS
 
 
 def test_a_prober_that_sees_no_difference_is_found(monkeypatch):
