@@ -175,7 +175,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
             # A job's pins would outlive it, and two half-pinned jobs could wait for each other's blocks.
             if (preempted := sequences.get(name)) and preempted.job:
                 self._fail_job(preempted, Busy("its pages were needed for other sequences"))
-        self._integrity.begin(step.number, schedule, sequences)
+        self._integrity.begin(step.number, schedule, sequences, self._adapter.admitted)
         await self._executor.forward(step)
         if schedule.total_num_scheduled_tokens:
             # A grammar's next mask depends on its last token.

@@ -48,10 +48,10 @@ class Integrity:
         self.seals = Seals({plane.name: blocks for plane in cache.layout.planes}, self._ranks)
         self._steps: dict[int, _Step] = {}
 
-    def begin(self, number: int, schedule: Any, sequences: dict[str, VllmSequence]) -> None:
+    def begin(
+        self, number: int, schedule: Any, sequences: dict[str, VllmSequence], admitted: set[str]
+    ) -> None:
         step = self._steps[number] = _Step()
-        admitted = {new.req_id for new in schedule.scheduled_new_reqs}
-        admitted |= schedule.scheduled_cached_reqs.resumed_req_ids
         hits: dict[str, list[int]] = {}
         for name, count in schedule.num_scheduled_tokens.items():
             sequence = sequences[name]

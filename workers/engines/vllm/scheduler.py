@@ -27,7 +27,8 @@ class SchedulerAdapter:
         self._manager = scheduler.kv_cache_manager
         self._cache = cache
         self._blocks = blocks
-        self._admitted: set[str] = set()
+        self.admitted: set[str] = set()
+        """The requests that the latest `schedule` took from the queue."""
         self._fair_queue: FairQueue[VllmSequence] = FairQueue(_FEE_TOKENS)
         self._quarantined: dict[VllmSequence, int] = {}
         """The blocks that each keeps from all others."""
@@ -76,14 +77,14 @@ class SchedulerAdapter:
         # vLLM preempts the least urgent request. Were that already in the step, the blocks that it was about
         # to fill would stay in the prefix cache, unwritten. So the least urgent comes last.
         self._scheduler.running.sort()
-        self._admitted.clear()
+        self.admitted.clear()
         schedule = self._scheduler.schedule()
         for name in schedule.num_scheduled_tokens:
             native = (sequence := self.sequences[name]).native
             self._fair_queue.serve(sequence, max(0, native.num_tokens - native.num_computed_tokens))
         running = schedule.scheduled_cached_reqs
         for name, groups in zip(running.req_ids, running.new_block_ids, strict=True):
-            if groups and name not in self._admitted:
+            if groups and name not in self.admitted:
                 self._blocks.renew(page for pages in groups for page in pages)
         return schedule
 
@@ -111,7 +112,7 @@ class SchedulerAdapter:
 
     def allocated(self, request: Any, blocks: Any) -> None:
         sequence = self.sequences[request.request_id]
-        self._admitted.add(sequence.name)
+        self.admitted.add(sequence.name)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.hit
         # After a load vLLM admits the request again, and its loaded blocks may by then be another's hit.

@@ -33,10 +33,9 @@ MEMBERS = {
     "schedule() update_from_output(scheduler_output,model_runner_output) has_requests() get_kv_connector() "
     "requests running kv_cache_manager",
     "v1.core.sched.output.SchedulerOutput": "make_empty() num_scheduled_tokens total_num_scheduled_tokens "
-    "scheduled_new_reqs scheduled_cached_reqs preempted_req_ids",
+    "scheduled_cached_reqs preempted_req_ids",
     "v1.core.sched.request_queue.RequestQueue": "add_request(request) remove_requests(requests) __iter__()",
-    "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids resumed_req_ids",
-    "v1.core.sched.output.NewRequestData": "req_id",
+    "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids",
     "v1.core.sched.output.GrammarOutput": "structured_output_request_ids grammar_bitmask",
     "v1.core.kv_cache_manager.KVCacheManager": "get_blocks(request_id) get_computed_blocks(request) "
     "evict_blocks(block_ids) block_pool coordinator kv_cache_config empty_kv_cache_blocks",
