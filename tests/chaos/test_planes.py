@@ -37,3 +37,19 @@ def test_damage_is_caught_in_flight_and_shows_behind_the_digests_back(variant, t
             assert made.metric("baton_handoffs_total", outcome="damaged") == number, plane
         assert made.metric("baton_handoffs_total", outcome="committed") == 1 + 2 * len(planes)
         made.wait_idle()
+
+
+def test_a_bit_flipped_in_a_workers_cache_changes_none_of_five_answers(tmp_path):
+    stem, model = prompt_of(256, 0), write_variant("v4", tmp_path)
+    with pool(model, 1, 1, hasty=False) as made:
+        for role in ("prefill", "decode"):
+            (worker,) = made.serving(role)
+            complete(made, [*stem, *prompt_of(5, role)], 1, cache_salt=role)
+            worker.arm("flip_at_rest", "sparse_kv", 1)
+            for number in range(5):
+                prompt = [*stem, *prompt_of(40, number)]
+                answer, right = (complete(made, prompt, 4, cache_salt=s) for s in (role, f"{role}{number}"))
+                assert (answer.tokens, answer.logprobs) == (right.tokens, right.logprobs), (role, number)
+            assert made.metric("baton_damaged_pages_total", role=role) == 1
+        made.wait_idle()
+        assert not made.restarts
