@@ -10,8 +10,8 @@ import multiprocessing
 import random
 import statistics
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -31,6 +31,7 @@ from workers.api.request import Finish, Request, Sampling
 
 CREDENTIALS = Credentials("benchmark")
 ROLES: Sequence[Literal["prefill", "decode"]] = "prefill", "prefill", "decode", "decode"
+CONTEXT = multiprocessing.get_context("spawn")
 ANSWER_TOKENS, MORE_TOKENS = 50, 30
 TOOL_SECONDS = 0.5
 """The longest that an agent takes between turns."""
@@ -80,6 +81,24 @@ def run_worker(
 
     with patch.object(Runner, "step", timed_step):
         uvloop.run(serve())
+
+
+@contextmanager
+def started(target: Callable[..., None], config: Config, *arguments: Any) -> Iterator[dict[str, str]]:
+    """The workers' addresses by id. `target` runs each, as `run_worker` does."""
+    pipes, processes = [], []
+    try:
+        for role in ROLES:
+            here, there = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=target, args=(config, role, there, *arguments))
+            process.start()
+            there.close()
+            pipes.append(here)
+            processes.append(process)
+        yield dict(pipe.recv() for pipe in pipes)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @asynccontextmanager
@@ -178,8 +197,7 @@ def main(
     config = Config(
         model=model, dtype="float32", cache_tokens=cache_tokens, handoff="always" if always else "auto"
     )
-    context = multiprocessing.get_context("spawn")
-    model_seconds = context.Value("d")
+    model_seconds = CONTEXT.Value("d")
 
     async def measure(workers: Mapping[str, str]) -> None:
         workload = prompt, sessions, turns, clients
@@ -193,19 +211,8 @@ def main(
             theirs = await agents(router, "round robin", *workload)
         print(f"agents: ratio of the medians {ours / theirs:.2f} (target: at most 0.33)")
 
-    pipes, processes = [], []
-    try:
-        for role in ROLES:
-            here, there = context.Pipe()
-            process = context.Process(target=run_worker, args=(config, role, there, model_seconds))
-            process.start()
-            there.close()
-            pipes.append(here)
-            processes.append(process)
-        uvloop.run(measure(dict(pipe.recv() for pipe in pipes)))
-    finally:
-        for process in processes:
-            process.kill()
+    with started(run_worker, config, model_seconds) as workers:
+        uvloop.run(measure(workers))
 
 
 if __name__ == "__main__":

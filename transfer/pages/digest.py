@@ -21,13 +21,18 @@ HOST_DIGEST = "xxh3-64"
 DEVICE_DIGEST = "weighted-words-64"
 
 _BATCH_BYTES = 2**24
+_HOST_BATCH_BYTES = 2**22
 
 
 def on_host(segments: Sequence[torch.Tensor], pages: Sequence[int]) -> npt.NDArray[np.uint64]:
     """Each segment's hash seeds the next, which binds bytes to their layer."""
     digests = [0] * len(pages)
     for segment in segments:
-        digests = list(map(xxh3_64_intdigest, map(segment.numpy().__getitem__, pages), digests))
+        # xxhash keeps the GIL for short inputs, and `map` offers it to no other thread. So go in batches.
+        row, count = segment.numpy().__getitem__, max(1, _HOST_BATCH_BYTES // segment.shape[1])
+        for start in range(0, len(pages), count):
+            batch = slice(start, start + count)
+            digests[batch] = map(xxh3_64_intdigest, map(row, pages[batch]), digests[batch])
     return np.array(digests, dtype=np.uint64)
 
 
