@@ -47,6 +47,13 @@ groups:
             It stays in service where rounding or another worker could be the cause.
             Read its log, and run baton verify.
 
+      - alert: BatonDamagedCache
+        expr: sum by (job, worker) (increase(baton_damaged_pages_total{job="baton"}[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Pages changed while they lay in the prefix cache of {{ $labels.worker }}.
+          description: It has evicted them and done the work again. Test the memory of its device.
+
       - alert: BatonTcpFallback
         expr: sum by (job, worker) (increase(baton_tcp_fallbacks_total{job="baton"}[15m])) > 0
         labels: {severity: warning}
