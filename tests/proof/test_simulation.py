@@ -94,7 +94,7 @@ def first_violation(machines=None, kinds=RATES):
     ("machines", "kinds", "invariant"),
     [
         pytest.param(without(source=guards.OffersAtOnce), UNDAMAGED, Invariant.BYTES, id="seal"),
-        pytest.param(without(sink=guards.ReadyWithKv), (), Invariant.BYTES, id="manifest"),
+        pytest.param(without(sink=guards.ReadyWithKv), ["slow"], Invariant.BYTES, id="manifest"),
         pytest.param(without(sink=guards.NoQuarantine), UNDAMAGED, Invariant.OWNER, id="quarantine"),
         pytest.param(without(), RATES, Invariant.BYTES, id="digests"),
         pytest.param(without(source=guards.KeepsPinsAfterCancel), ["cancel"], Invariant.PAGES, id="unpin"),
