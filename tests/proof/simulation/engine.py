@@ -155,7 +155,7 @@ class Engine(SteppingEngine):
             await asyncio.sleep(3 * DELAY)  # Or most answers would end before the order to move them.
         return await self._device.soon(list, outputs)
 
-    async def _matcher(self, grammar, generated):
+    async def _matcher(self, request):
         raise NotImplementedError("simulated requests have no grammars")
 
     def _run_kernels(self, kernels):

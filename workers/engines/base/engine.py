@@ -2,7 +2,6 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Collection
 from typing import Generic
 
 from transfer.pages.reservations import Busy, Committed, JobFailure, NoRoom, PrefillJob, Reservation
@@ -52,7 +51,7 @@ class BaseEngine(Engine, Generic[S]):
         """Run a sequence on the pages of its reservation, which is committed."""
 
     @abstractmethod
-    async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
+    async def _matcher(self, request: Request) -> Matcher:
         """Compile a grammar, off the event loop."""
 
     @abstractmethod
@@ -85,8 +84,7 @@ class BaseEngine(Engine, Generic[S]):
             (self._adopt if committed else self._enqueue)(sequence)
             self._table.sequences[request.id] = sequence
             if request.grammar is not None:
-                compiling = self._compile(sequence, request.grammar, request.generated)
-                self._compiling[sequence] = asyncio.create_task(compiling)
+                self._compiling[sequence] = asyncio.create_task(self._compile(sequence, request))
         self._wake()
 
     def prefill(self, job: PrefillJob) -> None:
@@ -172,10 +170,10 @@ class BaseEngine(Engine, Generic[S]):
         sequence.cached_tokens = committed.cached_tokens
         return sequence
 
-    async def _compile(self, sequence: S, grammar: str, generated: Collection[int]) -> None:
+    async def _compile(self, sequence: S, request: Request) -> None:
         try:
             async with asyncio.timeout(GRAMMAR_SECONDS):
-                matcher = await self._matcher(grammar, generated)
+                matcher = await self._matcher(request)
         except TimeoutError:
             self._fail(sequence, Finish.ERROR, f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
         except Exception as error:  # tokenizers and llguidance raise no narrower type

@@ -4,16 +4,13 @@ The libraries are imported on first use, so that an engine runs without them.
 """
 
 from collections.abc import Collection, Sequence
-from threading import Lock
 from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
-from workers.checkpoint.files import Checkpoint
-
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
     from tokenizers import Tokenizer
 
 _LONGEST_MESSAGE = 500
@@ -32,18 +29,30 @@ def grammar_tokenizer(tokenizer: "Tokenizer", vocab_size: int, stop_tokens: Sequ
 
 
 class Matcher:
-    """Where one answer stands in its grammar. Compiling can take a second, and releases the GIL."""
+    """Where one answer stands in its grammar."""
 
-    def __init__(self, tokenizer: "LLTokenizer", grammar: str, generated: Collection[int] = ()) -> None:
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._check("the grammar is not valid")
+
+    @classmethod
+    def compile(cls, tokenizer: "LLTokenizer", grammar: str) -> "Matcher":
+        """Can take seconds, and releases the GIL.
+
+        llguidance's own limits bound the lexer and each mask, but not all of this. The router sends only
+        grammars that it has compiled within its limits of time and memory.
+        """
         from llguidance import LLMatcher, LLParserLimits
 
-        self._matcher = LLMatcher(
-            tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
-        self._check("the grammar is not valid")
+        return cls(LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
+
+    def after(self, generated: Collection[int]) -> "Matcher":
+        """A copy that has taken these tokens."""
+        copy = Matcher(self._matcher.deep_copy())
         if generated:
-            self._matcher.consume_tokens(list(generated))
-            self._check("the answer so far does not follow the grammar")
+            copy._matcher.consume_tokens(list(generated))
+            copy._check("the answer so far does not follow the grammar")
+        return copy
 
     def forbidden(self) -> npt.NDArray[np.bool_]:
         """For each token, and some padding, whether it cannot come next."""
@@ -60,24 +69,3 @@ class Matcher:
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
             raise GrammarError(f"{problem}: {' '.join(self._matcher.get_error().split())[:_LONGEST_MESSAGE]}")
-
-
-class Grammars:
-    """Makes matchers for one model, from any thread. The tokenizer is loaded when first needed."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._tokenizer: LLTokenizer | None = None
-        self._lock = Lock()
-
-    def matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
-        from tokenizers import Tokenizer
-
-        with self._lock:
-            if self._tokenizer is None:
-                checkpoint = self._checkpoint
-                tokenizer = Tokenizer.from_file(str(checkpoint.path / "tokenizer.json"))
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
-                self._tokenizer = grammar_tokenizer(tokenizer, checkpoint.vocab_size, checkpoint.stop_tokens)
-        return Matcher(self._tokenizer, grammar, generated)

@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from transfer.pages.digester import LocalDigester
 from workers.api.config import EngineConfig
-from workers.api.request import Output
+from workers.api.request import Output, Request
 from workers.checkpoint.files import locate
-from workers.engines.base.grammar import Grammars, Matcher
+from workers.engines.base.grammar import Matcher
+from workers.engines.base.matchers import Matchers
 from workers.engines.torch.runner import ChunkInput, Runner
 from workers.engines.torch.sequence import PagedSequence
 from workers.engines.torch.servable import check_servable
@@ -25,7 +26,7 @@ class TorchEngine(SteppingEngine):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         self.runner = runner = self._thread.submit(Runner, config, checkpoint).result()
         self.store, self.identity = runner.store, runner.identity
-        self._grammars = Grammars(checkpoint)
+        self._matchers = Matchers(checkpoint)
         digester = LocalDigester(self.store)
         super().__init__(
             runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config, digester
@@ -34,5 +35,5 @@ class TorchEngine(SteppingEngine):
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))
 
-    async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
-        return await asyncio.to_thread(self._grammars.matcher, grammar, generated)
+    async def _matcher(self, request: Request) -> Matcher:
+        return await self._matchers.matcher(request)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,8 +16,9 @@ from workers.api.engine import EngineStats
 from workers.api.request import Finish, Output, Request
 from workers.checkpoint.files import Checkpoint
 from workers.engines.base.engine import BaseEngine
-from workers.engines.base.grammar import GrammarError, Grammars, Matcher
+from workers.engines.base.grammar import GrammarError, Matcher
 from workers.engines.base.loop import StepLoop
+from workers.engines.base.matchers import Matchers
 from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.integrity import Integrity
@@ -55,7 +56,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._suspects: list[Pages] = []
         self._executor = Executor(core, thread, self._step_loop, self._vocab_size)
         self._translator = Translator(core.request_block_hasher, self._vocab_size, uses_v1_runner(config))
-        self._grammars = Grammars(checkpoint)
+        self._matchers = Matchers(checkpoint)
         self._depth = config.max_concurrent_batches
         self._names = map(str, itertools.count())
         self._in_flight: deque[QueuedStep] = deque()
@@ -114,8 +115,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
     def _adopt(self, sequence: VllmSequence) -> None:
         self._enqueue(sequence)
 
-    async def _matcher(self, grammar: str, generated: Collection[int]) -> Matcher:
-        return await asyncio.to_thread(self._grammars.matcher, grammar, generated)
+    async def _matcher(self, request: Request) -> Matcher:
+        return await self._matchers.matcher(request)
 
     def _constrain(self, sequence: VllmSequence, matcher: Matcher) -> None:
         sequence.matcher = matcher

@@ -94,7 +94,7 @@ async def test_nothing_follows_a_move_not_even_the_failure_of_a_grammar(model):
     async with running(model) as driver:
         engine, go = driver.engine, asyncio.Event()
 
-        async def fail_late(grammar, generated):
+        async def fail_late(request):
             await go.wait()
             raise ValueError("the grammar is not valid")
 
