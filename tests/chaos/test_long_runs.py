@@ -4,15 +4,26 @@ import signal
 
 from tests.chaos.pause import gaps
 from tests.chaos.pool import pool
-from tests.chaos.soak import soak
+from tests.chaos.soak import record_scripts, soak
 from tests.support.completions import prompt_of
 
 
-def test_a_short_soak(model, scripts):
+def test_a_short_soak(model):
+    faults = [
+        ("prefill", "trap", "source.sealed", "SIGSTOP"),
+        ("decode", "trap", "sink.reading", "SIGSTOP"),
+        ("prefill", "crash_engine"),
+        ("prefill", "flip_at_rest", "sparse_kv", 1),
+        ("decode", "flip_at_rest", "index_k", 1),
+        ("client", "stop_reading"),
+        ("client", "hang_up"),
+    ]
     # So early in a run, the processes still load kernels.
-    outcomes, struck, amiss = soak(model, scripts, "nixl", requests=200, count=4, seed=0, growth=0.25)
-    assert amiss == []
-    assert outcomes["right"] >= 200 and struck.total() == 4
+    result = soak(model, record_scripts(model, 2), "nixl", faults, 100, agents=16, growth=0.25)
+    print(result.summary())
+    assert list(result.problems()) == []
+    assert result.outcomes["right"] >= 100 and result.struck.total() == len(faults)
+    assert result.overlapping() >= 2
 
 
 def test_a_measured_pause_spans_a_resume(model):

@@ -13,13 +13,13 @@ SOME = {
         ("decode", "trap", "sink.reading", "SIGSTOP"),
         ("decode", "delay", 0.5, 1),
         ("decode", "flip", "index_k", 1),
-        ("decode", "storm"),
+        ("client", "storm"),
     ],
     "grpc": [
         ("decode", "trap", "sink.decoding", "SIGKILL"),
         ("prefill", "trap", "source.sending", "SIGSTOP"),
         ("prefill", "lapse"),
-        ("decode", "storm"),
+        ("client", "storm"),
     ],
 }
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -17,6 +18,9 @@ from tests.support.deepseek import HEAVY, SPARSE
 from workers.checkpoint.tiny_model import write_tiny_model
 
 HANG_SECONDS = 300
+_BACK_OFF_SECONDS = 1
+_END = 1
+"""The token that ends an answer."""
 
 _FIELDS = {
     "tide": {"days": {"type": "integer", "minimum": 1, "maximum": 99}},
@@ -89,6 +93,9 @@ class Answer:
     def tokens(self):
         return [token for token, _ in self.scored]
 
+    def begins(self, whole):
+        return self.scored == whole.scored[: len(self.scored)]
+
     def take(self, choice):
         if scores := choice["logprobs"]:
             self.scored += zip(choice["token_ids"], [s["logprob"] for s in scores["content"]], strict=True)
@@ -132,10 +139,10 @@ async def ask(http, body, on_chunk=lambda answer: None):
     return answer
 
 
-async def record(quiet, folder, conversations, turns, asides=0):
+async def record(quiet, folder, conversations, turns, asides=0, tokens=3):
     """Hold conversations with a quiet deployment, one request at a time. Every fourth turn is a call.
 
-    After each come `asides`: lone questions with one token for an answer, which cost little but a handoff.
+    The other answers have so many `tokens`. After each conversation come `asides`, which are lone questions.
     """
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     marker = tokenizer.token_to_id(MARKER)
@@ -146,7 +153,7 @@ async def record(quiet, folder, conversations, turns, asides=0):
         "max_tokens": 200,
         "logit_bias": in_pieces,
     }
-    prose = {"max_tokens": 3, "logit_bias": {marker: -100}}
+    prose = {"max_tokens": tokens, "logit_bias": {marker: -100, _END: -100}}
     common = {"tools": TOOLS, "thinking": {"type": "disabled"}, "stream": True}
     common |= {"logprobs": True, "return_token_ids": True}
 
@@ -169,7 +176,7 @@ async def record(quiet, folder, conversations, turns, asides=0):
                 "role": "user",
                 "content": " ".join(chosen.choices(_WORDS, k=chosen.randrange(2, 60))),
             }
-            options = {**common, **prose, "tools": None, "max_tokens": 1, "seed": chosen.getrandbits(32)}
+            options = {**common, **prose, "tools": None, "seed": chosen.getrandbits(32)}
             body = json.dumps({"messages": [question], **options}).encode()
             script.append(Turn(body, await ask(http, body)))
             assert script[-1].expected.scored
@@ -179,21 +186,24 @@ async def record(quiet, folder, conversations, turns, asides=0):
         return [await converse(http, number) for number in range(conversations)]
 
 
+class _HungUp(Exception):
+    pass
+
+
 class Crowd:
     """Agents that hold recorded conversations, over and over. An answer is right if every bit of it is."""
 
     def __init__(self, url, scripts):
         self.outcomes = Counter()
         self.complaints = []
+        self.errors = Counter()
+        """The clear errors, by their messages without numbers and workers' names."""
+        self.longest_seconds = 0.0
         self.begun = 0
         self.in_flight = set()
         self._url = url
         self._scripts = itertools.cycle(scripts)
         self._turns = [turn for script in scripts for turn in script]
-
-    @property
-    def answered(self):
-        return self.outcomes.total() - self.outcomes["cancelled"]
 
     async def run(self, agents, enough, cold_period=0):
         """Each agent holds conversations until `enough()`, and at least one.
@@ -206,7 +216,8 @@ class Crowd:
                 self.begun += 1
                 salt = str(self.begun) if cold_period and self.begun % cold_period == 0 else None
                 for turn in next(self._scripts):
-                    await self.check(http, turn.salted(salt) if salt else turn)
+                    if await self.check(http, turn.salted(salt) if salt else turn) == "error":
+                        await asyncio.sleep(_BACK_OFF_SECONDS)
                 if enough():
                     return
 
@@ -215,14 +226,16 @@ class Crowd:
 
     async def check(self, http, turn, on_chunk=lambda answer: None):
         self.in_flight.add(request := object())
+        began = time.monotonic()
         try:
             answer = await ask(http, turn.body, on_chunk)
         except TimeoutError:
             outcome, answer = "hung", None
         else:
             # What came before an error must be right too.
-            if answer.error and answer.scored == turn.expected.scored[: len(answer.scored)]:
+            if answer.error and answer.begins(turn.expected):
                 outcome = "error"
+                self.errors[re.sub(r"\S*\d\S*", "_", answer.error)] += 1
             elif answer == turn.expected:
                 outcome = "right"
             else:
@@ -230,8 +243,10 @@ class Crowd:
         finally:
             self.in_flight.remove(request)
         self.outcomes[outcome] += 1
+        self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
         if outcome != "right":
             self.complaints.append(f"{outcome}: {answer}, for {turn.expected}")
+        return outcome
 
     async def storm(self, chosen, count=32, seconds=0.5):
         """Send so many more requests at once, and hang up on each at a random moment."""
@@ -245,6 +260,25 @@ class Crowd:
 
         async with session(self._url) as http:
             await asyncio.gather(*(hang_up(http) for _ in range(count)))
+
+    async def hang_up(self, chosen, count=8):
+        """Send so many more requests, and hang up on each after a random token of its answer."""
+
+        async def interrupt(http, turn):
+            last = chosen.randrange(1, len(turn.expected.scored))
+
+            def listen(answer):
+                # One that is already wrong is heard out, and counts as wrong.
+                if len(answer.scored) >= last and answer.begins(turn.expected):
+                    raise _HungUp
+
+            try:
+                await self.check(http, turn, listen)
+            except _HungUp:
+                self.outcomes["cancelled"] += 1
+
+        async with session(self._url) as http:
+            await asyncio.gather(*(interrupt(http, turn) for turn in chosen.choices(self._turns, k=count)))
 
     def assert_all_right(self):
         assert not self.complaints, f"{self.outcomes}, such as {self.complaints[0]}"
