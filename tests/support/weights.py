@@ -9,9 +9,8 @@ def change_weights(engine, factor=-1.0):
         norm = engine.runner.model._layers[0]._mlp_norm
         _scale(getattr(norm, "weight", norm), factor)
     else:
-        engine._executor._executor.apply_model(
-            lambda model: _scale(model.model.layers[0].post_attention_layernorm.weight, factor)
-        )
+        (model,) = engine._executor._executor.collective_rpc("get_model")
+        _scale(model.model.layers[0].post_attention_layernorm.weight, factor)
 
 
 @torch.inference_mode()
