@@ -36,6 +36,10 @@ class Fail:
     error: str
 
 
+class Cut:
+    """The outputs end, with no finish."""
+
+
 class ScriptedStream:
     """Plays a script: text, token ids, pauses and failures. Then comes the stop token."""
 
@@ -62,6 +66,8 @@ class ScriptedStream:
             if isinstance(step, Pause):
                 await asyncio.sleep(step.seconds)
                 continue
+            if isinstance(step, Cut):
+                return
             if isinstance(step, Fail):
                 yield Output(request.id, None, step.finish, error=step.error)
                 return

@@ -2,7 +2,7 @@ import pytest
 from openai.types import Completion
 
 from tests.support.api import events
-from tests.support.scripted import EOS, MODEL
+from tests.support.scripted import EOS, MODEL, Cut
 from workers.api.request import Sampling
 
 
@@ -42,6 +42,17 @@ def test_ignore_eos_runs_to_the_limit(http, backend):
     backend.say(["a", EOS, "b"])
     [choice] = complete(http, ignore_eos=True, max_tokens=5, return_token_ids=True).json()["choices"]
     assert (choice["text"], choice["finish_reason"], len(choice["token_ids"])) == ("ab", "length", 5)
+
+
+def test_half_a_character_at_the_limit_is_shown_as_broken(http, backend):
+    backend.say("a𓀀")
+    assert complete(http, max_tokens=2).json()["choices"][0]["text"] == "a\N{REPLACEMENT CHARACTER}"
+
+
+def test_outputs_that_end_without_a_finish_are_an_error(http, backend):
+    backend.say(["half an", Cut()])
+    response = http.post("/v1/completions", json={"prompt": "Once"})
+    assert (response.status_code, "cut off" in response.text) == (500, True)
 
 
 def test_a_stop_token_has_no_text(http, backend):

@@ -75,6 +75,11 @@ def test_penalties_count_the_answer_and_only_repetition_the_prompt(settings, exp
     assert logits.tolist() == expected
 
 
+def test_a_penalty_grows_with_each_token_drawn():
+    one = sampler(temperature=0, frequency_penalty=1.0)
+    assert [draw([0.0, 2.5], one).token for _ in range(5)] == [1, 1, 1, 0, 1]
+
+
 def test_logprobs_are_the_models_own():
     output = draw(PROBABILITIES.log() + 7, sampler(temperature=0.1, logit_bias={2: 100.0}, logprobs=2))
     assert (output.token, output.logprob) == (2, pytest.approx(PROBABILITIES[2].log().item()))
