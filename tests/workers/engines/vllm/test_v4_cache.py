@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import threading
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import pytest_asyncio
 
 from tests.support.engines import Answer, random_tokens, request
 from tests.support.vllm_workers import Remote, needs_vllm, stop_here
+from tests.support.waiting import until
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Committed, PrefillJob
 from transfer.protocol.settings import HandoffSettings
@@ -89,6 +92,18 @@ async def test_the_layout_covers_all_167_views_of_five_groups(pair):
         ("window", 64, 127),
     ]
     assert sum(plane.page_bytes for plane in planes) == sum(cache[0].size for cache in device.bytes.values())
+
+
+async def test_the_benchmark_of_page_checks_has_these_page_sizes(pair):
+    from benchmarks.page_checks import FLASH
+
+    def sizes(planes):
+        total = Counter()
+        for plane in planes:
+            total[plane.role, plane.page_tokens, plane.lookback] += plane.page_bytes
+        return total
+
+    assert sizes(FLASH) == sizes(pair.sink.engine.layout.planes)
 
 
 async def test_every_live_byte_reaches_the_right_block(pair):
@@ -229,6 +244,61 @@ async def test_a_block_that_is_filled_again_has_a_new_generation(pair):
             engine.pins[name].unpin(pages)
         await pair.source.idle()
     assert len({page for page, _ in seen}) < len(seen)
+
+
+async def flip_hit(worker, prompt, plane):
+    """Flip a bit in the last block of a plane that a prompt would hit."""
+    engine = worker.engine
+    await until(lambda: not engine.seals.busy)
+    groups = engine._scheduler.kv_cache_manager.get_computed_blocks(
+        engine._request_sequence(greedy(prompt)).native
+    )[0].blocks
+    page = groups[engine._adapter._cache.groups[plane.name]][-1].block_id
+    data = bytearray(await engine.shards[0].gather(plane.name, [page]))
+    data[-plane.page_bytes] ^= 1
+    await engine.shards[0].scatter(plane.name, [page], bytes(data))
+
+
+async def test_damage_at_rest_in_any_plane_is_found_and_nothing_computed_from_it_is_used(pair):
+    """The replaced forward pass writes the right bytes whatever it reads, so the cache hits tell."""
+    sink, stem = pair.sink, random_tokens(257, seed=8)
+    await sink.ask(greedy(stem))
+    for plane in sink.engine.layout.planes:
+        before = await sink.metric("baton_damaged_pages_total")
+        await flip_hit(sink, stem, plane)
+        asked = greedy([*stem, *random_tokens(3, plane.name)], 3)
+        answer = await sink.ask(asked)
+        assert answer.cached_tokens == 0, plane.name
+        assert await sink.metric("baton_damaged_pages_total") == before + 1
+        await sink.idle()
+        sink.device.wrong.clear()
+        await assert_answered(pair, [asked], [answer])
+    assert (await sink.ask(greedy(stem))).cached_tokens == 256
+
+
+async def test_a_reservation_whose_hit_proves_damaged_starts_anew_and_a_bystander_goes_on(pair):
+    sink, stem = pair.sink, random_tokens(257, seed=9)
+    await sink.ask(greedy(stem))
+    reservation = await sink.engine.reserve(reserved := greedy([*stem, *random_tokens(9)], 1))
+    await flip_hit(sink, stem, next(plane for plane in sink.engine.layout.planes if plane.role == "kv"))
+    before = await sink.metric("baton_prompt_tokens_total")
+    asked = [greedy(random_tokens(20, seed=10), 30), greedy(stem)]
+    answers = await asyncio.gather(*map(sink.ask, asked))
+    # Each prompt once, so the bystander did not start anew.
+    assert await sink.metric("baton_prompt_tokens_total") - before == 20 + 257
+    sink.device.wrong.clear()
+    sink.engine.add(reserved, Committed(reservation, 256))
+    await assert_answered(pair, asked, answers)
+
+
+async def test_every_cached_block_is_sealed(pair):
+    await assert_right(pair, greedy(random_tokens(250, seed=11), 12))
+    for worker in (pair.source, pair.sink):
+        engine = worker.engine
+        blocks = engine._scheduler.kv_cache_manager.block_pool.blocks
+        cached = np.array([block.block_id for block in blocks if block.block_hash is not None])
+        assert len(cached)
+        assert np.any([records.has(cached) for records in engine.seals._records.values()], axis=0).all()
 
 
 async def test_more_than_fits_at_mixed_priorities_is_still_right(pair):
