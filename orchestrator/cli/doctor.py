@@ -5,6 +5,7 @@ from dataclasses import asdict
 import typer
 
 from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.cluster.folders import leave_shared_directory
 from orchestrator.operations import findings
 from orchestrator.tools.terminal import give_up, plain
 
@@ -19,6 +20,7 @@ def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     except NoServer as error:
         if url != DEFAULT_URL:
             give_up(error)
+        leave_shared_directory()
         from workers.server.machine import examine_machine, try_nixl
 
         found = [*findings.of_machine("this machine", asdict(examine_machine(try_nixl())))]

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.config.errors import ConfigError
-from orchestrator.config.permissions import exposure, require_protected
+from orchestrator.config.permissions import require_protected
+from workers.permissions import exposure, temp_folder_problem
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _LONGEST_TEMP_FOLDER = 16
 
 def make_scratch() -> Path:
     """A folder that only this user can enter. Raises `ConfigError`."""
+    _require_safe_temp_folder()
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
     scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
     if reason := exposure(scratch):
@@ -45,13 +47,23 @@ def ensure_ray_token(path: Path) -> None:
 
 
 def leave_shared_folders() -> None:
-    """For a replica, before it imports an engine."""
-    # A replica inherits the folder in which its node was started, and UCX reads a ucx.conf there.
-    if reason := exposure(Path.cwd()):
-        log.warning("Working in / instead of %s, since %s.", Path.cwd(), reason)
-        os.chdir("/")
+    """For a replica, before it imports an engine. Raises `ConfigError`."""
+    leave_shared_directory()  # A replica inherits the one in which its node was started.
+    _require_safe_temp_folder()
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(_compiler_cache())
+
+
+def leave_shared_directory() -> None:
+    """Before NIXL is imported: UCX reads a ucx.conf in the working directory."""
+    if reason := exposure(Path.cwd()) or exposure(Path("ucx.conf")):
+        log.warning("Working in / instead of %s, since %s.", Path.cwd(), reason)
+        os.chdir("/")
+
+
+def _require_safe_temp_folder() -> None:
+    if problem := temp_folder_problem():
+        raise ConfigError(problem)
 
 
 def _compiler_cache() -> Path:

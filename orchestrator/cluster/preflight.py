@@ -15,7 +15,7 @@ from orchestrator.cluster.folders import ensure_ray_token
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import Config
-from workers.checkpoint.files import locate
+from workers.checkpoint.files import locate, require_protected_code
 from workers.engines.torch.servable import check_servable
 
 
@@ -47,8 +47,10 @@ def preflight(config: Config) -> Config:
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
     if not config.address or Path(model).expanduser().is_dir():
-        model = str(locate(model, weights=not config.address).path.absolute())
-        _check_model_code(config, Path(model))
+        checkpoint = locate(model, weights=not config.address)
+        model = str(checkpoint.path.absolute())
+        if any(config.pool_vllm_options(role).get("trust_remote_code") for role in config.pools):
+            require_protected_code(checkpoint)  # Each worker checks too, but only once Ray has started.
     _check_ray_token(config)
     return config.model_copy(update={"model": model, "served_model_name": name})
 
@@ -65,13 +67,6 @@ def _check_ray_token(config: Config) -> None:
         ensure_ray_token(path)
     elif os.path.lexists(path) or os.environ.get("RAY_AUTH_TOKEN_PATH"):
         require_protected(path, "Ray's token")
-
-
-def _check_model_code(config: Config, folder: Path) -> None:
-    """With trust_remote_code, vLLM imports the checkpoint's modules that its JSON files name."""
-    if any(config.pool_vllm_options(role).get("trust_remote_code") for role in config.pools):
-        for path in (folder, *folder.glob("*.json"), *folder.rglob("*.py")):
-            require_protected(path, "the model's code in")
 
 
 def _own_cluster() -> str:

@@ -1,84 +1,12 @@
-"""Whether another user of this host could change what a path holds."""
+"""Refuses settings and secrets that another user of this host could change."""
 
-import grp
-import os
-import pwd
-import stat
 from pathlib import Path
 
 from orchestrator.config.errors import ConfigError
-
-_MAX_LINKS = 40
+from workers.permissions import exposure
 
 
 def require_protected(path: Path, purpose: str) -> None:
     """Raises `ConfigError`."""
     if reason := exposure(path):
         raise ConfigError(f"another user could change {purpose} {path}: {reason}")
-
-
-def exposure(path: Path) -> str | None:
-    """How another user could change the file or folder, or put another in its place, and what to do."""
-    folder, links = Path("/"), 0
-    names = list(path.expanduser().absolute().parts)
-    while names:
-        entry = Path(os.path.normpath(folder / names.pop(0)))
-        if entry == Path("/proc"):  # As from /dev/stdin: the caller has opened it for us.
-            return None
-        try:
-            status = entry.lstat()
-        except OSError:
-            return _writers(folder)
-        # In a sticky folder such as /tmp, only an entry's owner can replace it.
-        if not folder.stat().st_mode & stat.S_ISVTX and (reason := _writers(folder)):
-            return reason
-        is_link = stat.S_ISLNK(status.st_mode)
-        if status.st_uid not in _trusted_users() and not _is_exempt(folder if is_link else entry):
-            return f"{entry} belongs to user {status.st_uid}; use a copy of your own, or mount it read-only"
-        if not is_link:
-            folder = entry
-        elif (links := links + 1) > _MAX_LINKS:
-            return f"{entry} is in a loop of links; remove it"
-        else:
-            names[:0] = entry.readlink().parts
-    return _writers(folder)
-
-
-def _writers(path: Path) -> str | None:
-    status = path.stat()
-    if stat.S_ISCHR(status.st_mode) or _is_exempt(path):
-        return None
-    if status.st_mode & stat.S_IWOTH:
-        advice = "use a folder of your own" if status.st_mode & stat.S_ISVTX else "run chmod o-w on it"
-        return f"everyone can write {path}; {advice}"
-    # With an access list, the group's bits stand for all the users that the list names.
-    if status.st_mode & stat.S_IWGRP and (_has_others(status.st_gid) or _has_access_list(path)):
-        return f"other users can write {path} through its group or access list; run chmod g-w on it"
-    return None
-
-
-def _trusted_users() -> set[int]:
-    return {0, os.geteuid(), int(os.environ.get("SUDO_UID", 0))}
-
-
-def _has_others(group: int) -> bool:
-    """A umask of 002 goes with a group for each user, which lets nobody else in."""
-    if group == 0:
-        return False
-    names = {name for entry in grp.getgrall() if entry.gr_gid == group for name in entry.gr_mem}
-    members = {user.pw_uid for user in pwd.getpwall() if user.pw_gid == group or user.pw_name in names}
-    return not members <= _trusted_users()
-
-
-def _has_access_list(path: Path) -> bool:
-    try:
-        return hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(path)
-    except OSError:
-        return False
-
-
-def _is_exempt(path: Path) -> bool:
-    """Modes mean nothing on a read-only mount. Kubernetes opens a volume to all, but only within its pod."""
-    if os.statvfs(path).f_flag & os.ST_RDONLY:
-        return True
-    return "KUBERNETES_SERVICE_HOST" in os.environ and path.stat().st_dev != os.stat("/").st_dev

@@ -1,14 +1,18 @@
 """Finds a model's files and reads its config. No torch."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workers.permissions import exposure
+
 _SMALL_FILES = ["*.json", "*.jinja", "encoding/*"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -77,8 +81,14 @@ def locate(model: str, *, weights: bool) -> Checkpoint:
     """Open a folder, or a hub model, downloading what is missing: without `weights`, only the small files."""
     path = Path(model).expanduser()
     if model and path.is_dir():
+        if _HUB_NAME.fullmatch(model) and (reason := exposure(path)):
+            raise CheckpointError(
+                f"{model} could be a name on the hub, but is also a folder here that another user could "
+                f"change ({reason}); start in another directory for the hub's model, "
+                f"or give ./{model} or an absolute path for the folder"
+            )
         checkpoint = _open(path)
-    elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    elif path.exists() or not _HUB_NAME.fullmatch(model):
         raise CheckpointError(f"{model!r} is not a folder; give a model's folder or its name on the hub")
     else:
         checkpoint = _from_hub(model, weights)
@@ -122,6 +132,16 @@ def _open(path: Path, hub_name: str | None = None) -> Checkpoint:
 def require_weights(checkpoint: Checkpoint) -> None:
     if missing := [file.name for file in checkpoint.weight_files if not file.exists()]:
         raise CheckpointError(f"{checkpoint.name} lacks its weights ({missing[0]}); save them as safetensors")
+
+
+def require_protected_code(checkpoint: Checkpoint) -> None:
+    """For trust_remote_code: transformers imports copies of the modules that the JSON files name."""
+    from huggingface_hub.constants import HF_HOME
+
+    folder, copies = checkpoint.path, Path(os.environ.get("HF_MODULES_CACHE", Path(HF_HOME, "modules")))
+    for path in (folder, *folder.glob("*.json"), *folder.rglob("*.py"), copies):
+        if reason := exposure(path):
+            raise CheckpointError(f"another user could change the model's code in {path}: {reason}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -25,6 +25,17 @@ def test_a_temp_folder_in_which_anyone_can_rename_is_refused(monkeypatch):
             make_scratch()
 
 
+@pytest.mark.parametrize("start", [make_scratch, leave_shared_folders])
+def test_so_is_one_that_only_the_replicas_would_use(start, tmp_path, monkeypatch):
+    (temp := tmp_path / "too-long-for-rays-sockets").mkdir()
+    temp.chmod(0o777)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(temp))
+    with pytest.raises(ConfigError, match=f"everyone can write {temp};.*set TMPDIR"):
+        start()
+    assert not any(temp.iterdir())
+
+
 @pytest.mark.parametrize("mode", [0o755, 0o1777])
 def test_a_replica_leaves_a_shared_working_directory(mode, tmp_path, monkeypatch):
     tmp_path.chmod(mode)

@@ -9,6 +9,7 @@ from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from tests.support.cluster import free_port, shared_ray
 from tests.support.tiny_llama import write_tiny_llama
+from workers.checkpoint.files import CheckpointError
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_a_models_code_that_anyone_can_change_is_refused(check, tmp_path, monkey
     (tmp_path / "modeling.py").touch()
     (tmp_path / "modeling.py").chmod(0o666)
     check(engine="vllm", address="auto")
-    with pytest.raises(ConfigError, match=r"modeling\.py: everyone"):
+    with pytest.raises(CheckpointError, match=r"modeling\.py: everyone"):
         check(engine="vllm", address="auto", vllm_options={"trust-remote-code": True})
 
 

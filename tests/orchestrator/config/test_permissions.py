@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.config.errors import ConfigError
-from orchestrator.config.permissions import exposure
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import load_config
 from tests.support.certificates import write_tls
+from workers.permissions import exposure
 
 OTHER = 54321
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -64,19 +64,31 @@ def test_another_users_file_is_refused_unless_that_user_ran_sudo(file, monkeypat
     assert exposure(file) is None
 
 
-@pytest.mark.parametrize(("primary", "listed"), [(False, False), (True, False), (False, True)])
-def test_a_umask_of_002_is_safe_while_nobody_else_is_in_the_group(file, monkeypatch, primary, listed):
+@pytest.mark.parametrize("kind", ["private", "primary", "listed", "shared", "secondary", "unknown"])
+def test_a_umask_of_002_is_safe_only_with_a_private_group(file, monkeypatch, kind):
+    """A directory service may list neither its users nor a group's members, as in the last three."""
     group = os.getegid() or OTHER
     for path, mode in ((file, 0o664), (file.parent, 0o775)):
         os.chown(path, -1, group)
         path.chmod(mode)
-    users = [
-        SimpleNamespace(pw_name="me", pw_uid=os.geteuid(), pw_gid=group),
-        SimpleNamespace(pw_name="other", pw_uid=OTHER, pw_gid=group if primary else group + 1),
-    ]
-    monkeypatch.setattr(pwd, "getpwall", lambda: users)
-    monkeypatch.setattr(grp, "getgrall", lambda: [SimpleNamespace(gr_gid=group, gr_mem=["other"] * listed)])
-    assert ("chmod g-w" in (exposure(file) or "")) == (primary or listed)
+    me = SimpleNamespace(pw_name="me", pw_uid=os.geteuid(), pw_gid=group + (kind == "secondary"))
+    other = SimpleNamespace(pw_name="other", pw_uid=OTHER, pw_gid=group + (kind != "primary"))
+    entry = SimpleNamespace(
+        gr_name="staff" if kind == "shared" else "me", gr_mem=["other"] * (kind == "listed")
+    )
+    monkeypatch.setattr(pwd, "getpwall", lambda: [me, other])
+    monkeypatch.setattr(pwd, "getpwnam", {"me": me, "other": other}.__getitem__)
+    monkeypatch.setattr(grp, "getgrgid", ({} if kind == "unknown" else {group: entry}).__getitem__)
+    assert ("chmod g-w" in (exposure(file) or "")) == (kind != "private")
+
+
+@as_root
+def test_a_secret_with_a_pods_fs_group_is_safe(file, monkeypatch):
+    os.chown(file, -1, OTHER)
+    file.chmod(0o660)
+    assert "chmod g-w" in exposure(file)
+    monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_RDONLY))
+    assert exposure(file) is None
 
 
 def test_a_read_only_mount_is_safe_whatever_its_modes(file, monkeypatch):

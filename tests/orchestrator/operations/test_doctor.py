@@ -1,5 +1,11 @@
-import pytest
+from contextlib import suppress
+from pathlib import Path
 
+import pytest
+import typer
+
+from orchestrator.cli import doctor
+from orchestrator.cli.remote import NoServer
 from orchestrator.operations import findings
 from orchestrator.operations.inspector import Inspector
 from tests.support.stack import stack
@@ -60,6 +66,25 @@ def test_a_real_nixl_is_tried(monkeypatch):
     assert try_nixl() == ""
     monkeypatch.setenv("UCX_TLS", "no_such_transport")
     assert try_nixl()
+
+
+@pytest.mark.parametrize(("folder", "file"), [(0o755, 0o644), (0o1777, None), (0o755, 0o666)])
+def test_nixl_is_not_tried_where_another_user_could_write_its_settings(tmp_path, monkeypatch, folder, file):
+    def call(*arguments):
+        raise NoServer("no server")
+
+    if file:
+        (tmp_path / "ucx.conf").touch()
+        (tmp_path / "ucx.conf").chmod(file)
+    tmp_path.chmod(folder)
+    tried_in = []
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(doctor, "call", call)
+    monkeypatch.setattr("workers.server.machine.try_nixl", lambda: tried_in.append(Path.cwd()) or "")
+    with suppress(typer.Exit):  # The machine may have faults of its own.
+        doctor.doctor()
+    assert tried_in == [tmp_path if file == 0o644 else Path("/")]
 
 
 async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):

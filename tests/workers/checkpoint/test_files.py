@@ -1,6 +1,7 @@
 """A model that cannot be served is refused in one line, and before its weights are fetched."""
 
 import json
+import os
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -101,3 +102,22 @@ def test_the_hub_is_asked_only_for_what_the_cache_lacks(monkeypatch, tmp_path):
     locate("some/model", weights=True)
     locate("some/model", weights=True)
     assert asked == ["some/model"]
+
+
+@pytest.mark.parametrize("exposed", ["org", "org/model", "owner"])
+def test_another_users_folder_does_not_stand_in_for_a_hub_name(tmp_path, monkeypatch, exposed):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    tmp_path.chmod(0o1777)
+    monkeypatch.chdir(tmp_path)
+    (model := tmp_path / "org" / "model").mkdir(0o755, parents=True)
+    folder(model)
+    assert locate("org/model", weights=True).path.samefile(model)
+    if exposed != "owner":
+        (tmp_path / exposed).chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(model.parent, 54321, -1)
+    else:
+        pytest.skip("only root can give a file away")
+    assert "give ./org/model or an absolute path" in refusal("org/model")
+    for spelling in ("./org/model", str(model)):
+        assert locate(spelling, weights=True).path.samefile(model)

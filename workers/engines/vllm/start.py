@@ -18,7 +18,8 @@ from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
 from workers.api.config import EngineConfig
 from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
-from workers.checkpoint.files import Checkpoint, locate
+from workers.checkpoint.files import Checkpoint, locate, require_protected_code
+from workers.permissions import temp_folder_problem
 
 if TYPE_CHECKING:
     from workers.engines.vllm.engine import VllmEngine
@@ -45,6 +46,11 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     """Blocks. Raises `UnsupportedError` or `CheckpointError`, besides what vLLM raises."""
     check_options(config.vllm_options)
     checkpoint = locate(config.model, weights=True)
+    if config.vllm_options.get("trust_remote_code"):
+        require_protected_code(checkpoint)
+    # Each rank unpickles what comes to its socket there.
+    if problem := temp_folder_problem():
+        raise UnsupportedError(problem)
     _prepare_environment(config)
     # vLLM reads its variables when it is imported.
     from workers.engines.vllm.engine import VllmEngine
