@@ -45,7 +45,7 @@ BODY = {
     "reasoning_effort": "high",
     "stream": True,
 }
-PATIENCE_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 """Serve's path falls far behind a thousand streams, and its health checks would then restart it."""
 Deltas = list[dict[str, Any]]
 
@@ -135,7 +135,7 @@ async def stream(url: str, streams: int, is_right: Callable[[Deltas], bool]) -> 
         ended += 1
         return text
 
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=PATIENCE_SECONDS)
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
         for text in await asyncio.gather(*(one(client) for _ in range(streams))):
             events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
@@ -196,7 +196,7 @@ def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
 
     options: dict[str, Any] = {
         "max_ongoing_requests": max(counts),
-        "health_check_timeout_s": PATIENCE_SECONDS,
+        "health_check_timeout_s": TIMEOUT_SECONDS,
         "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False},
     }
@@ -217,7 +217,7 @@ def main() -> None:
     parser.add_argument("--step-seconds", type=float, default=0.1)
     arguments = parser.parse_args()
     os.environ.update(embedded_environment(os.environ))  # Before Ray is imported.
-    os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S"] = str(PATIENCE_SECONDS)
+    os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S"] = str(TIMEOUT_SECONDS)
     import ray
 
     from orchestrator.cluster.connect import start_ray

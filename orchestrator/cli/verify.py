@@ -15,11 +15,15 @@ def verify(
     concurrency: Annotated[
         int, typer.Option(min=2, max=4096, help="Conversations at once, under load.")
     ] = 64,
-    probes: Annotated[int, typer.Option(min=1, max=4096, help="Different conversations.")] = 12,
+    conversations: Annotated[
+        int, typer.Option("--probes", min=1, max=4096, help="Different conversations.")
+    ] = 12,
     rounds: Annotated[
         int, typer.Option(min=1, max=1000, help="Conversations for each client under load.")
     ] = 1,
-    context: Annotated[int, typer.Option(min=16, max=1 << 22, help="Tokens in the longest probes.")] = 3072,
+    context: Annotated[
+        int, typer.Option(min=16, max=1 << 22, help="Tokens in the longest conversations.")
+    ] = 3072,
     max_tokens: Annotated[int, typer.Option(min=1, help="The limit of an answer, with its reasoning.")] = 256,
     tolerance: Annotated[float, typer.Option(min=0, help="The most that rounding may move a logprob.")] = 1.0,
     evict_tokens: Annotated[
@@ -34,7 +38,7 @@ def verify(
     from orchestrator.tools.verify.check import VerifyOptions, check
 
     target = Target(url, model, api_key, timeout)
-    options = VerifyOptions(concurrency, probes, rounds, context, max_tokens, tolerance, evict_tokens)
+    options = VerifyOptions(concurrency, conversations, rounds, context, max_tokens, tolerance, evict_tokens)
     report = run(lambda stage: check(target, options, stage, random.Random()), json_file)
     publish(report.lines(), report.as_json(), json_file)
     raise typer.Exit(1 if report.faults else 0)

@@ -15,7 +15,7 @@ class ApiSettings:
     keep_alive_seconds: float = 10.0
     """A stream that is silent for this long gets a comment."""
     log_raw_output: bool = False
-    """Log each malformed turn's text and tools, for `baton parse` to replay."""
+    """Log each malformed answer's text and tools, for `baton parse` to replay."""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str = field(default="", repr=False)
     on_loopback: bool = True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from heapq import nsmallest
 
 from orchestrator.routing.policy import RoutingPolicy, WorkerPool
-from workers.api.status import Introduction, Peer, WorkerStatus
+from workers.api.status import Introduction, PeerAnswers, WorkerStatus
 
 POLLS_AN_INTRODUCTION = 5
 _VOTERS_A_ROLE = 4
@@ -24,7 +24,7 @@ def introduction(
 
     prefill, decode = alike(policy.prefill), alike(policy.decode)
     peers = [
-        Peer(id, pool[id].first_answers)
+        PeerAnswers(id, pool[id].first_answers)
         for pool in (prefill, decode)
         for id in nsmallest(_VOTERS_A_ROLE, pool)
     ]

@@ -2,6 +2,7 @@
 
 from orchestrator.routing.request import RoutedRequest
 from orchestrator.routing.states import ON_WORKER, TRANSITIONS, State
+from transfer.protocol.transitions import check_transition
 
 
 class RequestTable:
@@ -23,8 +24,7 @@ class RequestTable:
         self._by_state[routed.state][routed] = None
 
     def advance(self, routed: RoutedRequest, state: State) -> None:
-        if state not in TRANSITIONS[routed.state]:
-            raise RuntimeError(f"request {routed.request.id!r} cannot go from {routed.state} to {state}")
+        check_transition(TRANSITIONS, routed.state, state, routed.request.id)
         del self._by_state[routed.state][routed]
         if state in ON_WORKER:
             self.by_attempt[routed.attempt_id] = routed

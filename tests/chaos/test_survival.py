@@ -112,16 +112,16 @@ def test_a_decode_worker_is_lost_in_mid_call_under_a_grammar_and_a_seed(model, s
 
 def test_a_worker_that_keeps_failing_digests_is_restarted(model):
     with pool(model, 1, 1, hasty=False) as made:
-        (sick,) = made.serving("prefill")
+        (faulty,) = made.serving("prefill")
         prompt = prompt_of(50, 0)
         expected = complete(made, prompt, 2)
-        sick.arm("rot")
+        faulty.arm("rot")
         for salt in "abc":
             assert bits(complete(made, prompt, 2, cache_salt=salt)) == bits(expected)
         wait_for(lambda: made.restarts, "a restart")
         made.heal()
         (reason,) = made.restarts
-        assert sick.id in reason
+        assert faulty.id in reason
         assert "damaged" in reason
 
 

@@ -8,9 +8,9 @@ from orchestrator.tools.client.streaming import Target
 from orchestrator.tools.verify.check import VerifyOptions, check
 from tests.chaos.control import congested
 
-# One probe, of about 300 tokens: long enough for V4 to cache a part of it.
+# One conversation, of about 300 tokens: long enough for V4 to cache a part of it.
 PLAN = VerifyOptions(
-    concurrency=4, probes=1, rounds=1, context=4096, max_tokens=12, tolerance=1.0, evict_tokens=0
+    concurrency=4, conversations=1, rounds=1, context=4096, max_tokens=12, tolerance=1.0, evict_tokens=0
 )
 
 

@@ -25,7 +25,7 @@ SUBNET = "10.77.0"
 START_SECONDS = 900
 RAY = Path(__file__).with_name("ray_start.py")
 # Every node shares the same few cores, so Ray must wait longer and poll less.
-PATIENCE = {
+LONG_TIMEOUTS = {
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_gcs_rpc_server_connect_timeout_s": "60",
@@ -81,7 +81,7 @@ class Pod:
         flags = release.groups[group]["rayStartParams"] | {"node-ip-address": self.address}
         role = "--head --dashboard-host=0.0.0.0 --no-monitor" if group == "head" else f"--address={head}:6379"
         command = f"ray start --block {role} " + " ".join(f"--{name}={flags[name]}" for name in flags)
-        environment = release.environment(group) | LOOPBACK | PATIENCE
+        environment = release.environment(group) | LOOPBACK | LONG_TIMEOUTS
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": release.secret("auth_token")}
         environment |= {"HOME": str(self.home), "HF_HOME": str(self.home), "HF_HUB_OFFLINE": "1"}
         environment |= {

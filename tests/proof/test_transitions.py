@@ -3,7 +3,8 @@
 from tests.proof.exhaustive.search import explore
 from tests.proof.exhaustive.sides import Fault
 from tests.proof.exhaustive.world import Shape, World
-from transfer.protocol.states import LEASE, PULL, LeaseState, Transitions
+from transfer.protocol.states import LEASE, PULL, LeaseState
+from transfer.protocol.transitions import Transitions
 
 
 def test_the_search_takes_every_transition(monkeypatch):

@@ -1,26 +1,8 @@
 """The states of a handoff at each end, and the transitions between them. The docs' diagrams show these."""
 
-from collections.abc import Mapping
 from enum import StrEnum
-from typing import Generic, TypeVar
 
-State = TypeVar("State", bound=StrEnum)
-
-
-class IllegalTransition(Exception):
-    """A bug in this worker. Nothing that a peer sends causes one."""
-
-
-class Transitions(Generic[State]):
-    def __init__(self, first: State, table: Mapping[tuple[State, State], str]) -> None:
-        """`table` has every allowed pair of states, with the event that leads from one to the other."""
-        self.first, self.table = first, table
-
-    def take(self, before: State, after: State) -> State:
-        """Returns `after`, if the table allows it."""
-        if (before, after) not in self.table:
-            raise IllegalTransition(f"{type(before).__name__} cannot go from {before} to {after}")
-        return after
+from transfer.protocol.transitions import Transitions
 
 
 class LeaseState(StrEnum):

@@ -40,7 +40,7 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
-class Peer:
+class PeerAnswers:
     id: str
     first_answers: Sequence[bytes]
 
@@ -49,7 +49,7 @@ class Peer:
 class Introduction:
     """What a router tells a worker of the others. protos/worker.proto documents the fields."""
 
-    peers: Sequence[Peer]
+    peers: Sequence[PeerAnswers]
     sources: Sequence[str] = ()
     sinks: int = 0
     cache_epoch: int = 0

@@ -8,7 +8,7 @@ from transfer.pages.pool import PageCounts
 from transfer.protocol.handshake import VERSIONS, Versions, common_version
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Finish, Output, Request, Sampling
-from workers.api.status import Introduction, Peer, WorkerStatus
+from workers.api.status import Introduction, PeerAnswers, WorkerStatus
 from workers.api.work import Work
 
 
@@ -102,7 +102,7 @@ def encode_introduction(introduction: Introduction) -> pb.Introduction:
 
 
 def decode_introduction(wire: pb.Introduction) -> Introduction:
-    peers = [Peer(peer.id, peer.first_answers[:]) for peer in wire.peers]
+    peers = [PeerAnswers(peer.id, peer.first_answers[:]) for peer in wire.peers]
     return Introduction(peers, wire.sources[:], wire.sinks, wire.cache_epoch)
 
 

@@ -117,12 +117,12 @@ def _write_json(path: Path, value: ConfigJson) -> None:
 def _tokenizer(size: int) -> Tokenizer:
     """Every byte, then pairs of common letters, then the markers, flagged as DeepSeek flags them."""
     tokens = _SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    room = size - len(tokens) - len(_MARKERS)
-    if room < 0:
-        raise CheckpointError(f"a tiny model's vocab_size must be at least {size - room}, not {size}")
+    spare = size - len(tokens) - len(_MARKERS)
+    if spare < 0:
+        raise CheckpointError(f"a tiny model's vocab_size must be at least {size - spare}, not {size}")
     letters = "Ġetaoinsrhldcumfpgwybvkxjqz"  # Ġ is the space
     pairs = itertools.product(letters, letters[1:])
-    merges = sorted(pairs, key=lambda pair: sum(map(letters.index, pair)))[:room]
+    merges = sorted(pairs, key=lambda pair: sum(map(letters.index, pair)))[:spare]
     tokens += map("".join, merges)
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

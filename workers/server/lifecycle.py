@@ -11,6 +11,7 @@ from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.peer import HandoffFailed
 from transfer.pages.reservations import CachedPrefix, Committed
 from transfer.protocol.messages import Cause
+from transfer.protocol.transitions import check_transition
 from transfer.rpc.tasks import Tasks
 from transfer.rpc.tracing import Origin
 from workers.api.engine import Engine
@@ -108,8 +109,7 @@ class RequestHandler:
                     self._advance(record, State.MOVED if output.finish is Finish.MOVED else State.ENDED)
 
     def _advance(self, record: _Record, state: State) -> None:
-        if state not in TRANSITIONS[record.state]:
-            raise RuntimeError(f"request {record.request.id!r} cannot go from {record.state} to {state}")
+        check_transition(TRANSITIONS, record.state, state, record.request.id)
         record.state = state
         if state is State.ENDED:
             del self._records[record.request.id]

@@ -13,13 +13,13 @@ _BYTES_PER_SECOND = 32 * 1024
 
 
 class FairThreads:
-    """Keys alternate. Work that is cancelled before its turn is dropped at once, with its body."""
+    """Keys alternate. Work that is cancelled before it starts is dropped at once, with its body."""
 
     def __init__(self, count: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(count, name)
         self._free = count
         self._waiting: dict[str, dict[asyncio.Future[None], float]] = {}
-        """For each tenant, in the order of their turns, the rank of each waiter."""
+        """For each tenant, in the order in which they are served, the rank of each waiter."""
 
     async def run(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         await self._acquire(tenant, size)
@@ -35,14 +35,14 @@ class FairThreads:
         if self._free:
             self._free -= 1
             return
-        turn = asyncio.get_running_loop().create_future()
+        waiter = asyncio.get_running_loop().create_future()
         waiters = self._waiting.setdefault(tenant, {})
-        waiters[turn] = time.monotonic() + size / _BYTES_PER_SECOND
+        waiters[waiter] = time.monotonic() + size / _BYTES_PER_SECOND
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            waiters.pop(turn, None)
-            if not turn.cancelled():
+            waiters.pop(waiter, None)
+            if not waiter.cancelled():
                 self._release()
             raise
 
@@ -51,9 +51,9 @@ class FairThreads:
             tenant = next(iter(self._waiting))
             if waiters := self._waiting.pop(tenant):
                 self._waiting[tenant] = waiters
-                turn = min(waiters, key=waiters.__getitem__)
-                del waiters[turn]
-                if not turn.cancelled():
-                    turn.set_result(None)
+                waiter = min(waiters, key=waiters.__getitem__)
+                del waiters[waiter]
+                if not waiter.cancelled():
+                    waiter.set_result(None)
                     return
         self._free += 1

@@ -14,8 +14,8 @@ from orchestrator.tools.client.answer import Answer, Json
 from orchestrator.tools.client.capabilities import Capabilities, prose, said
 from orchestrator.tools.client.streaming import CHAT, Client, Target, Unusable, at_once, connect
 from orchestrator.tools.terminal import Stage
+from orchestrator.tools.verify.conversations import TOOLS, Conversation, called, make_conversations
 from orchestrator.tools.verify.judge import Problem, chance_of, compare, new_problems, problems
-from orchestrator.tools.verify.probes import TOOLS, Probe, called, make_probes
 from orchestrator.tools.verify.report import Report, failed_turn
 
 _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
@@ -25,7 +25,7 @@ _FALSE_ALARM = 0.001
 @dataclass(frozen=True)
 class VerifyOptions:
     concurrency: int
-    probes: int
+    conversations: int
     rounds: int
     context: int
     max_tokens: int
@@ -35,9 +35,9 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class Transcript:
-    """One run of a probe. Those with the same name send the same prompts."""
+    """One run of a conversation. Those with the same name send the same prompts."""
 
-    probe: Probe
+    conversation: Conversation
     name: str
     answers: list[Answer] = field(default_factory=list)
 
@@ -60,10 +60,14 @@ class _Check:
     async def run(self) -> Report:
         await self._learn_capabilities()
         options, report = self._options, self._report
-        probes = make_probes(self._chance, options.probes, self._words, tools=self._tool_fields is not None)
-        quiet = await self._run_all("Alone", [Transcript(probe, self._name()) for probe in probes])
+        conversations = make_conversations(
+            self._chance, options.conversations, self._words, tools=self._tool_fields is not None
+        )
+        quiet = await self._run_all(
+            "Alone", [Transcript(conversation, self._name()) for conversation in conversations]
+        )
         self._grade(quiet)
-        count = max(options.probes, options.concurrency) * options.rounds
+        count = max(options.conversations, options.concurrency) * options.rounds
         originals = list(itertools.islice(itertools.cycle(quiet), count))
         loaded = await self._run_under_load("Under load", originals)
         self._compare(originals, loaded)
@@ -103,7 +107,9 @@ class _Check:
         twins = await self._run_under_load("Under load, new prompts", self._renamed(originals))
         pairs = enumerate(zip(originals, twins, strict=True))
         again = [
-            twin for index, (original, twin) in pairs if index < options.probes or _worse(original, twin)
+            twin
+            for index, (original, twin) in pairs
+            if index < options.conversations or _worse(original, twin)
         ]
         await self._evict()
         alone = await self._run_all("Those, alone", again)
@@ -163,19 +169,19 @@ class _Check:
         self, title: str, transcripts: Sequence[Transcript], concurrency: int = 1
     ) -> list[Transcript]:
         """The same prompts, asked anew. A server that does not even serve one at a time ends the check."""
-        step = self._stage(title, sum(len(transcript.probe.turns) for transcript in transcripts))
+        step = self._stage(title, sum(len(transcript.conversation.turns) for transcript in transcripts))
         return await at_once(
             concurrency, lambda transcript: self._converse(transcript, step, concurrency == 1), transcripts
         )
 
     async def _converse(self, transcript: Transcript, step: Callable[[], None], alone: bool) -> Transcript:
-        probe, fresh = transcript.probe, replace(transcript, answers=[])
+        conversation, fresh = transcript.conversation, replace(transcript, answers=[])
         body = self._capabilities.body(self._options.max_tokens)
-        body |= (probe.uses_tools and self._tool_fields) or self._text_fields
+        body |= (conversation.uses_tools and self._tool_fields) or self._text_fields
         if "cache_salt" in body:
             body["cache_salt"] = self._name()
-        for turn in range(len(probe.turns)):
-            messages = probe.history(turn, transcript.name)
+        for turn in range(len(conversation.turns)):
+            messages = conversation.history(turn, transcript.name)
             if not self._replays_reasoning:
                 messages = [
                     {key: each[key] for key in each if key != "reasoning_content"} for each in messages
@@ -197,15 +203,15 @@ class _Check:
             )
         self._report.quiet_answers = len(answers)
         self._report.quiet_failures = [
-            failed_turn(transcript.probe.name, turn, problem, answer)
+            failed_turn(transcript.conversation.name, turn, problem, answer)
             for transcript in quiet
             for turn, answer in enumerate(transcript.answers)
-            for problem in problems(transcript.probe.turns[turn], answer)
+            for problem in problems(transcript.conversation.turns[turn], answer)
         ]
 
     def _compare(self, quiet: list[Transcript], loaded: list[Transcript]) -> None:
         for alone, busy in zip(quiet, loaded, strict=True):
-            for index, turn in enumerate(alone.probe.turns):
+            for index, turn in enumerate(alone.conversation.turns):
                 comparison = compare(turn, alone.answers[index], busy.answers[index], self._options.tolerance)
                 self._report.count(comparison)
                 for problem in comparison.faults:
@@ -213,10 +219,10 @@ class _Check:
 
     def _add_fault(self, alone: Transcript, loaded: Transcript, turn: int, problem: Problem) -> None:
         answers = alone.answers[turn], loaded.answers[turn]
-        self._report.faults.append(failed_turn(alone.probe.name, turn, problem, *answers))
+        self._report.faults.append(failed_turn(alone.conversation.name, turn, problem, *answers))
 
     def _renamed(self, transcripts: list[Transcript]) -> list[Transcript]:
-        return [Transcript(transcript.probe, self._name()) for transcript in transcripts]
+        return [Transcript(transcript.conversation, self._name()) for transcript in transcripts]
 
     def _name(self) -> str:
         return f"{self._chance.getrandbits(48):012x}"
@@ -229,7 +235,7 @@ def _answers(transcripts: list[Transcript]) -> Iterable[Answer]:
 def _worse(quiet: Transcript, other: Transcript) -> list[tuple[int, Problem]]:
     return [
         (index, problem)
-        for index, turn in enumerate(quiet.probe.turns)
+        for index, turn in enumerate(quiet.conversation.turns)
         for problem in new_problems(turn, quiet.answers[index], other.answers[index])
     ]
 

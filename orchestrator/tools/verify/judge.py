@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.tools.client.answer import Answer, Call, Scored
-from orchestrator.tools.verify.probes import Turn
+from orchestrator.tools.verify.conversations import Turn
 
 Kind = Literal["leaked markup", "lost context", "bad tool call", "diverged", "error"]
 Agreement = Literal["same", "rounding", "undecided", "corrupt", "unanswered"]

@@ -20,6 +20,7 @@ _AGREEMENTS = {
 @dataclass(frozen=True)
 class FailedTurn:
     probe: str
+    """The conversation's name, under its key in the JSON."""
     turn: int
     kind: str
     detail: str
@@ -76,10 +77,10 @@ class Report:
 
 
 def failed_turn(
-    probe: str, turn: int, problem: Problem, alone: Answer, loaded: Answer | None = None
+    conversation: str, turn: int, problem: Problem, alone: Answer, loaded: Answer | None = None
 ) -> FailedTurn:
     under_load = _spell(loaded) if loaded else None
-    return FailedTurn(probe, turn + 1, problem.kind, problem.detail, _spell(alone), under_load)
+    return FailedTurn(conversation, turn + 1, problem.kind, problem.detail, _spell(alone), under_load)
 
 
 def _spell(answer: Answer) -> str:

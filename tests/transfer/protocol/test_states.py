@@ -9,7 +9,8 @@ from transfer.pages.reservations import Progress
 from transfer.protocol.handshake import Greeting, agree
 from transfer.protocol.messages import Commit, Confirm, LeaseId, Open
 from transfer.protocol.source import Source, StopComputing
-from transfer.protocol.states import LEASE, PULL, IllegalTransition, PullState
+from transfer.protocol.states import LEASE, PULL, PullState
+from transfer.protocol.transitions import IllegalTransition
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from workers.api.request import Finish, Output, Request
 from workers.engines.base.grammar import Matcher
 from workers.engines.base.request_checks import request_problem, token_problem
 from workers.engines.base.sequence import State
-from workers.engines.base.table import RequestTable, S
+from workers.engines.base.table import S, SequenceTable
 
 GRAMMAR_SECONDS = 60.0
 _NO_ROOM = "it needs more pages than this worker has outside quarantine, where reads have not ended"
@@ -24,7 +24,7 @@ class BaseEngine(Engine, Generic[S]):
 
     def __init__(self, max_length: int, vocab_size: int) -> None:
         self.max_length, self._vocab_size = max_length, vocab_size
-        self._table: RequestTable[S] = RequestTable()
+        self._table: SequenceTable[S] = SequenceTable()
         self._compiling: dict[S, asyncio.Task[None]] = {}
         self._reserving: dict[S, asyncio.Event] = {}
         self._looked_up: S | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from transfer.pages.reservations import PrefillJob, Reservation
+from transfer.protocol.transitions import check_transition
 from transfer.rpc.tracing import PROBE_TENANT
 from workers.api.request import Request
 
@@ -62,8 +63,7 @@ class Sequence:
         return owner is not None and owner.tenant == PROBE_TENANT
 
     def move_to(self, state: State) -> None:
-        if state not in TRANSITIONS[self.state]:
-            raise RuntimeError(f"sequence {self.id!r} cannot go from {self.state.name} to {state.name}")
+        check_transition(TRANSITIONS, self.state, state, self.id)
         self.state = state
 
     def grant(self, reservation: Reservation) -> None:

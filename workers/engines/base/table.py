@@ -10,7 +10,7 @@ from workers.engines.base.sequence import Sequence
 S = TypeVar("S", bound=Sequence)
 
 
-class RequestTable(Generic[S]):
+class SequenceTable(Generic[S]):
     """Outputs and failures wait here until `flush`, so that no call into an engine calls its caller back."""
 
     def __init__(self) -> None:

@@ -198,10 +198,10 @@ class Paging:
             table[index] = page
         return table
 
-    def _hold(self, hits: PageTables, room: Mapping[str, int]) -> bool:
-        """Hold cached pages, if each pool then still has `room`."""
+    def _hold(self, hits: PageTables, needed: Mapping[str, int]) -> bool:
+        """Hold cached pages, if each pool then still has the `needed` number available."""
         for name, pool in self.pools.items():
-            if pool.available - sum(not pool.is_held(page) for page in hits[name].values()) < room[name]:
+            if pool.available - sum(not pool.is_held(page) for page in hits[name].values()) < needed[name]:
                 return False
         for name, pool in self.pools.items():
             pool.hold(hits[name].values())

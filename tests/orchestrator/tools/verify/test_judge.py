@@ -1,8 +1,8 @@
 import pytest
 
 from orchestrator.tools.client.answer import Answer, Scored
+from orchestrator.tools.verify.conversations import Turn
 from orchestrator.tools.verify.judge import chance_of, compare, problems
-from orchestrator.tools.verify.probes import Turn
 
 TURN = Turn([], "K1234")
 TIE, FLIPPED = {"a": -0.69, "b": -0.7}, {"b": -0.68, "a": -0.71}

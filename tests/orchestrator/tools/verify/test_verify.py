@@ -31,7 +31,7 @@ def babble(body):
     return Say(str(random.Random(json.dumps(body["messages"])).getrandbits(30)))
 
 
-def test_a_sound_server_passes_with_every_probe_right():
+def test_a_sound_server_passes_with_every_answer_right():
     result = check(cache="salted")
     assert (result.exit_code, result.report["passed"]) == (0, True)
     assert result.report["quiet_failures"] == result.report["notes"] == []

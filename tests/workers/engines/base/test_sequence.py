@@ -15,5 +15,5 @@ def test_every_state_is_reached_and_every_path_ends():
 
 def test_quarantined_pages_never_run():
     sequence = Sequence("a", state=State.QUARANTINED)
-    with pytest.raises(RuntimeError, match="'a' cannot go from QUARANTINED to PREFILLING"):
+    with pytest.raises(RuntimeError, match="'a' cannot go from quarantined to prefilling"):
         sequence.move_to(State.PREFILLING)

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from tests.support.waiting import until
 from workers.api.config import EngineConfig
 from workers.api.request import Output
-from workers.api.status import Introduction, Peer
+from workers.api.status import Introduction, PeerAnswers
 from workers.server.probing.prober import REPEATS, Prober
 from workers.server.probing.rounding import Rounding, rounding_of
 
@@ -83,7 +83,7 @@ async def test_a_difference_through_a_handoff_blames_neither_end():
 )
 async def test_one_that_is_wrong_from_its_start_is_outvoted(rounding, shift, leaves):
     async with probing(rounding) as (sound, _, _), probing(rounding, shift) as (prober, _, count):
-        peers = Introduction([Peer(id, sound.first_answers) for id in ("decode-1", "prefill-1")])
+        peers = Introduction([PeerAnswers(id, sound.first_answers) for id in ("decode-1", "prefill-1")])
         for _ in range(REPEATS):
             assert prober.health_problem is None
             prober.meet(peers)

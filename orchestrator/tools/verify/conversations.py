@@ -32,7 +32,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Conversation:
     name: str
     turns: list[Turn]
 
@@ -46,7 +46,7 @@ class Probe:
         return [_user(f"{name} is this session's name.\n{first['content']}"), *rest]
 
 
-def make_probes(chance: random.Random, count: int, words: int, *, tools: bool) -> list[Probe]:
+def make_conversations(chance: random.Random, count: int, words: int, *, tools: bool) -> list[Conversation]:
     """Every fourth has `words` of notes, and the others far fewer."""
     kinds: dict[str, Callable[[random.Random, int], list[Turn]]] = {
         "recall": _recall,
@@ -54,12 +54,14 @@ def make_probes(chance: random.Random, count: int, words: int, *, tools: bool) -
     }
     if tools:
         kinds["tools"] = _tools
-    probes = []
+    conversations = []
     for number in range(count):
         kind = list(kinds)[number % len(kinds)]
         share = (32, 16, 8, 1)[(number + number // 4 * (not tools)) % 4]
-        probes.append(Probe(f"{kind} {number + 1}", kinds[kind](chance, max(words // share, 4))))
-    return probes
+        conversations.append(
+            Conversation(f"{kind} {number + 1}", kinds[kind](chance, max(words // share, 4)))
+        )
+    return conversations
 
 
 def called(number: int, name: str, arguments: Json, result: str) -> list[Json]:
