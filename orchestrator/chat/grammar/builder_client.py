@@ -28,7 +28,7 @@ class BuilderClient:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Out of reach of a terminal's Ctrl-C.
+                process_group=0,  # Out of reach of a terminal's Ctrl-C.
             )
 
     @property
