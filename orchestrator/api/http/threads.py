@@ -25,11 +25,15 @@ class FairThreads:
         await self._acquire(tenant, size)
         running = asyncio.get_running_loop().run_in_executor(self._pool, work)
         # A thread cannot be interrupted, so it stays taken after its caller has gone.
-        running.add_done_callback(lambda _: self._release())
+        running.add_done_callback(self._on_done)
         try:
             return await asyncio.shield(running)
         finally:
             del running  # A failure's traceback holds this frame, and the cycle would keep the body alive.
+
+    def _on_done(self, running: asyncio.Future[T]) -> None:
+        running.exception()  # Or asyncio would log the failure of work whose caller has gone.
+        self._release()
 
     async def _acquire(self, tenant: str, size: int) -> None:
         if self._free:

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -61,3 +62,16 @@ async def test_keys_alternate_on_threads_small_bodies_go_first_and_cancelled_wor
     release.set()
     await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 30)
     assert order == [("a", 2), ("b", 200_000), ("a", 100_000), ("a", 200_000)]
+
+
+async def test_work_that_fails_after_its_caller_has_gone_logs_nothing(caplog):
+    threads, release = FairThreads(1, "test"), threading.Event()
+    gone = asyncio.create_task(threads.run("a", 0, lambda: release.wait() / 0))
+    await asyncio.sleep(0)
+    gone.cancel()
+    await asyncio.wait([gone])
+    release.set()
+    await threads.run("a", 0, int)
+    del gone
+    gc.collect()
+    assert caplog.text == ""
