@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import grpc
 
@@ -13,11 +14,14 @@ from transfer.rpc.channels import GRPC, Network, Outbox, describe, dial
 from transfer.rpc.credentials import THIS_PROCESS, Credentials
 from transfer.rpc.tasks import Tasks
 from workers.api import wire
-from workers.api.request import Output, Request
+from workers.api.request import Finish, Output, Request
 from workers.api.status import Introduction, WorkerStatus
 
 _STATUS_SECONDS = 10.0
-_ORDERS_BYTES = 16 << 20
+_ORDERS_BYTES = 256 << 10
+"""A message is written once it is this large, which also gives the event loop a turn."""
+_SLICE_TOKENS = 32768
+"""The most of a prompt that is encoded without a pause for the event loop."""
 
 
 class WorkerUnreachable(Exception):
@@ -34,18 +38,24 @@ class Session:
         on_outputs: Callable[[list[Output]], None],
         on_end: Callable[[str], None],
     ) -> None:
-        self._outbox: Outbox[pb.Orders] = Outbox()
+        self._outbox: Outbox[pb.Orders | str] = Outbox()
+        """A string is a key of `_starts`."""
+        self._starts: dict[str, tuple[Request, Sequence[str]]] = {}
+        """Each is encoded only when its turn comes. Until then, a request's choices share one prompt."""
+        self._on_outputs = on_outputs
         self._tasks = tasks
         self._closed = False
         self._listener = tasks.spawn(self._listen(stub, on_outputs, on_end))
 
     def start(self, request: Request, sources: Sequence[str]) -> None:
         """`sources` are the addresses of workers to pull the prompt's pages from, best first."""
-        self._outbox.put(pb.Orders(starts=[wire.encode_start(request, sources)]))
+        self._starts[request.id] = request, sources
+        self._outbox.put(request.id)
 
     def cancel(self, id: str) -> None:
         """Outputs that are already on their way still arrive."""
-        self._outbox.put(pb.Orders(cancels=[id]))
+        if self._starts.pop(id, None) is None:
+            self._outbox.put(pb.Orders(cancels=[id]))
 
     def move(self, id: str) -> None:
         """Have a request end with `Finish.MOVED`. The worker keeps its pages until it is cancelled."""
@@ -86,9 +96,32 @@ class Session:
                     if size > _ORDERS_BYTES:
                         await call.write(orders)
                         orders, size = pb.Orders(), 0
-                    orders.MergeFrom(item)
-                    size += item.ByteSize()
-                await call.write(orders)
+                    if not isinstance(item, str):
+                        orders.MergeFrom(item)
+                        size += item.ByteSize()
+                    elif item in self._starts:
+                        size += await self._add_start(orders, *self._starts.pop(item))
+                if size:
+                    await call.write(orders)
+
+    async def _add_start(self, orders: pb.Orders, request: Request, sources: Sequence[str]) -> int:
+        """Returns about the bytes that it adds."""
+        prompt = request.prompt
+        try:
+            head = request if len(prompt) <= _SLICE_TOKENS else replace(request, prompt=())
+            start = wire.encode_start(head, sources)
+            size = start.ByteSize()
+            for at in range(len(head.prompt), len(prompt), _SLICE_TOKENS):
+                await asyncio.sleep(0)
+                start.prompt.extend(prompt[at : at + _SLICE_TOKENS])
+                size += 3 * _SLICE_TOKENS
+        except (TypeError, ValueError) as error:
+            if not self._closed:
+                message = f"The request cannot be sent to a worker: {error}"
+                self._on_outputs([Output(request.id, None, Finish.INVALID, error=message)])
+            return 0
+        orders.starts.append(start)
+        return size
 
 
 class WorkerClient:
