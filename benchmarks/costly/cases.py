@@ -7,8 +7,10 @@ from typing import Any
 
 from benchmarks.costly import schemas
 from orchestrator.api.http.values import MAX_NON_INTEGERS, MAX_VALUES
+from orchestrator.api.replies.openai import MAX_ECHOED_IDS
 from orchestrator.config.api import ApiSettings
 
+CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]
 _MIB = 1 << 20
 
@@ -22,6 +24,8 @@ class Case:
     stalls: bool = False
     """Whether the upload stops one byte short."""
     reads: bool = True
+    """Whether it waits for the status. No caller reads further."""
+    path: str = CHAT
 
 
 def chat(**fields: Any) -> bytes:
@@ -54,6 +58,27 @@ def _long_prompt() -> bytes:
     return chat(messages=[{"role": "user", "content": "word " * 1_000_000}])
 
 
+def _echoed_metadata() -> bytes:
+    fields = {"input": "hi", "stream": True, "max_output_tokens": 1, "metadata": {"a": "x" * (20 * _MIB)}}
+    return json.dumps(fields).encode()
+
+
+def _rare_characters() -> bytes:
+    """Just under five for each place in the context. Each is four bytes, and about as many tokens."""
+    text = "".join(map(chr, range(0x20000, 0x28000))) * 159
+    return json.dumps({"messages": [{"role": "user", "content": text}]}, ensure_ascii=False).encode()
+
+
+def _repeated_runs() -> bytes:
+    run = "".join(map(chr, range(0x20000, 0x20800))) + "<think>"
+    return json.dumps({"prompt": run * 3000}, ensure_ascii=False).encode()
+
+
+def _echoed_ids(n: int, tokens: int) -> bytes:
+    fields = {"prompt": [100_000] * tokens, "n": n, "max_tokens": 1, "return_token_ids": True}
+    return json.dumps(fields).encode()
+
+
 CASES = {
     "allOf of 40 patterns": Case(lambda: with_tool(schemas.ALL_OF), {400}),
     "the same in groups": Case(lambda: with_tool(schemas.disguised()), {400, 503}),
@@ -73,4 +98,11 @@ CASES = {
     "content parts up to the limit": Case(lambda: _parts(MAX_NON_INTEGERS // 5 - 20), {200}),
     "15 prompts of 1M tokens": Case(_long_prompt, {200, 429}, callers=15),
     "30 MiB of text": Case(_wide_text, {400}),
+    "24 unread echoes of 20 MiB": Case(_echoed_metadata, {200, 429}, callers=24, path="/v1/responses"),
+    "5M rare characters": Case(_rare_characters, {400}),
+    "one text 3,000 times": Case(_repeated_runs, {400}, path="/tokenize"),
+    "a prompt's ids 128 times": Case(lambda: _echoed_ids(128, 130_000), {400}, path="/v1/completions"),
+    "echoed ids up to the limit": Case(
+        lambda: _echoed_ids(4, MAX_ECHOED_IDS // 4), {200}, path="/v1/completions"
+    ),
 }

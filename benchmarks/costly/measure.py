@@ -14,12 +14,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.costly.cases import Case, chat
+from benchmarks.costly.cases import CHAT, Case, chat
 from orchestrator.api.http.open_requests import STALLED_SECONDS
 
 MEMORY_BOUND = 5 << 30
 """Of a router with its builders, as the manual states it."""
-_CHAT = "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def measure(router: Router, case: Case) -> Result:
 
 
 def _call(connection: socket.socket, case: Case, body: bytes) -> int | None:
-    head = f"POST {_CHAT} HTTP/1.1\r\nx-api-key: costly\r\ncontent-length: {len(body)}\r\n\r\n"
+    head = f"POST {case.path} HTTP/1.1\r\nx-api-key: costly\r\ncontent-length: {len(body)}\r\n\r\n"
     connection.sendall(head.encode())
     connection.sendall(memoryview(body)[: len(body) - case.stalls])
     if case.stalls:
@@ -105,12 +104,12 @@ def _wait_until_blocked(router: Router) -> None:
 
 def _small_request(router: Router) -> float:
     began = time.monotonic()
-    router.http.post(_CHAT, content=chat()).raise_for_status()
+    router.http.post(CHAT, content=chat()).raise_for_status()
     return time.monotonic() - began
 
 
 def _longest_pause(router: Router, streaming: threading.Event, done: threading.Event) -> float:
-    with router.http.stream("POST", _CHAT, content=chat(stream=True, max_tokens=None)) as response:
+    with router.http.stream("POST", CHAT, content=chat(stream=True, max_tokens=None)) as response:
         longest, last = 0.0, time.monotonic()
         streaming.set()
         for _ in response.raise_for_status().iter_raw():

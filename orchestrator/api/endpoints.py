@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -15,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api import metrics
-from orchestrator.api.completion.completion import Completion, prepare_completion
+from orchestrator.api.completion.completion import prepare_completion
 from orchestrator.api.completion.monitor import ChatMonitor
 from orchestrator.api.errors import ApiError, as_api_error
 from orchestrator.api.http.body import parse_and_size, read_body
@@ -44,7 +45,7 @@ _BODY_BUDGET, _QUEUE_BUDGET = 16, 48
 """The memory for requests that are being read or prepared, and for those in the queue, in largest bodies."""
 _BYTES_PER_REQUEST = 64 * 1024
 """For its connection and headers, so that empty uploads are limited too."""
-_BYTES_PER_PROMPT_TOKEN = 40
+_BYTES_PER_PROMPT_TOKEN = 4
 _ANY_BODY = TypeAdapter(Body)
 _HUNG_UP = 499
 _SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
@@ -90,18 +91,17 @@ class Service:
         self.open_requests.resize(opened, _BYTES_PER_REQUEST + size)
         return result
 
-    async def generate(self, opened: OpenRequest, completion: Completion) -> list[OutputStream]:
+    async def generate(self, opened: OpenRequest, reply: Reply) -> list[OutputStream]:
         """Wait for the grammar, if there is one, and put the choices in the queue."""
-        choices = completion.choices
-        tokens = sum(len(choice.request.prompt) for choice in choices[:: completion.params.n])
-        self.open_requests.enqueue(opened, opened.size + _BYTES_PER_PROMPT_TOKEN * tokens)
+        completion, choices = reply.completion, reply.completion.choices
+        prompt_bytes = _BYTES_PER_PROMPT_TOKEN * completion.copied_ids
+        self.open_requests.enqueue(opened, opened.size + prompt_bytes + reply.echo_bytes)
         if spec := completion.grammar_spec:
             future = self.compiler.submit(spec, opened.tenant)
             # Cancelling this wait ends the build.
             grammar = future.result() if future.done() else await asyncio.wrap_future(future)
-            self.open_requests.grow(opened, len(grammar))
-            for choice in choices:
-                choice.request = replace(choice.request, grammar=grammar)
+            completion.set_grammar(grammar)
+            self.open_requests.grow(opened, len(grammar) * len(choices))
         while True:
             try:
                 opened.streams = streams = self.backend.generate([choice.request for choice in choices])
@@ -115,6 +115,13 @@ class Service:
         self.open_requests.resize(opened, opened.size + len(response.body))
         opened.replying = True
         await send_in_slices(response, send)
+
+    async def send_rest(self, tenant: str, events: EventStream) -> None:
+        """What a failed stream has yet to send counts as a body, so that it ends no answer."""
+        with suppress(HungUp, Overloaded), self.open_requests.open(tenant, last_write=True) as opened:
+            opened.events, opened.replying = events, True
+            self.open_requests.resize(opened, _BYTES_PER_REQUEST + events.held_bytes)
+            await events.write()
 
     def check_model(self, name: str) -> None:
         if name and name not in (self.model.name, self.settings.model):
@@ -160,7 +167,6 @@ class Endpoint(ABC, Generic[A]):
 
     def _refusal(self, cause: Exception, request_id: str) -> Response:
         error = _reported(cause, request_id)
-        cause.__traceback__ = None  # Its frames hold the body, which a cycle would keep until a collection.
         return json_response(
             self.api.error_shape(error), error.status, id_headers(request_id) | error.headers
         )
@@ -186,6 +192,16 @@ class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
 
 class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
     async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
+        events = EventStream(send, id_headers(request_id))
+        status = await self._answer(request, send, events, request_id, span)
+        if events.held_bytes:  # By now the request and its reply have been freed.
+            await self.service.send_rest(request.user.tenant, events)
+        return status
+
+    async def _answer(
+        self, request: Request, send: Send, events: EventStream, request_id: str, span: tracing.Span
+    ) -> int:
+        """Leaves the end of a stream that fails in `events`."""
         service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
         max_length = service.backend.max_length
         session = next(filter(None, map(request.headers.get, _SESSION_HEADERS)), "")
@@ -198,35 +214,39 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
             )
             return self.api.reply(completion, body)
 
-        events = EventStream(send, headers)
         try:
             with service.open_requests.open(request.user.tenant) as opened:
                 reply = await service.prepare(request, opened, self.api.body, prepare)
                 service.monitor.check_history(reply.completion)
                 keep_alive, opened.events = service.settings.keep_alive_seconds, events
                 sender = ReplySender(reply, events, service.monitor, arrived_at, keep_alive)
-                streams = await service.generate(opened, reply.completion)
+                streams = await service.generate(opened, reply)
                 try:
                     await sender.run(streams, partial(service.open_requests.grow, opened))
                 finally:
                     usage = reply.completion.usage()
                     span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
-                if not reply.streams:
-                    whole = await asyncio.to_thread(reply.whole)  # With logprobs, it can run to many MB.
-                    await service.send_whole(opened, json_response(whole, headers=headers), send)
+                if reply.streams:
+                    sender.end_stream()
+                    await events.write()
+                else:
+                    # With logprobs, it can run to many MB.
+                    whole = await asyncio.to_thread(lambda: json_response(reply.whole(), headers=headers))
+                    await service.send_whole(opened, whole, send)
         except Exception as cause:
             if isinstance(cause, HungUp) or not events.begun:
                 raise
             error = _reported(cause, request_id)
-            await sender.end_stream(error)
-            return error.status
-        if reply.streams:
-            await sender.end_stream()
+            if not events.ended:
+                sender.end_stream(error)
+                return error.status
         return 200
 
 
 def _reported(cause: Exception, request_id: str) -> ApiError:
     error = as_api_error(cause, request_id)
+    # Their frames hold the body, which a cycle would keep until a collection.
+    cause.__traceback__ = cause.__context__ = None
     if error.status == 500:  # A refusal may quote the request, which stays out of logs.
         logger.warning("%s failed: %r", request_id, error.message)
     return error

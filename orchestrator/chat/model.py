@@ -1,5 +1,7 @@
 """What a router knows of the model that it serves: all but the weights."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
@@ -27,10 +29,13 @@ class ServedModel:
     stop_tokens: tuple[int, ...]
     vocab_size: int
 
-    def encode_raw(self, text: str, tenant: str, *, add_special_tokens: bool) -> list[int]:
+    def encode_raw(self, text: str, tenant: str, *, add_special_tokens: bool) -> Sequence[int]:
         """The caller writes a raw prompt whole, so its markers are meant."""
         before, after = self.framing if add_special_tokens else ([], [])
-        return [*before, *self.prompts.prompt([Markup(text)], tenant).tokens, *after]
+        tokens = array("I", before)
+        tokens.extend(self.prompts.prompt([Markup(text)], tenant).tokens)
+        tokens.extend(after)
+        return tokens
 
     def chat_format(self) -> ChatFormat:
         if self.chat is None:

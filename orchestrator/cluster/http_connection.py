@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, with the limits that it lacks: on headers, pipelining and silent clients."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Iterable
 
@@ -15,11 +16,17 @@ MAX_IDLE_CONNECTIONS = 4096
 MAX_HEADER_BYTES = 64 * 1024
 MAX_HEADERS = 256
 MAX_PIPELINED = 16
+_KERNEL_UNSENT_BYTES = 16 * 1024
+"""A client's reading shows only when the kernel takes more. Left alone, it holds megabytes, and takes no
+more until a third of them has gone."""
 
 
 class HttpConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.get_extra_info("socket").setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES
+        )
         self.active_at = time.monotonic()
         self._header_bytes = 0
         self._unsent = 0
@@ -56,6 +63,10 @@ class HttpConnection(HttpToolsProtocol):
         self.active_at = time.monotonic()
         del self._unanswered[0]
         super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self.active_at = time.monotonic()  # The buffer may be refilled to the very size that it had.
+        super().resume_writing()
 
     @property
     def idle(self) -> bool:

@@ -8,5 +8,6 @@ from dataclasses import dataclass
 class Prompt:
     text: str
     tokens: Sequence[int]
+    """An array, at 4 bytes a token where a list takes 40."""
     in_reasoning: bool = False
     """Whether the answer starts with reasoning, whose block the prompt has opened."""

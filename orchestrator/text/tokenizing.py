@@ -16,8 +16,8 @@ from orchestrator.text.prompt import Prompt
 CACHE_BYTES = 128 << 20
 _BATCH_CHARACTERS = 1 << 17
 """Ids become Python objects under the GIL, so they are fetched in batches of about this much text."""
-_CHARACTERS_PER_TOKEN = 5
-"""More than in most text: a prompt that fits the context seldom has this many characters for each place."""
+_BYTES_PER_TOKEN = 5
+"""More than in most text: a prompt that fits the context seldom has this many bytes for each place."""
 _CUT_TOKENS = 16
 """An ample allowance for the tokens that cutting a text in two adds."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -71,26 +71,36 @@ class PromptTokenizer:
                 self._cache.put(tenant, run, ids, sys.getsizeof(run) + sys.getsizeof(ids))
                 known[run] = ids
         # Some tokenizers treat the start of their input specially, so the first run shares no cache entry.
-        tokens = list(self._plain.encode([first])[0]) if first else []
+        tokens = array("I", self._plain.encode([first])[0] if first else ())
+        # Runs that are repeated or cached have not been counted. Text that was spared the count stays under
+        # this limit, since a token is at least a byte.
+        count = len(tokens) + len(markers) + sum(map(len, map(known.__getitem__, runs)))
+        if count > _BYTES_PER_TOKEN * self._max_length:
+            raise self._too_long(str(count))
         for marker, run in zip(markers, runs, strict=True):
             tokens.append(marker)
             tokens.extend(known[run])
         return Prompt(well_formed("".join(pieces)), tokens, in_reasoning)
 
     def _refuse_excess(self, runs: Sequence[str]) -> None:
-        """Tokenizing takes some 100 bytes a character, so a huge text is first counted slice by slice."""
-        if sum(map(len, runs)) <= _CHARACTERS_PER_TOKEN * self._max_length:
+        """Tokenizing takes over 100 times a text's UTF-8, so a huge one is first counted slice by slice."""
+        size = sum(len(run if run.isascii() else run.encode(errors="surrogatepass")) for run in runs)
+        if size <= _BYTES_PER_TOKEN * self._max_length:
             return
         text, count = "".join(runs), 0
-        for start in range(0, len(text), _BATCH_CHARACTERS):
-            count += len(self._plain.encode([text[start : start + _BATCH_CHARACTERS]])[0]) - _CUT_TOKENS
+        step = _BATCH_CHARACTERS * len(text) // size
+        for start in range(0, len(text), step):
+            count += len(self._plain.encode([text[start : start + step]])[0]) - _CUT_TOKENS
             if count > self._max_length:
-                raise InvalidRequest(
-                    f"The prompt is too long: over {count} tokens. This model's maximum context length is "
-                    f"{self._max_length} tokens. Shorten the prompt.",
-                    param="messages",
-                    code="context_length_exceeded",
-                )
+                raise self._too_long(f"over {count}")
+
+    def _too_long(self, count: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"The prompt is too long: {count} tokens. This model's maximum context length is "
+            f"{self._max_length} tokens. Shorten the prompt.",
+            param="messages",
+            code="context_length_exceeded",
+        )
 
     def _cut(self, pieces: Sequence[str]) -> tuple[list[str], list[int]]:
         """The runs of text, and the marker between each two."""

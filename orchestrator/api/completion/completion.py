@@ -12,6 +12,10 @@ from orchestrator.chat.model import ServedModel
 from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Request
 
+MAX_COPIED_IDS = 1 << 24
+MAX_COPIED_GRAMMAR = 64 << 20
+"""Each choice takes its own copy of the prompt and the grammar to a worker. These limit all the copies."""
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -30,6 +34,22 @@ class Completion:
     """`n` for each prompt, in order."""
     in_reasoning: bool
     grammar_spec: GrammarSpec | None
+
+    @property
+    def copied_ids(self) -> int:
+        """The token ids that its choices take to the workers."""
+        requests = (choice.request for choice in self.choices)
+        return sum(len(r.prompt) + len(r.stop_tokens) + len(r.sampling.logit_bias) for r in requests)
+
+    def set_grammar(self, grammar: str) -> None:
+        if len(grammar) * len(self.choices) > MAX_COPIED_GRAMMAR:
+            raise InvalidRequest(
+                f"Each choice needs a copy of the grammar, and together they are over the limit of "
+                f"{MAX_COPIED_GRAMMAR >> 20} MiB. Set `n` to {MAX_COPIED_GRAMMAR // len(grammar)} or less.",
+                param="n",
+            )
+        for choice in self.choices:
+            choice.request = replace(choice.request, grammar=grammar)
 
     def usage(self) -> Usage:
         """So far. Each prompt counts once, and is cached as far as it was for all of its choices."""
@@ -84,7 +104,14 @@ def prepare_completion(
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
             choices.append(CompletionChoice(len(choices), request, model.vocabulary, parser, params.stop))
-    return Completion(request_id, model, params, choices, in_reasoning, grammar_spec)
+    completion = Completion(request_id, model, params, choices, in_reasoning, grammar_spec)
+    if completion.copied_ids > MAX_COPIED_IDS:
+        raise InvalidRequest(
+            f"Each choice needs a copy of its prompt: {completion.copied_ids} tokens in all, over the limit "
+            f"of {MAX_COPIED_IDS}. Ask for fewer choices.",
+            param="n",
+        )
+    return completion
 
 
 def _checked(tokens: Sequence[int], max_length: int, param: str) -> Sequence[int]:

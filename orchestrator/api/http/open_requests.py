@@ -54,7 +54,7 @@ class OpenRequest:
         self.task = task
 
     def stalled(self, now: float) -> bool:
-        since = min(self.events.blocked_since, default=None) if self.events else self.received_at
+        since = self.events.blocked_since if self.events else self.received_at
         return since is not None and now - since >= STALLED_SECONDS
 
 
@@ -68,9 +68,12 @@ class OpenRequests:
         self._stopping = False
 
     @contextmanager
-    def open(self, tenant: str) -> Iterator[OpenRequest]:
-        """If the request is ended, whatever the block awaits is cancelled, and the block raises the cause."""
-        if self._stopping:
+    def open(self, tenant: str, *, last_write: bool = False) -> Iterator[OpenRequest]:
+        """If the request is ended, whatever the block awaits is cancelled, and the block raises the cause.
+
+        `last_write` is for what is left to send of an ended request, which even a stopping router admits.
+        """
+        if self._stopping and not last_write:
             raise Unavailable(_STOPPING)
         request = OpenRequest(tenant, self._bodies)
         self._requests[request] = None

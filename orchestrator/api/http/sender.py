@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,18 +42,51 @@ class EventStream:
         self._headers = _SSE_HEADERS + [(key.encode(), value.encode()) for key, value in headers.items()]
         self.begun = False
         self.written_at = time.monotonic()
-        self.blocked_since: list[float] = []
-        """When each write began that waits for the client to read. The oldest is first."""
+        self.blocked_since: float | None = None
+        """When the write began that waits for the client to read."""
+        self.ended = False
+        """Whether its last event has been added."""
+        self._unsent: deque[bytes] = deque()
+        self._offset = 0
+        """How much of the first in `_unsent` has been sent."""
+        self._turn: asyncio.Event | None = None
 
-    async def write(self, data: bytes, *, last: bool = False) -> None:
-        self.written_at = began = time.monotonic()
-        self.blocked_since.append(began)
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(len, self._unsent))
+
+    def add(self, data: bytes, *, last: bool = False) -> None:
+        self._unsent.append(data)
+        self.ended = last
+
+    async def write(self, data: bytes = b"") -> None:
+        """Send all that was added, and `data`. What a cancelled write has not sent goes with the next."""
+        unsent = self._unsent
+        if data:
+            unsent.append(data)
+        while self.blocked_since is not None:
+            self._turn = self._turn or asyncio.Event()
+            await self._turn.wait()
         try:
-            if not self.begun:
-                await self._begin()
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+            while unsent:
+                self.written_at = self.blocked_since = time.monotonic()
+                if not self.begun:
+                    await self._begin()
+                first, end = unsent[0], self._offset + _SLICE_BYTES
+                whole = end >= len(first)
+                more = not (self.ended and whole and len(unsent) == 1)
+                # The server waits for room before it writes, so a cancelled call has sent nothing.
+                await self._send(
+                    {"type": "http.response.body", "body": first[self._offset : end], "more_body": more}
+                )
+                if whole:
+                    unsent.popleft()
+                self._offset = 0 if whole else end
         finally:
-            self.blocked_since.remove(began)
+            self.blocked_since = None
+            if self._turn:
+                self._turn.set()
+                self._turn = None
 
     async def _begin(self) -> None:
         self.begun = True
@@ -73,7 +107,6 @@ class ReplySender:
         self._arrived_at = arrived_at
         self._keep_alive = keep_alive
         self._started = False
-        # Shared by all choices, so that whichever writes first also writes the stream's opening.
         self._unsent: list[bytes] = []
 
     async def run(self, streams: Sequence[OutputStream], grow: Callable[[int], None]) -> None:
@@ -98,15 +131,18 @@ class ReplySender:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def end_stream(self, error: ApiError | None = None) -> None:
+    def end_stream(self, error: ApiError | None = None) -> None:
+        """Add the last events to the stream, for the caller to write."""
         self._start()
         self._unsent.append(self._reply.error(error) if error else self._reply.end())
-        await self._events.write(b"".join(self._unsent), last=True)
+        self._events.add(b"".join(self._unsent), last=True)
+        self._unsent.clear()
 
     def _start(self) -> None:
         if not self._started:
             self._started = True
-            self._unsent.append(self._reply.start())
+            if opening := self._reply.start():
+                self._events.add(opening)
 
     async def _read(
         self, choice: CompletionChoice, stream: OutputStream, grow: Callable[[int], None]
@@ -141,9 +177,7 @@ class ReplySender:
             if reply.streams:
                 if data := reply.delta(choice, deltas):
                     unsent.append(data)
-                if unsent and (
-                    choice.finish_reason or not stream.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE
-                ):
+                if choice.finish_reason or not stream.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE:
                     data = b"".join(unsent)
                     unsent.clear()
                     await self._events.write(data)

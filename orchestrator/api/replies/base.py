@@ -22,6 +22,8 @@ class Reply(ABC):
         self.completion = completion
         self.streams = body.stream
         self.created = int(time.time())
+        self.echo_bytes = 0
+        """The memory that it takes to repeat parts of the request."""
 
     @abstractmethod
     def start(self) -> bytes: ...

@@ -14,6 +14,7 @@ from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError, openai_error
 from orchestrator.api.replies.base import Reply, data_line
 from orchestrator.api.requests.base import ChoicesBody
+from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Output
 
 # A malformed answer gets this far only with a broken call, which the agent hands back to the model.
@@ -24,6 +25,8 @@ FINISH_REASONS: dict[FinishReason | None, str | None] = {
     FinishReason.CALLS: "tool_calls",
     FinishReason.MALFORMED: "tool_calls",
 }
+MAX_ECHOED_IDS = 1 << 21
+"""Of the prompts, over the choices of a whole reply that has several."""
 _DONE = b"data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -37,6 +40,8 @@ class ChoicesReply(Reply):
         self._final_usage = body.stream_options.include_usage
         self._running_usage = self._final_usage and body.stream_options.continuous_usage_stats
         self._token_ids = body.return_token_ids
+        if self._token_ids and not self.streams:
+            _check_echoed_ids(completion)
         self._scores = completion.params.sampling.logprobs is not None
         self.detailed = self._running_usage or self._token_ids or self._scores
         """Whether each token needs a chunk with more than its text."""
@@ -77,21 +82,20 @@ class ChoicesReply(Reply):
         return data_line(openai_error(error)) + _DONE
 
     def whole(self) -> dict[str, Any]:
-        choices = [
-            {
-                "index": choice.index,
-                **self.answer(choice),
-                "logprobs": self.logprobs(choice.scored) if self._scores else None,
-                "finish_reason": FINISH_REASONS[choice.finish_reason],
-                **(
-                    {"token_ids": choice.tokens, "prompt_token_ids": list(choice.request.prompt)}
-                    if self._token_ids
-                    else {}
-                ),
-            }
-            for choice in self.completion.choices
-        ]
+        # One by one, since orjson keeps the GIL from the event loop for the length of a call.
+        choices = [orjson.Fragment(orjson.dumps(self._entry(choice))) for choice in self.completion.choices]
         return {**self._envelope(self.whole_object), "choices": choices, "usage": self._usage()}
+
+    def _entry(self, choice: CompletionChoice) -> dict[str, Any]:
+        entry = {
+            "index": choice.index,
+            **self.answer(choice),
+            "logprobs": self.logprobs(choice.scored) if self._scores else None,
+            "finish_reason": FINISH_REASONS[choice.finish_reason],
+        }
+        if self._token_ids:
+            entry |= {"token_ids": choice.tokens, "prompt_token_ids": list(choice.request.prompt)}
+        return entry
 
     def spell(self, token: int) -> str:
         """A token that is only part of a character is spelled as its bytes, so that no two look alike."""
@@ -120,6 +124,16 @@ class ChoicesReply(Reply):
             "prompt_cache_hit_tokens": usage.cached,
             "prompt_cache_miss_tokens": usage.prompt - usage.cached,
         }
+
+
+def _check_echoed_ids(completion: Completion) -> None:
+    count = sum(len(choice.request.prompt) for choice in completion.choices)
+    if count > MAX_ECHOED_IDS and len(completion.choices) > 1:
+        raise InvalidRequest(
+            f"`return_token_ids` repeats the prompt in each choice: {count} ids, over the limit of "
+            f"{MAX_ECHOED_IDS}. Ask for fewer choices, or stream the reply.",
+            param="return_token_ids",
+        )
 
 
 def finite(logprob: float | None) -> float:

@@ -39,9 +39,13 @@ class ResponsesReply(BlocksReply):
         super().__init__(completion, body)
         self._names = body.namespaced_names()
         # Written by json, which unlike orjson takes integers of any size.
-        self._echo = {
-            key: orjson.Fragment(json.dumps(body.sent.get(key, default))) for key, default in _ECHOED.items()
+        echo = {
+            key: json.dumps(body.sent.get(key, default), ensure_ascii=False).encode()
+            for key, default in _ECHOED.items()
         }
+        self._echo = {key: orjson.Fragment(value) for key, value in echo.items()}
+        # A stream repeats them in its first two events and its last, which may all wait to be read.
+        self.echo_bytes = sum(map(len, echo.values())) * (4 if self.streams else 1)
         self._sequence = count()
         self._delta_head = b""
 

@@ -19,5 +19,5 @@ def tokenize(body: TokenizeBody, model: ServedModel, tenant: str) -> dict[str, A
         )
     else:
         prompt = model.chat_format().prompt(body.to_conversation(), tenant)
-        text, tokens = prompt.text, list(prompt.tokens)
-    return {"count": len(tokens), "tokens": tokens, "prompt": text}
+        text, tokens = prompt.text, prompt.tokens
+    return {"count": len(tokens), "tokens": list(tokens), "prompt": text}

@@ -126,7 +126,7 @@ def test_a_raw_text_gets_the_tokenizers_framing_unless_asked_not_to(base_model):
         for extra in ({}, {"add_special_tokens": False}):
             router.http.post("/v1/completions", json={"prompt": "1 2 3", **extra})
         framed, bare = (request.prompt for request in router.backend.requests)
-    assert framed == [0, *bare]
+    assert list(framed) == [0, *bare]
     assert tokenizer.decode(bare) == "1 2 3"
 
 

@@ -20,6 +20,8 @@ SLOW = {
     "30 MiB of text",
     "integers up to the limit",
     "15 prompts of 1M tokens",
+    "24 unread echoes of 20 MiB",
+    "5M rare characters",
 }
 
 

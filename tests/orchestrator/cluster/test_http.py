@@ -1,7 +1,11 @@
 import asyncio
+import gc
 import json
 import logging
+import re
 import socket
+import sys
+import weakref
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -11,6 +15,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from orchestrator.api.app import create_app
+from orchestrator.api.completion import completion
+from orchestrator.api.replies import openai
+from orchestrator.api.replies.responses import ResponsesReply
 from orchestrator.chat.grammar.compiler import CompilerLimits
 from orchestrator.cluster import http, http_connection
 from orchestrator.config.api import ApiSettings
@@ -57,9 +64,9 @@ async def until_closed(reader):
         return b""
 
 
-def post(**fields):
+def post(path=b"/v1/completions", **fields):
     body = json.dumps({"prompt": "a"} | fields).encode()
-    return b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    return b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (path, len(body), body)
 
 
 async def test_the_end_of_a_drain_is_an_error_in_each_apis_shape(router, caplog):
@@ -114,7 +121,7 @@ async def test_a_stalled_upload_counts_while_it_is_read_and_gives_way(router):
 async def test_prompts_and_answers_count_against_the_queues_memory(router):
     router.app.state.service.open_requests._queue.max_bytes = 150_000
     router.backend.answer = lambda _: [9] * 128
-    bodies = [{}, {"prompt": "a b " * 1000}, {"logprobs": 20}, {}]
+    bodies = [{}, {"prompt": "a b " * 4000}, {"logprobs": 20}, {}]
     replies = [
         await router.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 128} | b) for b in bodies
     ]
@@ -173,3 +180,112 @@ async def test_a_stream_that_is_never_read_is_ended(router, monkeypatch):
     router.backend.say([*[9] * 50_000, Pause()])
     async with connection(router, post(stream=True, max_tokens=99_999, logprobs=20)):
         await until(lambda: router.backend.streams and router.backend.streams[0].closed, seconds=30)
+
+
+ECHO = 8 << 20
+
+
+def echoing():
+    """A stream whose first events are more than the sockets hold."""
+    return post(b"/v1/responses", prompt=None, input="a", stream=True, metadata={"a": "x" * ECHO})
+
+
+def blocked(router):
+    return any(each.transport.get_write_buffer_size() for each in router.server._connections)
+
+
+async def test_an_unread_stream_counts_until_its_last_event_is_sent(router):
+    opened = router.app.state.service.open_requests
+    async with connection(router, echoing()) as (reader, _):
+        await reader.readexactly(2 * ECHO + ECHO // 8)
+        await until(lambda: blocked(router))
+        assert opened._queue.size > 4 * ECHO
+        assert all(each.transport.get_write_buffer_size() < 1 << 18 for each in router.server._connections)
+    await until(lambda: not opened._queue.size + opened._bodies.size)
+
+
+async def test_an_ended_stream_holds_only_counted_bytes_and_drops_no_event(router):
+    opened = router.app.state.service.open_requests
+    router.backend.say([*[[9, Pause(0.001)][n % 2] for n in range(20)], Pause()])
+    async with connection(router, echoing().replace(b"HTTP/1.1", b"HTTP/1.1\r\nconnection: close")) as (
+        reader,
+        _,
+    ):
+        await until(lambda: blocked(router))
+        reply = weakref.ref(next(each for each in gc.get_objects() if type(each) is ResponsesReply))
+        gc.disable()
+        try:
+            await until(opened.end_unread_stream)
+            await until(lambda: reply() is None, seconds=5)
+        finally:
+            gc.enable()
+        assert opened._bodies.size > ECHO
+        body = re.sub(rb"\r\n[0-9a-f]+\r\n", b"", await until_closed(reader))
+    sent = [json.loads(line[6:]) for line in body.split(b"\n") if line.startswith(b"data: ")]
+    assert [event["sequence_number"] for event in sent] == list(range(len(sent)))
+    assert sent[-1]["type"] == "response.failed"
+
+
+async def test_an_error_that_there_is_no_room_for_closes_the_connection(router):
+    opened = router.app.state.service.open_requests
+    async with connection(router, echoing()) as (reader, _):
+        await until(lambda: blocked(router))
+        opened._bodies.max_bytes = ECHO
+        await until(opened.end_unread_stream)
+        assert len(await until_closed(reader)) < ECHO
+
+
+async def test_a_slow_reader_is_not_taken_for_one_that_has_stopped(router):
+    """Each write gets through after far less reading than the megabytes that the kernel could hold."""
+    loop = asyncio.get_running_loop()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        client.setblocking(False)
+        await loop.sock_connect(client, ("127.0.0.1", router.port))
+        await loop.sock_sendall(client, echoing())
+        await until(lambda: blocked(router))
+        (served,) = router.server._connections
+        (request,) = router.app.state.service.open_requests._requests
+        for _ in range(4):
+            await asyncio.sleep(0.05)
+            before, unread = (served.active_at, request.events.written_at), 400_000
+            while unread:
+                unread -= len(await loop.sock_recv(client, unread))
+            await until(
+                lambda t=before: served.active_at > t[0] and request.events.written_at > t[1], seconds=3
+            )
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "fields", "param"),
+    [
+        (openai, "MAX_ECHOED_IDS", {"return_token_ids": True}, "return_token_ids"),
+        (completion, "MAX_COPIED_IDS", {}, "n"),
+        (completion, "MAX_COPIED_GRAMMAR", {"tools": CHAT_TOOLS}, "n"),
+    ],
+)
+async def test_what_each_choice_copies_is_limited(router, monkeypatch, module, limit, fields, param):
+    body = {"messages": [{"role": "user", "content": "a b " * 100}], "max_tokens": 1} | fields
+    await router.http.post("/v1/chat/completions", json=body)
+    (request,) = router.backend.requests
+    monkeypatch.setattr(module, limit, 5 * len(request.grammar or request.prompt) // 2, raising=False)
+    two, three = [await router.http.post("/v1/chat/completions", json=body | {"n": n}) for n in (2, 3)]
+    assert (two.status_code, three.status_code) == (200, 400)
+    assert three.json()["error"]["param"] == param
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+async def test_sixty_histories_of_a_million_tokens_fit_the_queue(router, path):
+    router.backend.say([Pause()])
+    text, queue = "x" * 20_000, router.app.state.service.open_requests._queue
+    sent = (
+        {"prompt": None, "messages": [{"role": "user", "content": text}]}
+        if "chat" in path
+        else {"prompt": text}
+    )
+    async with connection(router, post(path.encode(), **sent)):
+        await until(lambda: router.backend.streams)
+        prompt = router.backend.requests[0].prompt
+        assert sys.getsizeof(prompt) < 5 * len(prompt)
+        per_token = (queue.size - (64 << 10) - len(text)) / len(prompt) + 5  # With 5 bytes of text for each.
+        assert 60 * 1_000_000 * per_token < 0.4 * queue.max_bytes

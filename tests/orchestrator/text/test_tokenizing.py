@@ -69,7 +69,7 @@ def test_ids_equal_the_tokenizers_on_the_whole_text(tokenizer):
     for _ in range(1000):
         pieces = random_pieces(rng, [USER, "</think>", "｜DSML｜", "<｜end▁of▁sentence｜>"])
         prompt = tokenizer.prompt(pieces, "")
-        assert (prompt.text, prompt.tokens) == ("".join(pieces), whole(real_tokenizer(), pieces))
+        assert (prompt.text, list(prompt.tokens)) == ("".join(pieces), whole(real_tokenizer(), pieces))
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
@@ -87,18 +87,18 @@ def test_other_kinds_of_tokenizer_get_their_own_ids(scheme):
     tokenizer, rng = PromptTokenizer(other), random.Random(1)
     for _ in range(500):
         pieces = random_pieces(rng, [marker.content for marker in markers], ["a", "b", " ", "\n"])
-        assert tokenizer.prompt(pieces, "").tokens == whole(other, pieces)
+        assert tokenizer.prompt(pieces, "").tokens.tolist() == whole(other, pieces)
 
 
 def test_added_runs_of_spaces_are_text():
     other = Tokenizer(models.BPE({"a": 0, " ": 1}, []))
     other.add_tokens(["<s>", "    "])
-    assert PromptTokenizer(other).prompt([Markup("<s>"), "a     a"], "").tokens == [2, 0, 3, 1, 0]
+    assert PromptTokenizer(other).prompt([Markup("<s>"), "a     a"], "").tokens.tolist() == [2, 0, 3, 1, 0]
 
 
 def test_a_vocabulary_with_holes_and_no_markers():
     other = Tokenizer(models.BPE({"a": 2, "b": 3}, []))
-    assert PromptTokenizer(other).prompt([Markup("ab"), "a"], "").tokens == [2, 3, 2]
+    assert PromptTokenizer(other).prompt([Markup("ab"), "a"], "").tokens.tolist() == [2, 3, 2]
 
 
 def test_every_marker_in_a_users_text_stays_text(tokenizer):
@@ -134,7 +134,7 @@ def test_the_next_turn_tokenizes_only_what_is_new(tokenizer, tokenized):
     tokenizer.prompt(history, "")
     tokenized.clear()
     pieces = [*history, USER, "three", ASSISTANT]
-    assert tokenizer.prompt(pieces, "").tokens == whole(real_tokenizer(), pieces)
+    assert tokenizer.prompt(pieces, "").tokens.tolist() == whole(real_tokenizer(), pieces)
     assert tokenized == ["three"]
 
 
@@ -168,7 +168,10 @@ def test_a_text_of_long_tokens_that_just_fits_is_not_refused(monkeypatch):
     pieces = [" internationalization" * 500 + " " * 5000]
     expected = whole(real_tokenizer(), pieces)
     assert len(pieces[0]) > 10 * len(expected)
-    assert PromptTokenizer(real_tokenizer(), max_length=len(expected)).prompt(pieces, "").tokens == expected
+    assert (
+        PromptTokenizer(real_tokenizer(), max_length=len(expected)).prompt(pieces, "").tokens.tolist()
+        == expected
+    )
 
 
 def test_threads_get_their_own_ids_through_a_small_cache(monkeypatch):
@@ -176,7 +179,7 @@ def test_threads_get_their_own_ids_through_a_small_cache(monkeypatch):
     tokenizer, rng = PromptTokenizer(real_tokenizer(), cache_bytes=5000), random.Random(2)
     prompts = [random_pieces(rng, [USER] * 8) for _ in range(100)] * 5
     with ThreadPoolExecutor(8) as pool:
-        got = [prompt.tokens for prompt in pool.map(tokenizer.prompt, prompts, [""] * len(prompts))]
+        got = [prompt.tokens.tolist() for prompt in pool.map(tokenizer.prompt, prompts, [""] * len(prompts))]
     assert got == [whole(real_tokenizer(), pieces) for pieces in prompts]
 
 
@@ -195,3 +198,17 @@ def test_other_threads_run_while_a_long_text_is_tokenized(tokenizer):
     finally:
         sys.setswitchinterval(interval)
     assert overlapped and done.is_set()
+
+
+def test_wide_characters_are_counted_by_their_bytes(tokenized):
+    text = "".join(map(chr, range(0x20000, 0x2A000))) * 2
+    with pytest.raises(InvalidRequest, match="too long"):
+        PromptTokenizer(real_tokenizer(), max_length=len(text) // 4).prompt([text], "")
+    assert sum(len(run.encode()) for run in tokenized) <= tokenizing._BATCH_CHARACTERS
+
+
+def test_repeated_and_cached_runs_count_each_time():
+    tokenizer = PromptTokenizer(real_tokenizer(), max_length=1000)
+    for _ in range(2):
+        with pytest.raises(InvalidRequest, match="too long"):
+            tokenizer.prompt([USER, "some words " * 100] * 100, "")

@@ -1,9 +1,11 @@
+import asyncio
 import json
 import socket
 import threading
 
 import pytest
 
+from orchestrator.api.http.sender import EventStream
 from orchestrator.chat.deepseek.format import DeepSeekFormat
 from tests.support.api import BODIES, HI, events, metric
 from tests.support.scripted import Fail, Pause
@@ -89,3 +91,21 @@ def test_long_histories_being_encoded_hold_up_no_other_request(http, backend, mo
         release.set()
         for connection in connections:
             connection.close()
+
+
+async def test_writers_take_turns_and_a_cancelled_write_loses_nothing():
+    room, sent = asyncio.Semaphore(2), []
+
+    async def send(message):
+        await room.acquire()
+        sent.append(message.get("body", b""))
+
+    stream, parts = EventStream(send, {}), [b"a" * 200_000, b"b", b"c" * 100_000]
+    first, *others = [asyncio.create_task(stream.write(part)) for part in parts]
+    await asyncio.sleep(0)
+    first.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+        room.release()
+    await asyncio.gather(*others)
+    assert b"".join(sent) == b"".join(parts)

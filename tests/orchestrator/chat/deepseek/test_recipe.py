@@ -146,4 +146,6 @@ def test_token_ids_equal_the_recipes(profile, tmp_path):
     for seed in range(100):
         body = random_request(random.Random(seed), profile)
         pieces = encode(conversation_for("/v1/chat/completions", body), PROFILES[profile]).pieces
-        assert tokenizer.prompt(pieces, "").tokens == oracle.encode(oracle_conversation(body, profile)), seed
+        assert tokenizer.prompt(pieces, "").tokens.tolist() == oracle.encode(
+            oracle_conversation(body, profile)
+        ), seed

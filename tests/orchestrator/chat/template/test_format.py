@@ -46,7 +46,7 @@ def test_the_prompt_is_that_of_transformers(smol, continues):
         continue_final_message=continues,
     )
     prompt = smol.chat.prompt(Conversation([Message(*turn) for turn in turns], continue_last=continues), "")
-    assert prompt.tokens == expected["input_ids"]
+    assert prompt.tokens.tolist() == expected["input_ids"]
 
 
 def test_a_marker_in_a_message_stays_text(smol, tokenizer):
