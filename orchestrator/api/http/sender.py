@@ -53,15 +53,27 @@ class EventStream:
 
     @property
     def held_bytes(self) -> int:
-        return sum(map(len, self._unsent))
+        return sum({id(piece): len(piece) for piece in self._unsent}.values())  # Events may share a piece.
 
-    def add(self, data: bytes, *, last: bool = False) -> None:
-        self._unsent.append(data)
+    def add(self, pieces: list[bytes], *, last: bool = False) -> None:
+        self._unsent.extend(pieces)
         self.ended = last
 
     async def write(self, data: bytes = b"") -> None:
         """Send all that was added, and `data`. What a cancelled write has not sent goes with the next."""
         unsent = self._unsent
+        if not unsent and self.blocked_since is None and self.begun and 0 < len(data) <= _SLICE_BYTES:
+            # The path of nearly every token.
+            self.written_at = self.blocked_since = time.monotonic()
+            try:
+                return await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            except asyncio.CancelledError:
+                unsent.appendleft(data)
+                raise
+            finally:
+                self.blocked_since = None
+                if self._turn:
+                    self._pass_turn()
         if data:
             unsent.append(data)
         while self.blocked_since is not None:
@@ -84,9 +96,12 @@ class EventStream:
                 self._offset = 0 if whole else end
         finally:
             self.blocked_since = None
-            if self._turn:
-                self._turn.set()
-                self._turn = None
+            self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        if self._turn:
+            self._turn.set()
+            self._turn = None
 
     async def _begin(self) -> None:
         self.begun = True
@@ -135,14 +150,14 @@ class ReplySender:
         """Add the last events to the stream, for the caller to write."""
         self._start()
         self._unsent.append(self._reply.error(error) if error else self._reply.end())
-        self._events.add(b"".join(self._unsent), last=True)
+        self._events.add(self._reply.pieces(b"".join(self._unsent)), last=True)
         self._unsent.clear()
 
     def _start(self) -> None:
         if not self._started:
             self._started = True
             if opening := self._reply.start():
-                self._events.add(opening)
+                self._events.add(self._reply.pieces(opening))
 
     async def _read(
         self, choice: CompletionChoice, stream: OutputStream, grow: Callable[[int], None]

@@ -38,6 +38,10 @@ class Reply(ABC):
     @abstractmethod
     def error(self, error: ApiError) -> bytes: ...
 
+    def pieces(self, events: bytes) -> list[bytes]:
+        """What to send for the result of `start`, `end` or `error`."""
+        return [events]
+
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
 

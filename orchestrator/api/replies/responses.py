@@ -1,7 +1,7 @@
 """OpenAI's Responses."""
 
 import json
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 import orjson
@@ -32,6 +32,9 @@ _ECHOED: dict[str, Any] = {
     "tools": [],
     "top_p": 1.0,
 }
+_LARGE_BYTES = 64 * 1024
+_GAP = b"\0"
+"""Stands for a large echoed field, so that a stream's events share one copy. JSON has no such byte."""
 
 
 class ResponsesReply(BlocksReply):
@@ -43,9 +46,11 @@ class ResponsesReply(BlocksReply):
             key: json.dumps(body.sent.get(key, default), ensure_ascii=False).encode()
             for key, default in _ECHOED.items()
         }
-        self._echo = {key: orjson.Fragment(value) for key, value in echo.items()}
-        # A stream repeats them in its first two events and its last, which may all wait to be read.
-        self.echo_bytes = sum(map(len, echo.values())) * (4 if self.streams else 1)
+        self.echo_bytes = sum(map(len, echo.values()))
+        self._large = {
+            key: value for key, value in echo.items() if self.streams and len(value) > _LARGE_BYTES
+        }
+        self._echo = {key: orjson.Fragment(_GAP if key in self._large else echo[key]) for key in echo}
         self._sequence = count()
         self._delta_head = b""
 
@@ -87,6 +92,10 @@ class ResponsesReply(BlocksReply):
     def error(self, error: ApiError) -> bytes:
         failure = {"code": "server_error" if error.retryable else "invalid_prompt", "message": error.message}
         return self._event("response.failed", response=self._response("failed", error=failure))
+
+    def pieces(self, events: bytes) -> list[bytes]:
+        first, *rest = events.split(_GAP)
+        return [first, *(piece for pair in zip(cycle(self._large.values()), rest) for piece in pair)]
 
     def whole(self) -> dict[str, Any]:
         usage, cut = self.completion.usage(), self.choice.finish_reason is FinishReason.LENGTH

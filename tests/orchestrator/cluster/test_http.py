@@ -199,7 +199,7 @@ async def test_an_unread_stream_counts_until_its_last_event_is_sent(router):
     async with connection(router, echoing()) as (reader, _):
         await reader.readexactly(2 * ECHO + ECHO // 8)
         await until(lambda: blocked(router))
-        assert opened._queue.size > 4 * ECHO
+        assert opened._queue.size > 2 * ECHO
         assert all(each.transport.get_write_buffer_size() < 1 << 18 for each in router.server._connections)
     await until(lambda: not opened._queue.size + opened._bodies.size)
 
@@ -224,6 +224,7 @@ async def test_an_ended_stream_holds_only_counted_bytes_and_drops_no_event(route
     sent = [json.loads(line[6:]) for line in body.split(b"\n") if line.startswith(b"data: ")]
     assert [event["sequence_number"] for event in sent] == list(range(len(sent)))
     assert sent[-1]["type"] == "response.failed"
+    assert [len(each["response"]["metadata"]["a"]) for each in sent if "response" in each] == [ECHO] * 3
 
 
 async def test_an_error_that_there_is_no_room_for_closes_the_connection(router):

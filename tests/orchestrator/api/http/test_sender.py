@@ -93,14 +93,18 @@ def test_long_histories_being_encoded_hold_up_no_other_request(http, backend, mo
             connection.close()
 
 
-async def test_writers_take_turns_and_a_cancelled_write_loses_nothing():
+@pytest.mark.parametrize("size", [1, 200_000])
+async def test_writers_take_turns_and_a_cancelled_write_loses_nothing(size):
     room, sent = asyncio.Semaphore(2), []
 
     async def send(message):
         await room.acquire()
         sent.append(message.get("body", b""))
 
-    stream, parts = EventStream(send, {}), [b"a" * 200_000, b"b", b"c" * 100_000]
+    stream, parts = EventStream(send, {}), [b"a" * size, b"b", b"c" * 100_000]
+    await stream.write(b"0")
+    if size > 1:
+        room.release()  # For its first slice.
     first, *others = [asyncio.create_task(stream.write(part)) for part in parts]
     await asyncio.sleep(0)
     first.cancel()
@@ -108,4 +112,4 @@ async def test_writers_take_turns_and_a_cancelled_write_loses_nothing():
         await asyncio.sleep(0)
         room.release()
     await asyncio.gather(*others)
-    assert b"".join(sent) == b"".join(parts)
+    assert b"".join(sent) == b"".join([b"0", *parts])
