@@ -196,7 +196,7 @@ class Step(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("request_id", "token", "finish", "logprob", "top_tokens", "top_logprobs", "cached_tokens", "overruled", "error")
+    __slots__ = ("request_id", "token", "finish", "logprob", "top_tokens", "top_logprobs", "cached_tokens", "overruled", "error", "discard")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -206,6 +206,7 @@ class Output(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OVERRULED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     token: int
     finish: str
@@ -215,4 +216,5 @@ class Output(_message.Message):
     cached_tokens: int
     overruled: bool
     error: str
-    def __init__(self, request_id: _Optional[str] = ..., token: _Optional[int] = ..., finish: _Optional[str] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., overruled: _Optional[bool] = ..., error: _Optional[str] = ...) -> None: ...
+    discard: bool
+    def __init__(self, request_id: _Optional[str] = ..., token: _Optional[int] = ..., finish: _Optional[str] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., overruled: _Optional[bool] = ..., error: _Optional[str] = ..., discard: _Optional[bool] = ...) -> None: ...

@@ -239,7 +239,14 @@ class Dispatcher:
             self._dispatch_queued()
 
     def _on_last_output(self, routed: RoutedRequest, output: Output) -> None:
-        if output.finish is Finish.ERROR:
+        if output.finish is Finish.DISCARD and routed.decode.id in routed.computed_by:
+            self._end_attempt(routed, State.QUEUED)
+            self._release_kept(routed)
+            reason = (
+                f"Worker {routed.decode.id} found damage in its cache, so discard this answer and ask again."
+            )
+            self._fail(routed, reason)
+        elif output.finish in (Finish.ERROR, Finish.DISCARD):
             self._retry(routed, output.error)
         elif output.finish is Finish.MOVED:
             self._end_attempt(routed, State.QUEUED)

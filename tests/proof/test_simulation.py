@@ -22,12 +22,13 @@ from transfer.handoff.service import HandoffService
 from transfer.handoff.sink_driver import SinkDriver
 from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.pool import PagePool
+from workers.engines.base.engine import BaseEngine
 from workers.engines.torch.integrity import Integrity
 from workers.engines.torch.scheduler import Scheduler
 from workers.server.probing import prober, runner
 
 SEEDS = range(3000)
-UNDAMAGED = RATES.keys() - {"damage", "damage at rest"}
+UNDAMAGED = RATES.keys() - {"damage", "damage at rest", "damage in use"}
 
 
 def test_thousands_of_schedules_keep_every_invariant():
@@ -47,7 +48,7 @@ def test_thousands_of_schedules_keep_every_invariant():
     expected = {*RATES, *(f"handoff {outcome}" for outcome in handoffs)}
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer", "damage at rest found"}
     expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
-    expected |= {"refused for quarantine"}
+    expected |= {"refused for quarantine", "discarded for damage"}
     expected |= {"wrong worker taken out"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
@@ -113,6 +114,11 @@ def test_a_source_driver_that_seals_before_its_fence_is_found(monkeypatch):
 def test_an_engine_that_trusts_its_cache_is_found(monkeypatch):
     monkeypatch.setattr(Integrity, "taken", lambda *_: None)
     assert first_violation(kinds=["damage at rest"]) is Invariant.BYTES
+
+
+def test_an_engine_that_goes_on_from_tokens_that_it_computed_from_damage_is_found(monkeypatch):
+    monkeypatch.setattr(BaseEngine, "_doubt", lambda *_: None)
+    assert first_violation(kinds=["damage in use"]) is Invariant.TOKENS
 
 
 def test_a_sink_driver_that_ignores_a_cancel_is_found(monkeypatch):

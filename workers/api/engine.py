@@ -69,12 +69,12 @@ class Engine(ABC):
     def recheck(self, pages: Mapping[str, Sequence[int]]) -> None:
         """Before the next step, check these pages of each plane, and discard what damage has reached."""
 
-    def set_aside(self, id: str) -> bool:
-        """End a request with `Finish.MOVED`, and keep its pages for a job of all but its last token.
+    @abstractmethod
+    def set_aside(self, id: str) -> None:
+        """Check a request's pages, and end it with `Finish.MOVED`, or `Finish.DISCARD` if they are damaged.
 
-        `cancel` frees them. An engine that cannot do so returns False, and its prefix cache has to serve.
+        An engine that can do so keeps them for a job of all but the last token, until `cancel`.
         """
-        return False
 
     @abstractmethod
     def uncached(self, request: Request) -> int:

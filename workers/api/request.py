@@ -56,6 +56,8 @@ class Finish(StrEnum):
     """No worker could serve the request, such as for a bad grammar. There is no token."""
     ERROR = "error"
     """This worker failed; another may succeed. There is no token."""
+    DISCARD = "discard"
+    """Any tokens that this worker has given the answer may be wrong. There is no token."""
     MOVED = "moved"
     """The worker has stopped at the router's word, for another to go on. There is no token."""
 

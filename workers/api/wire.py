@@ -66,6 +66,8 @@ def encode_step(outputs: Sequence[Output]) -> pb.Step:
         if output.finish or output.cached_tokens or output.overruled:
             wire.finish, wire.error = output.finish or "", output.error
             wire.cached_tokens, wire.overruled = output.cached_tokens, output.overruled
+            if output.finish is Finish.DISCARD:
+                wire.finish, wire.discard = Finish.INVALID, True
         if output.logprob is not None:
             wire.logprob = output.logprob
             wire.top_tokens.extend(token for token, _ in output.top_logprobs)
@@ -80,7 +82,7 @@ def decode_step(step: pb.Step) -> list[Output]:
             wire.request_id, wire.token, cached_tokens=wire.cached_tokens, overruled=wire.overruled
         )
         if finish := wire.finish:
-            output.finish, output.error = Finish(finish), wire.error
+            output.finish, output.error = Finish.DISCARD if wire.discard else Finish(finish), wire.error
             output.token = wire.token if wire.HasField("token") else None
         if wire.HasField("logprob"):
             output.logprob = wire.logprob

@@ -82,9 +82,8 @@ class RequestHandler:
     def move(self, id: str) -> None:
         """Stop a request that is decoding, for another worker to go on with."""
         record = self._records.get(id)
-        if record and record.state is State.DECODING and not self._engine.set_aside(id):
-            self._engine.cancel(id)
-            self.deliver([Output(id, None, Finish.MOVED)])
+        if record and record.state is State.DECODING:
+            self._engine.set_aside(id)
 
     def cancel(self, id: str) -> None:
         if record := self._records.get(id):

@@ -25,4 +25,4 @@ class RequestLog:
         log.info(
             "%s decode from %d tokens: %s in %.3f s", self.origin.request_id, self._length, outcome, seconds
         )
-        self._span.end(outcome, failed=outcome in (Finish.ERROR, Finish.INVALID))
+        self._span.end(outcome, failed=outcome in (Finish.ERROR, Finish.INVALID, Finish.DISCARD))

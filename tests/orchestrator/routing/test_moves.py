@@ -9,8 +9,7 @@ from prometheus_client import REGISTRY
 from tests.support.engines import random_tokens, request, running
 from tests.support.pools import metric, pools, read
 from tests.support.waiting import until
-from workers.api.engine import Engine
-from workers.api.request import Sampling
+from workers.api.request import Finish, Output, Sampling
 from workers.engines.torch.engine import TorchEngine
 from workers.engines.torch.runner import Runner
 
@@ -72,7 +71,11 @@ async def test_sequences_go_on_elsewhere_and_nothing_is_computed_twice(model, mo
 
 
 async def test_an_engine_that_keeps_no_pages_moves_its_sequences_too(llama, monkeypatch):
-    monkeypatch.setattr(TorchEngine, "set_aside", Engine.set_aside)
+    async def end_moving(engine):
+        while engine._moving:
+            engine._deliver(sequence := engine._moving.pop(), Output(sequence.id, None, Finish.MOVED))
+
+    monkeypatch.setattr(TorchEngine, "_stop_moving", end_moving)
     async with pools(llama, decode=1) as cluster:
         old, before = cluster.workers[0], count("migrations")
         streams, _ = await answering(cluster, old, monkeypatch)

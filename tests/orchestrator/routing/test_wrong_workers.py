@@ -9,7 +9,8 @@ from orchestrator.routing.request import MAX_UNREAD
 from tests.support.fake_workers import World
 from tests.support.pools import read
 from tests.support.waiting import until
-from workers.api.request import Finish
+from workers.api import wire
+from workers.api.request import Finish, Output
 
 PROBLEM = "it computes wrongly: so say its probes"
 
@@ -70,3 +71,21 @@ async def test_a_worker_that_runs_no_probes_is_not_called_to_compare_them(world)
     await condemn(world["d1"])
     await polls(world["d0"], 12)
     assert [row["id"] for row in (await world.router.status())["workers"]] == ["d0"]
+
+
+async def test_damage_ends_only_an_answer_that_has_tokens_from_that_worker(world):
+    def discard(worker):
+        step = wire.encode_step([Output(worker.running.popitem()[0], None, Finish.DISCARD, error="damage")])
+        # A router of 0.1.0 knows only this field. It resumes after "error", and passes "invalid" on.
+        assert step.outputs[0].finish == "invalid"
+        worker.emit(wire.decode_step(step))
+
+    await world.list("d0")
+    stream = world.ask(2000)
+    await world.list("d0", "d1")
+    discard(world["d0"])
+    world["d1"].step(2)
+    discard(world["d1"])
+    *given, last = (await read(stream)).outputs
+    assert (len(given), last.finish) == (2, Finish.ERROR)
+    assert "d1 found damage in its cache, so discard this answer" in last.error

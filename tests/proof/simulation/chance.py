@@ -14,6 +14,7 @@ RATES = {
     "endless read": 0.05,
     "damage": 0.15,
     "damage at rest": 0.5,
+    "damage in use": 0.3,
     "job error": 0.15,
     "step error": 0.25,
     "engine crash": 0.08,

@@ -36,6 +36,8 @@ PROBING_SEEDS = 25
 """Workers probe themselves in one schedule of so many, since that costs more than the rest of it."""
 _STEMS = b"the same old", b"the same new", b"another text"
 _DECODE_FAULTS = "crash", "stall", "broken session", "step error", "engine crash", "drain"
+_INTERRUPTIONS = {*_DECODE_FAULTS, "slow reader", "wrong computation"} - {"step error"}
+"""These can end an attempt before the router has heard the worker's last word."""
 
 
 class Cluster:
@@ -47,6 +49,8 @@ class Cluster:
         self.model = self.chance.pick(MODELS)
         self.transport = self.chance.pick(("nixl", "nixl", "grpc"))
         self.outcomes = Counter({f"schedule over {self.transport}": 1})
+        self.known_wrong = set()
+        """The requests that had read a damaged page, and were still on its worker when that was found."""
         self._prefills, self._decodes, self._requests = self.chance.pick(SIZES)
         # Only a long answer is still running when the order to move it arrives.
         self._answer_lengths = (1, 2, 3) if self._decodes == 1 else (2, 7, 7)
@@ -199,7 +203,16 @@ class Cluster:
             raise Violation(Invariant.TOKENS, f"{request.id} ends early, with no error")
         faults = sum(map(self.chance.struck.__getitem__, _DECODE_FAULTS))
         faults += self.outcomes["unhealthy"] + self.outcomes["refused for quarantine"]
-        discarded = self.chance.struck["wrong computation"] and end and "wrongly" in outputs[-1].error
+        struck, error = self.chance.struck, outputs[-1].error if end else ""
+        interrupted = self.outcomes["unhealthy"] or any(map(struck.__getitem__, _INTERRUPTIONS))
+        if end is Finish.LENGTH and request.id in self.known_wrong and not interrupted:
+            raise Violation(Invariant.TOKENS, f"{request.id} succeeds, though it read damage that was found")
+        damage = struck["damage at rest"] + struck["damage in use"]
+        faults += self.outcomes["resumed onto damage"]
+        discarded = (struck["wrong computation"] and "wrongly" in error) or (
+            damage and "found damage" in error
+        )
+        self.outcomes["discarded for damage"] += "found damage" in error
         if end is Finish.ERROR and faults <= TIMEOUTS.retries and not discarded:
             raise Violation(Invariant.PROGRESS, f"{request.id} fails within its budget: {outputs[-1].error}")
         self.outcomes[{None: "request cancelled", Finish.LENGTH: "answered"}.get(end, "clear error")] += 1

@@ -14,10 +14,13 @@ from tests.proof.violation import Invariant, Violation
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.reservations import JobFailure
 from workers.api.request import Finish, Output
+from workers.engines.base.sequence import State
 from workers.engines.torch.paging import step_span
 from workers.engines.torch.stepping import SteppingEngine
 
 MAX_LENGTH = 16
+_FLIPPED_IN_USE = page_of(b"flipped in use")
+"""A kernel may read it, and gives the right bytes all the same. Who has read it is noted."""
 
 
 class EngineCrash(Exception):
@@ -75,6 +78,9 @@ class Engine(SteppingEngine):
         self._worker, self._device, self._model = worker, device, cluster.model
         self._chance, self._outcomes = cluster.chance, cluster.outcomes
         self.identity, device.pools = {"dtype": "float32", "deterministic": "True"}, self.pins
+        self._integrity.discard = partial(self._note_damage, self._integrity.discard)
+        self._read_damage = {}
+        """For each sequence, the damaged pages from which it has had tokens."""
         self.computes_wrongly = False
         """It shows only in logprobs, so that every answer's tokens can still be checked."""
 
@@ -110,7 +116,31 @@ class Engine(SteppingEngine):
         if quiet and (pages := self._at_rest()) and self._chance.strikes("damage at rest"):
             plane, page = self._chance.pick(pages)
             self._device.memory[plane][page] = page_of(b"flipped")
+        quiet = self._chance.may_strike("damage in use") and self._device.idle and not self.seals.busy
+        if quiet and (pages := self._in_use()) and self._chance.strikes("damage in use"):
+            plane, page = self._chance.pick(pages)
+            self._device.memory[plane][page] = _FLIPPED_IN_USE
+            # As a sink's report would. Few schedules have a second request that hits it in time.
+            if self._chance.pick((False, True)):
+                asyncio.get_running_loop().call_later(self._chance.delay(), self.recheck, {plane: [page]})
         return await super()._step()
+
+    def _doubt(self, sequence):
+        request = sequence.request
+        self._outcomes["resumed onto damage"] += bool(request and request.generated and not sequence.answered)
+        super()._doubt(sequence)
+
+    def _in_use(self):
+        cached = {(plane, page) for plane, pool in self.pins.items() for page in pool._key_of}
+        held = {page for each in self._scheduler.running if each.request for page in _pages(each.tables)}
+        return sorted(cached & held)
+
+    def _note_damage(self, discard, damaged, sequences):
+        found = {(plane, page) for plane, pages in damaged.items() for page in pages}
+        for sequence, read in self._read_damage.items():
+            if sequence.state is State.DECODING and not sequence.is_probe and read & found:
+                self._worker.cluster.known_wrong.add(sequence.id.partition(".")[0])
+        return discard(damaged, sequences)
 
     def _at_rest(self):
         """The pages that have left their writer, and that no running sequence has begun to read."""
@@ -121,9 +151,9 @@ class Engine(SteppingEngine):
         return sorted((cached | kept).difference(*used))
 
     async def _check(self, pages):
-        before = self._integrity.damaged_pages
+        before = self.stats().damaged_pages
         await super()._check(pages)
-        self._outcomes["damage at rest found"] += self._integrity.damaged_pages > before
+        self._outcomes["damage at rest found"] += self.stats().damaged_pages > before
 
     async def _compute(self, work):
         kernels, outputs, leaving = [], [], self._worker.leaving
@@ -141,6 +171,9 @@ class Engine(SteppingEngine):
                 kernels.append((sequence.id, [], [(*where, page_of(b"spoiled")) for *where, _ in writes]))
                 continue
             kernels.append((sequence.id, reads, writes))
+            for plane, page, _ in reads if sequence.state is State.DECODING else ():
+                if self._device.memory[plane][page] == _FLIPPED_IN_USE and self.pins[plane].key(page):
+                    self._read_damage.setdefault(sequence, set()).add((plane, page))
             if part.sampler and self._chance.strikes("step error"):
                 outputs.append(Output(sequence.id, None, Finish.ERROR, error="the step failed"))
             elif part.sampler:
@@ -162,7 +195,7 @@ class Engine(SteppingEngine):
         memory = self._device.memory
         for id, reads, writes in kernels:
             for plane, page, right in reads:
-                if (found := memory[plane][page]) != right:
+                if (found := memory[plane][page]) not in (right, _FLIPPED_IN_USE):
                     where = f"{plane} page {page} on {self._worker.id}"
                     raise Violation(
                         Invariant.BYTES, f"{id} finds {found.rstrip()} in {where}, not {right.rstrip()}"

@@ -13,6 +13,7 @@ from workers.engines.base.sequence import State
 from workers.engines.base.table import S, SequenceTable
 
 GRAMMAR_SECONDS = 60.0
+_DAMAGED = "pages that this answer was computed from proved damaged, so discard this answer and ask again"
 _NO_ROOM = "it needs more pages than this worker has outside quarantine, where reads have not ended"
 
 
@@ -30,6 +31,8 @@ class BaseEngine(Engine, Generic[S]):
         self._looked_up: S | None = None
         """What `uncached` last looked up, kept so that its pages are hashed once."""
         self._generated_tokens = 0
+        self._moving: list[S] = []
+        self._doubted: list[S] = []
 
     @abstractmethod
     def _request_sequence(self, request: Request) -> S:
@@ -101,6 +104,11 @@ class BaseEngine(Engine, Generic[S]):
         self._table.drop_pending(id)
         if sequence := self._table.sequences.get(id):
             self._end(sequence)
+            self._wake()
+
+    def set_aside(self, id: str) -> None:
+        if (sequence := self._table.sequences.get(id)) and sequence not in self._moving:
+            self._moving.append(sequence)
             self._wake()
 
     def uncached(self, request: Request) -> int:
@@ -192,6 +200,7 @@ class BaseEngine(Engine, Generic[S]):
         """Pass on a request's next output. One with a `finish` ends it."""
         assert sequence.request
         if output.token is not None:
+            sequence.answered = True
             self._generated_tokens += not sequence.is_probe
             if sequence.cached_tokens:
                 output.cached_tokens = min(sequence.cached_tokens, len(sequence.request.prompt))
@@ -199,6 +208,23 @@ class BaseEngine(Engine, Generic[S]):
         self._table.add_output(output)
         if output.finish:
             self._end(sequence)
+
+    def _doubt(self, sequence: S) -> None:
+        """It may have read a damaged page, also in an earlier attempt. Only the router knows of those."""
+        if sequence.request and (sequence.answered or sequence.request.generated):
+            self._doubted.append(sequence)
+
+    def _end_doubted(self) -> bool:
+        """Call this before any of them can get another token. Returns whether it ended any."""
+        doubted, self._doubted, ended = self._doubted, [], False
+        for sequence in doubted:
+            if sequence.state in (State.RESERVING, State.RESERVED):
+                self._doubted.append(sequence)
+            # One that is set aside was checked after its last token.
+            elif sequence.state in (State.COMPILING, State.PREFILLING, State.DECODING):
+                self._fail(sequence, Finish.DISCARD, _DAMAGED)
+                ended = True
+        return ended
 
     def _fail(self, sequence: S, finish: Finish, problem: str) -> None:
         """End a request or a job with an error, unless it has ended."""

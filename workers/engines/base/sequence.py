@@ -54,6 +54,8 @@ class Sequence:
     reservation: Reservation | None = field(default=None, init=False)
     cached_tokens: int | None = field(default=None, init=False)
     """Tokens that no worker computed for it. Known once it is first admitted, and 0 once reported."""
+    answered: bool = field(default=False, init=False)
+    """Whether it has had a token from this engine."""
     granted: asyncio.Event | None = field(default=None, init=False)
     """What `Engine.reserve` waits on."""
 

@@ -28,18 +28,19 @@ class Integrity:
         self._origins[plane].update((page, (root, (i + 1) * page_tokens)) for i, page in pages.items())
         self._seals.add(plane, list(pages.values()))
 
-    def due(self, sequences: Iterable[PagedSequence]) -> Pages:
-        """The pages to check before anything that these compute is used. Each is returned once."""
-        due: dict[str, list[int]] = {}
-        for sequence in sequences:
+    def due(self, ends: Mapping[PagedSequence, int]) -> Pages:
+        """The pages to check before anything that a step computes up to these lengths is used."""
+        # Once a job's sink has committed, no damage that is found here can stop its answer.
+        due = all_pages(each for each, end in ends.items() if each.reported and end == len(each.prefix))
+        for sequence in ends:
             while sequence.unchecked:
                 plane, pages = sequence.unchecked.popitem()
                 table = sequence.tables[plane]
                 due.setdefault(plane, []).extend(page for i, page in pages.items() if table.get(i) == page)
         return due
 
-    def discard(self, damaged: Pages, sequences: Iterable[PagedSequence]) -> None:
-        """Evict damaged pages and all that may have been computed from them, and mark who has used any."""
+    def discard(self, damaged: Pages, sequences: Iterable[PagedSequence]) -> list[PagedSequence]:
+        """Evict damaged pages and all that may follow from them. Returns who has given tokens from any."""
         keys: dict[bytes, int] = {}
         limits: dict[bytes, int] = {}
         for plane, pages in damaged.items():
@@ -54,13 +55,32 @@ class Integrity:
             for page, (root, end) in self._origins[plane].items():
                 if end > limits.get(root, end) and pool.key(page) is not None:
                     pool.evict(page)
+        readers, sets = [], {plane: set(pages) for plane, pages in damaged.items()}
         for sequence in sequences:
             tables = _held(sequence)
-            holds = any(not set(damaged.get(name, ())).isdisjoint(t.values()) for name, t in tables.items())
+            holds = [
+                (index + 1) * self._layout[plane].page_tokens
+                for plane, pages in sets.items()
+                for index, page in tables.get(plane, {}).items()
+                if page in pages
+            ]
             # A sliding page may have been read, and dropped since.
-            follows = any(end <= len(sequence.prefix) and sequence.key(end) == k for k, end in keys.items())
-            sequence.spoiled |= holds or (follows and any(tables.values()))
+            follows = [
+                end for k, end in keys.items() if end <= len(sequence.prefix) and sequence.key(end) == k
+            ]
+            sequence.spoiled |= bool(holds or (follows and any(tables.values())))
+            if any(end <= sequence.read_length for end in (*holds, *follows)):
+                readers.append(sequence)
         log_damage(damaged)
+        return readers
+
+
+def all_pages(sequences: Iterable[PagedSequence]) -> dict[str, list[int]]:
+    pages: dict[str, list[int]] = {}
+    for sequence in sequences:
+        for plane, table in sequence.tables.items():
+            pages.setdefault(plane, []).extend(table.values())
+    return pages
 
 
 def _held(sequence: PagedSequence) -> PageTables:

@@ -24,6 +24,8 @@ class PagedSequence(Sequence):
     """What it has taken from the cache since its last step."""
     spoiled: bool = False
     """Its pages are damaged or follow from damaged ones. Nothing more of them is used, and it starts anew."""
+    read_length: int = 0
+    """The tokens that it has given were computed from the pages up to this length."""
     reported: bool = False
     """Whether a job's lease has heard of its pages."""
     _keys: dict[int, bytes] = field(default_factory=dict, repr=False)

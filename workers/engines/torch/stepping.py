@@ -20,7 +20,7 @@ from workers.engines.base.grammar import Matcher
 from workers.engines.base.loop import StepLoop
 from workers.engines.base.sampler import Sampler
 from workers.engines.base.sequence import State
-from workers.engines.torch.integrity import Integrity
+from workers.engines.torch.integrity import Integrity, all_pages
 from workers.engines.torch.paging import Paging
 from workers.engines.torch.runner import ChunkInput
 from workers.engines.torch.scheduler import Scheduler
@@ -55,18 +55,11 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         self._scheduler = Scheduler(self._paging, config.chunk_tokens, config.max_sequences)
         self._step_loop = StepLoop()
         self._samplers: dict[PagedSequence, Sampler] = {}
-        self._moving: list[PagedSequence] = []
         self._prompt_tokens = self._failed_steps = 0
 
     @abstractmethod
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         """Queue a step's writes, off the event loop, and return an output for each sampler."""
-
-    def set_aside(self, id: str) -> bool:
-        if (sequence := self._table.sequences.get(id)) and sequence not in self._moving:
-            self._moving.append(sequence)
-            self._step_loop.wake()
-        return True
 
     def recheck(self, pages: Pages) -> None:
         self._suspects.append(pages)
@@ -102,9 +95,11 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         prefix = Prefix([*request.prompt, *request.generated], request.salt)
         # The same prompt again resumes before its last token; a conversation's next message, after it.
         points = {self.layout.resume_point(len(request.prompt) - back) for back in (0, 1)}
-        return PagedSequence(
+        sequence = PagedSequence(
             request.id, prefix, request.priority, request.tenant, resume_points=points, request=request
         )
+        sequence.read_length = len(prefix) if request.generated else 0
+        return sequence
 
     def _job_sequence(self, job: PrefillJob) -> PagedSequence:
         return PagedSequence(job.id, job.prefix, job.priority, job.tenant, job=job)
@@ -146,10 +141,10 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         if self._suspects:
             await self._step_loop.wait_for_model(self._check(self._suspects.pop()))
             return True
-        if self._restart_spoiled():
+        if self._end_doubted() or self._restart_spoiled():
             return True
         if self._moving:
-            self._stop_moving()
+            await self._stop_moving()
             return True
         if self._failed_steps >= _MOST_FAILED_STEPS:
             raise RuntimeError(f"{self._failed_steps} steps in a row failed; the log has the causes")
@@ -162,9 +157,14 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             await self._run_model(schedule.ends)
         return bool(schedule.ends or schedule.refused or schedule.cached)
 
-    def _stop_moving(self) -> None:
-        while self._moving:
-            if (sequence := self._moving.pop(0)).state not in (State.SET_ASIDE, State.ENDED):
+    async def _stop_moving(self) -> None:
+        """Damage that came to light after a move could no longer end the answer, so look for it first."""
+        moving, self._moving = self._moving, []
+        pages = all_pages(sequence for sequence in moving if sequence.state is not State.ENDED)
+        await self._step_loop.wait_for_model(self._check(pages))
+        self._end_doubted()
+        for sequence in moving:
+            if sequence.state not in (State.SET_ASIDE, State.ENDED):
                 self._stop_compiling(sequence)
                 sequence.move_to(State.SET_ASIDE)
                 self._scheduler.set_aside(sequence)
@@ -209,6 +209,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             if sequence.job:
                 self._report(sequence)
             elif sequence.id in by_id and sequence.state is not State.ENDED:
+                sequence.read_length = max(sequence.read_length, work[sequence].start)
                 self._append(sequence, by_id[sequence.id])
 
     async def _compute_and_check(
@@ -231,7 +232,9 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     async def _check(self, pages: Pages) -> None:
         if damaged := await self.seals.damaged(pages):
-            self._integrity.discard(damaged, self._scheduler.holders())
+            sequences = [*self._scheduler.holders(), *self._scheduler.waiting]
+            for sequence in self._integrity.discard(damaged, sequences):
+                self._doubt(sequence)
 
     def _restart_spoiled(self) -> bool:
         """Returns whether there were any. A reservation's turn comes once it is committed."""

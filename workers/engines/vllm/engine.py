@@ -141,6 +141,9 @@ class VllmEngine(BaseEngine[VllmSequence]):
     async def _step(self) -> bool:
         while self._suspects:
             self._discard(await self._step_loop.wait_for_model(self._integrity.recheck(self._suspects.pop())))
+        if self._moving:
+            await self._stop_moving()
+        self._end_doubted()
         computes = self._scheduler.has_requests() and await self._launch()
         if not computes:
             while self._in_flight:
@@ -149,6 +152,18 @@ class VllmEngine(BaseEngine[VllmSequence]):
             await self._finish()
         # Where vLLM would spin on requests that wait for a handoff or for pinned blocks, the loop sleeps.
         return bool(computes)
+
+    async def _stop_moving(self) -> None:
+        """vLLM cannot keep a stopped request's blocks, so its prefix cache has to serve the next worker."""
+        moving, self._moving = self._moving, []
+        # Damage that came to light after a move could no longer end the answer.
+        pages = self._integrity.computed_pages(
+            each for each in moving if each.name in self._adapter.sequences
+        )
+        self._discard(await self._step_loop.wait_for_model(self._integrity.recheck(pages)))
+        for sequence in moving:
+            if sequence.state is not State.ENDED:
+                self._deliver(sequence, Output(sequence.id, None, Finish.MOVED))
 
     async def _launch(self) -> bool:
         """Schedule a step and queue it. Returns whether it computes anything."""
@@ -214,7 +229,13 @@ class VllmEngine(BaseEngine[VllmSequence]):
     def _discard(self, damaged: Pages) -> None:
         if not damaged:
             return
-        for sequence in self._integrity.discard(damaged, self._adapter.sequences.values()):
+        readers, spoiled = self._integrity.discard(damaged, self._adapter.sequences.values())
+        for sequence in readers:
+            self._doubt(sequence)
+        self._end_doubted()
+        for sequence in spoiled:
+            if sequence.state is State.ENDED:
+                continue
             if sequence.reservation:
                 sequence.spoiled = True
             elif sequence.reported:

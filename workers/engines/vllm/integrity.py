@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.v1.core.kv_cache_utils import get_block_hash
+
 from transfer.pages.seals import Digests, Pages, Seals, log_damage
 from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.planes import CacheMap
@@ -59,9 +61,13 @@ class Integrity:
             for plane, pages in self._full_pages(name, end - count, end).items():
                 generations = zip(pages, self._blocks.generations(pages), strict=True)
                 step.filled.setdefault(plane, {}).update(generations)
-            if sequence.hit and name in admitted:
+            checked = sequence.hit if name in admitted else 0
+            # Once a job's sink has committed, no damage that is found here can stop its answer.
+            if sequence.job and end == len(sequence.job.prefix):
+                checked = end - count
+            if checked:
                 step.readers.add(sequence)
-                for plane, pages in self._full_pages(name, 0, sequence.hit).items():
+                for plane, pages in self._full_pages(name, 0, checked).items():
                     hits.setdefault(plane, []).extend(pages)
         if hits:
             # A reader may be cancelled, yet what its step writes is cached. So the check must get to its end.
@@ -87,8 +93,24 @@ class Integrity:
     async def recheck(self, pages: Pages) -> Pages:
         return await self.seals.damaged({plane: self._cached(some) for plane, some in pages.items()})
 
-    def discard(self, damaged: Pages, sequences: Iterable[VllmSequence]) -> list[VllmSequence]:
-        """Empty the prefix cache, whose blocks do not name their parents. Returns who must start anew."""
+    def computed_pages(self, sequences: Iterable[VllmSequence]) -> Pages:
+        pages: dict[str, list[int]] = {}
+        for sequence in sequences:
+            for plane, some in self._full_pages(
+                sequence.name, 0, sequence.native.num_computed_tokens
+            ).items():
+                pages.setdefault(plane, []).extend(some)
+        return pages
+
+    def discard(
+        self, damaged: Pages, sequences: Iterable[VllmSequence]
+    ) -> tuple[list[VllmSequence], list[VllmSequence]]:
+        """Empty the prefix cache, whose blocks do not name their parents.
+
+        Returns who may have read the damage, and who cannot go on with its blocks.
+        """
+        pages, blocks = {page for some in damaged.values() for page in some}, self._manager.block_pool.blocks
+        hashes = {get_block_hash(blocks[page].block_hash) for page in self._cached(pages)}
         self.damaged_pages += sum(map(len, damaged.values()))
         log_damage(damaged)
         self._manager.evict_blocks(set(self._cached(range(self._blocks.size))))
@@ -98,14 +120,17 @@ class Integrity:
             if step.check:
                 step.check.cancel()
             step.readers, step.check = set(), None
-        pages, spoiled = {page for some in damaged.values() for page in some}, []
+        readers, spoiled = [], []
         for sequence in sequences:
             held = {
                 block.block_id for group in self._manager.get_blocks(sequence.name).blocks for block in group
             }
-            if sequence in unchecked or held & pages or (held and sequence.hit and not sequence.is_running):
+            # A block may have been read, and have slid out or been lost to a preemption since.
+            if read := bool(held & pages) or not hashes.isdisjoint(sequence.native.block_hashes):
+                readers.append(sequence)
+            if sequence in unchecked or (held and (read or (sequence.hit and not sequence.is_running))):
                 spoiled.append(sequence)
-        return spoiled
+        return readers, spoiled
 
     def _cached(self, pages: Iterable[int]) -> list[int]:
         blocks = self._manager.block_pool.blocks

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.damage import cached_page, flip
+from tests.support.damage import cached_page, flip, flip_bit
 from tests.support.deepseek import write_variant
 from tests.support.engines import hand_off, random_tokens, request, running
-from tests.support.pools import metric, pools
+from tests.support.pools import metric, pools, read
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import until
 from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import PrefillJob
 from workers.api.request import Finish, Sampling
+from workers.engines.torch.scheduler import Schedule
 
 STEM = random_tokens(64)
 PENALIZED = Sampling(temperature=0.9, seed=7, frequency_penalty=0.5, logprobs=0)
@@ -159,3 +161,64 @@ async def test_a_partial_page_kept_for_a_move_is_sealed_and_not_lent_once_damage
         driver.unpin(tables)
         engine.cancel(asked.id)
         driver.assert_idle()
+
+
+async def damage_under(engine):
+    """Once an answer is running, damage its prompt's page, and let it take some tokens from that."""
+    await until(lambda: engine.stats().generated_tokens, period=0)
+    engine.seals.flush()
+    await until(lambda: not engine.seals.busy, period=0)
+    flip_bit(engine.store, "kv", cached_page(engine, STEM, "kv", 1))
+    before = engine.stats().generated_tokens
+    await until(lambda: engine.stats().generated_tokens > before + 2, period=0)
+
+
+async def test_an_answer_that_read_a_damaged_page_ends_with_an_error_and_is_not_resumed(model):
+    async with pools(model, decode=1) as cluster:
+        stream = cluster.start(branch(0, 400))
+        await damage_under(cluster.workers[0]._engine)
+        finder = await cluster.generate(asked := branch(1))
+        last = (await read(stream)).outputs[-1]
+        assert last.finish is Finish.ERROR and "discard this answer" in last.error
+        await assert_right(model, [asked], [finder])
+        await cluster.wait_idle()
+
+
+@pytest.mark.parametrize("leaves", ["moved", "preempted"])
+async def test_an_answer_does_not_leave_its_damaged_pages_unnoticed(model, leaves):
+    async with running(model) as driver:
+        engine = driver.engine
+        answering = asyncio.create_task(driver.generate(asked := branch(0, 400)))
+        await damage_under(engine)
+        if leaves == "moved":
+            engine.set_aside(asked.id)
+        else:
+            scheduler, schedule = engine._scheduler, engine._scheduler.schedule
+
+            def preempt():
+                scheduler.restart(*scheduler.running)
+                engine.recheck({"kv": [cached_page(engine, STEM, "kv", 1)]})
+                scheduler.schedule = schedule
+                return Schedule()
+
+            scheduler.schedule = preempt
+        assert (await answering).finish == "discard"
+        driver.assert_idle()
+
+
+async def test_a_job_whose_page_is_damaged_between_its_steps_does_not_finish(model):
+    """Its sink may have read that page while it was sound, and later pages would have good digests."""
+    async with running(model, chunk_tokens=32) as driver:
+        engine, lengths, failures = driver.engine, [], []
+        prefix = Prefix([*STEM, *random_tokens(40, 1)])
+        run_model = engine._run_model
+
+        async def damage_first(ends):
+            if lengths == [32]:
+                await flip_stem(engine, 0)
+            await run_model(ends)
+
+        engine._run_model = damage_first
+        engine.prefill(PrefillJob("job", prefix, 0, lambda got: lengths.append(got.length), failures.append))
+        await until(lambda: failures or len(prefix) in lengths)
+        assert len(prefix) not in lengths and "damaged" in failures[0].detail

@@ -287,10 +287,10 @@ async def test_a_block_damaged_in_the_cache_changes_none_of_five_answers(pair, d
     await assert_nothing_lost(pair)
 
 
-async def test_a_recheck_evicts_a_block_and_its_reader_goes_on_from_its_answer_so_far(pair, monkeypatch):
-    engine, sampling = pair.engine, Sampling(seed=7, logprobs=0, frequency_penalty=0.5)
-    asked = request(random_tokens(4 * BLOCK + 1, seed=4), 60, sampling, salt=next(_salts))
-    expected = await quiet(pair, asked)
+@pytest.mark.parametrize("found_by", ["recheck", "move"])
+async def test_an_answer_that_read_a_damaged_block_is_discarded(pair, monkeypatch, found_by):
+    engine = pair.engine
+    asked = request(random_tokens(4 * BLOCK + 1, seed=4), 60, salt=next(_salts))
     before, step = engine.stats(), engine._executor.forward
 
     async def damage_once(queued):
@@ -298,11 +298,17 @@ async def test_a_recheck_evicts_a_block_and_its_reader_goes_on_from_its_answer_s
         if engine.stats().generated_tokens - before.generated_tokens == 5 and not struck:
             struck.append(True)
             await damage_cached(pair, asked, "kv")
-            engine.recheck({name: range(pins.size) for name, pins in engine.pins.items()})
+            if found_by == "move":
+                engine.set_aside(asked.id)
+            else:
+                engine.recheck({name: range(pins.size) for name, pins in engine.pins.items()})
 
-    struck = []
+    struck, outputs, deliver = [], [], engine._table.add_output
     monkeypatch.setattr(engine._executor, "forward", damage_once)
-    assert_same(await pair.sink.ask(asked), expected)
+    monkeypatch.setattr(engine._table, "add_output", lambda each: (outputs.append(each), deliver(each)))
+    engine.add(asked)
+    await until(lambda: outputs and outputs[-1].finish)
+    assert outputs[-1].finish == "discard"
     assert engine.stats().damaged_pages == before.damaged_pages + 1
     await assert_nothing_lost(pair)
 
