@@ -39,7 +39,9 @@ class SourceDriver:
     def __init__(self, me: Greeting, engine: Producer, shards: Sequence[Shard], peer_share: float) -> None:
         self.source = Source(me, engine.layout, engine.pins, peer_share)
         self.damaged_in_a_row = 0
-        """Leases that sinks have aborted as damaged since the last commit."""
+        """Leases that sinks have aborted as damaged since the last commit, less those of a known cause."""
+        self._known_damage: set[tuple[str, int, int]] = set()
+        """The plane, number and generation of each damaged page behind those leases."""
         self.device_waits = DeviceWaits()
         self._engine = engine
         self._shards = shards
@@ -57,7 +59,6 @@ class SourceDriver:
 
     def receive(self, message: Commit | Abort) -> None:
         if isinstance(message, Abort) and message.cause is Cause.DAMAGED:
-            self.damaged_in_a_row += 1
             self._recheck(message.lease)
         self._run(self.source.receive(message))
 
@@ -94,6 +95,7 @@ class SourceDriver:
                 case _:
                     if isinstance(command, Confirm):
                         self.damaged_in_a_row = 0
+                        self._known_damage.clear()
                     if send := self._senders.get(lease):
                         send(command)
 
@@ -129,3 +131,23 @@ class SourceDriver:
             for offer in lease.offers:
                 pages.setdefault(offer.plane, []).extend(offer.pages)
             self._engine.recheck(pages)
+            for plane, some in pages.items():
+                self._engine.pins[plane].pin(some)
+            self._tasks.spawn(self._count_damage(pages))
+        else:
+            self.damaged_in_a_row += 1
+
+    async def _count_damage(self, pinned: Pages) -> None:
+        """Leases that shared one damaged page are one fault. Memory that keeps failing gives new ones."""
+        pins, found = self._engine.pins, set[tuple[str, int, int]]()
+        try:
+            for plane, pages in (await self.device_waits.timed(self._engine.seals.damaged(pinned))).items():
+                generations = zip(pages, pins[plane].generations(pages), strict=True)
+                found.update((plane, page, generation) for page, generation in generations)
+        except Exception:  # A device's errors have no narrower type.
+            log.exception("the pages of a damaged lease could not be checked")
+        finally:
+            for plane, some in pinned.items():
+                pins[plane].unpin(some)
+        self.damaged_in_a_row += not (found and found <= self._known_damage)
+        self._known_damage |= found

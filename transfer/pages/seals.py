@@ -31,21 +31,14 @@ class Digester(Protocol):
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]: ...
 
 
-def log_damage(damaged: Pages) -> None:
-    counts = ", ".join(f"{len(pages)} in plane {plane}" for plane, pages in damaged.items())
-    log.warning(
-        "cached pages no longer match their digests (%s); they and all that follows from them will be "
-        "computed again. If this recurs, test the device's memory",
-        counts,
-    )
-
-
 class _Records:
     """One plane's. A record holds for as long as its page has the same generation."""
 
     def __init__(self, pins: Pins, shards: int) -> None:
         self._pins = pins
         self.generations = np.full(pins.size, -1, dtype=np.int64)
+        self.reported = np.full(pins.size, -1, dtype=np.int64)
+        """The generation in which each page was last reported as damaged."""
         self.batches = np.full(pins.size, -1, dtype=np.int64)
         self.digests = np.zeros((shards, pins.size), dtype="<u8")
 
@@ -60,6 +53,7 @@ class Seals:
     """For all of an engine's pools. Called on the event loop; the shards take the digests off it."""
 
     def __init__(self, pins: Mapping[str, Pins], shards: Sequence[Digester]) -> None:
+        self.damaged_pages = 0
         self._shards = shards
         self._records = {plane: _Records(pool, len(shards)) for plane, pool in pins.items()}
         self._batch = 0
@@ -113,6 +107,22 @@ class Seals:
             if found := differing[self._records[plane].current(differing) == generations].tolist():
                 damaged[plane] = found
         return damaged
+
+    def report(self, damaged: Pages) -> None:
+        """Count and log each page once, however many checks find it."""
+        counts = []
+        for plane, pages in damaged.items():
+            records, numbers = self._records[plane], np.array(pages, dtype=np.int64)
+            if new := int((records.reported[numbers] != records.generations[numbers]).sum()):
+                records.reported[numbers] = records.generations[numbers]
+                self.damaged_pages += new
+                counts.append(f"{new} in plane {plane}")
+        if counts:
+            log.warning(
+                "cached pages no longer match their digests (%s); they and all that follows from them "
+                "will be computed again. If this recurs, test the device's memory",
+                ", ".join(counts),
+            )
 
     async def _differing(self, plane: str, pages: _Numbers) -> tuple[_Numbers, _Numbers]:
         records = self._records[plane]

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from transfer.pages.layout import Layout, PageTable, PageTables
 from transfer.pages.pool import PagePool
-from transfer.pages.seals import Pages, Seals, log_damage
+from transfer.pages.seals import Pages, Seals
 from workers.engines.base.sequence import State
 from workers.engines.torch.sequence import PagedSequence
 
 
 class Integrity:
     def __init__(self, layout: Layout, pools: Mapping[str, PagePool], seals: Seals) -> None:
-        self.damaged_pages = 0
         self._layout = layout
         self._pools = pools
         self._seals = seals
@@ -44,7 +43,6 @@ class Integrity:
         keys: dict[bytes, int] = {}
         limits: dict[bytes, int] = {}
         for plane, pages in damaged.items():
-            self.damaged_pages += len(pages)
             for page in pages:
                 if (key := self._pools[plane].key(page)) is not None:
                     root, end = self._origins[plane][page]
@@ -71,7 +69,7 @@ class Integrity:
             sequence.spoiled |= bool(holds or (follows and any(tables.values())))
             if any(end <= sequence.read_length for end in (*holds, *follows)):
                 readers.append(sequence)
-        log_damage(damaged)
+        self._seals.report(damaged)
         return readers
 
 

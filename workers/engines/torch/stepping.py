@@ -85,7 +85,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             preemptions=self._scheduler.preemptions,
             step_seconds=self._step_loop.step_seconds,
             work=self._step_loop.work,
-            damaged_pages=self._integrity.damaged_pages,
+            damaged_pages=self.seals.damaged_pages,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
-from transfer.pages.seals import Digests, Pages, Seals, log_damage
+from transfer.pages.seals import Digests, Pages, Seals
 from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.planes import CacheMap
 from workers.engines.vllm.sequence import VllmSequence
@@ -42,7 +42,6 @@ class Integrity:
     """Each step passes through `begin`, `damaged` and `end`. Steps overlap, but keep their order."""
 
     def __init__(self, manager: Any, cache: CacheMap, blocks: Blocks, shards: Sequence[RankShard]) -> None:
-        self.damaged_pages = 0
         self._manager = manager
         self._cache = cache
         self._blocks = blocks
@@ -111,8 +110,7 @@ class Integrity:
         """
         pages, blocks = {page for some in damaged.values() for page in some}, self._manager.block_pool.blocks
         hashes = {get_block_hash(blocks[page].block_hash) for page in self._cached(pages)}
-        self.damaged_pages += sum(map(len, damaged.values()))
-        log_damage(damaged)
+        self.seals.report(damaged)
         self._manager.evict_blocks(set(self._cached(range(self._blocks.size))))
         # A hit that has not passed its check may be on blocks that a step in flight computes from the damage.
         unchecked = {sequence for step in self._steps.values() for sequence in step.readers}

@@ -11,6 +11,7 @@ from tests.support.engines import hand_off, random_tokens, request, running
 from tests.support.pools import metric, pools, read
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import until
+from transfer.handoff.handoffs import DAMAGED_LIMIT
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import PrefillJob
 from workers.api.request import Finish, Sampling
@@ -222,3 +223,19 @@ async def test_a_job_whose_page_is_damaged_between_its_steps_does_not_finish(mod
         engine.prefill(PrefillJob("job", prefix, 0, lambda got: lengths.append(got.length), failures.append))
         await until(lambda: failures or len(prefix) in lengths)
         assert len(prefix) not in lengths and "damaged" in failures[0].detail
+
+
+async def test_one_damaged_page_counts_once_however_many_sinks_find_it(model):
+    async with pools(model, prefill=1, decode=1) as cluster:
+        source, first = cluster.workers
+        await cluster.generate(request([*STEM, 5]))
+        await flip_stem(source._engine)
+        await cluster.remove(first)
+        sink = await cluster.add("decode")
+        answers = asyncio.gather(*(cluster.generate(request([*STEM, 5], 2)) for _ in range(16)))
+        while not answers.done():
+            assert source._health_problem() is None
+            await asyncio.sleep(0)
+        await answers
+        assert metric(sink, "baton_handoffs_total", outcome="damaged") >= DAMAGED_LIMIT
+        assert metric(source, "baton_damaged_pages_total") == 1
