@@ -66,13 +66,14 @@ class Seals:
         """Whether some page has yet to get its digest."""
         return bool(self._due or self._sealing)
 
-    def add(self, plane: str, pages: Sequence[int]) -> None:
-        """Soon seal those of these pages that are not sealed. Their last writes must be queued."""
+    def add(self, plane: str, pages: Sequence[int]) -> int:
+        """Soon seal those that are not sealed, and return how many. Their last writes must be queued."""
         records, numbers = self._records[plane], np.array(pages, dtype=np.int64)
         if len(new := numbers[~records.has(numbers)]):
             records.generations[new], records.batches[new] = records.current(new), self._batch
             self._due.setdefault(plane, []).extend(new.tolist())
             self._timer = self._timer or asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
+        return len(new)
 
     def flush(self) -> None:
         """Begin now with all that was added."""

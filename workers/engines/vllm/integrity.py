@@ -1,6 +1,7 @@
 """Seals the blocks that enter vLLM's prefix cache, and checks hits beside the step that first reads them."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.planes import CacheMap
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.shard import RankShard
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,7 +60,9 @@ class Integrity:
         for name, count in schedule.num_scheduled_tokens.items():
             sequence = sequences[name]
             end = sequence.native.num_computed_tokens
-            for plane, pages in self._full_pages(name, end - count, end).items():
+            # vLLM caches blocks up to a resume point, so some only in a later step than filled them.
+            first, last = map(self._cache.layout.resume_point, (end - count, end))
+            for plane, pages in self._full_pages(name, first if first < last else end - count, end).items():
                 generations = zip(pages, self._blocks.generations(pages), strict=True)
                 step.filled.setdefault(plane, {}).update(generations)
             checked = sequence.hit if name in admitted else 0
@@ -69,6 +74,7 @@ class Integrity:
                 for plane, pages in self._full_pages(name, 0, checked).items():
                     hits.setdefault(plane, []).extend(pages)
         if hits:
+            self._seal_missed(hits)
             # A reader may be cancelled, yet what its step writes is cached. So the check must get to its end.
             step.held = [page for pages in hits.values() for page in pages]
             self._blocks.hold(step.held)
@@ -129,6 +135,15 @@ class Integrity:
             if sequence in unchecked or (held and (read or (sequence.hit and not sequence.is_running))):
                 spoiled.append(sequence)
         return readers, spoiled
+
+    def _seal_missed(self, hits: Pages) -> None:
+        """A check passes over unsealed blocks. Only those that a step in flight fills should be so."""
+        for plane, pages in hits.items():
+            filling = {page for step in self._steps.values() for page in step.filled.get(plane, ())}
+            if missed := self.seals.add(plane, self._cached(page for page in pages if page not in filling)):
+                log.error(
+                    "%d cached blocks of plane %s had no digest, so a hit went unchecked", missed, plane
+                )
 
     def _cached(self, pages: Iterable[int]) -> list[int]:
         blocks = self._manager.block_pool.blocks
