@@ -47,6 +47,15 @@ groups:
             It stays in service where rounding or another worker could be the cause.
             Read its log, and run baton verify.
 
+      - alert: BatonProbesUnanswered
+        expr: >-
+          sum by (job, worker)
+          (increase(baton_probes_total{job="baton", check="own", outcome="unanswered"}[15m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} leaves its probes unanswered."
+          description: It has no room for them, so a wrong computation would go unseen. Add workers.
+
       - alert: BatonDamagedCache
         expr: sum by (job, worker) (increase(baton_damaged_pages_total{job="baton"}[15m])) > 0
         labels: {severity: critical}

@@ -2,7 +2,8 @@
 
 Requests, jobs and reservations wait in one fair queue, and each is admitted whole. A running sequence that
 lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is admitted until it has
-its page. One that cannot fit beside the quarantined pages holds nothing and is passed over.
+its page. One that cannot fit beside the quarantined pages holds nothing and is passed over. A probe
+passes the queue and needs no place under `max_sequences`, but it does need free pages.
 """
 
 from bisect import insort
@@ -41,11 +42,14 @@ class Scheduler:
         self._reserved: set[PagedSequence] = set()
         self._quarantined: set[PagedSequence] = set()
         self._set_aside: list[PagedSequence] = []
+        self._probes: list[PagedSequence] = []
         self._in_step: dict[PagedSequence, int] = {}
         self._removed_in_step: list[PagedSequence] = []
         self._short_of_pages = False
 
     def enqueue(self, sequence: PagedSequence) -> None:
+        if sequence.is_probe:
+            self._probes.append(sequence)
         length = len(sequence.prefix)
         uncached = length - self._paging.hit(sequence, length)
         finish_times = self._fair_queue.take(sequence, sequence.tenant, uncached, sequence.priority)
@@ -107,6 +111,8 @@ class Scheduler:
     def remove(self, sequence: PagedSequence) -> None:
         """Forget a sequence. Pages that the step in progress touches are freed when it ends."""
         self._fair_queue.forget(sequence)
+        if sequence.is_probe:
+            self._probes.remove(sequence)
         if sequence.state in (State.RESERVED, State.QUARANTINED):
             assert sequence.reservation
             (self._reserved if sequence.state is State.RESERVED else self._quarantined).remove(sequence)
@@ -137,9 +143,12 @@ class Scheduler:
         # Each decoding sequence gets its token, even where there are more of them than a chunk has.
         decoding = sum(each.remaining == 1 for each in self.running)
         schedule.budget = min(self._chunk_tokens + decoding, max(self._chunk_tokens, self._max_sequences))
+        order = sorted(self.running, key=lambda sequence: (not sequence.is_probe, sequence.remaining > 1))
+        if self._probes and not self._short_of_pages:
+            self._serve_probes(schedule)
         self._short_of_pages = False
-        for sequence in sorted(self.running, key=lambda sequence: sequence.remaining > 1):
-            if sequence.remaining > 1:
+        for sequence in order:
+            if sequence.remaining > 1 and not sequence.is_probe:
                 self._serve_waiting(schedule, ahead_of=sequence)
             # An earlier one may have preempted it, which empties its tables.
             if sequence.tables:
@@ -176,8 +185,15 @@ class Scheduler:
             if not (self._reserve(head) if head.state is State.RESERVING else self._admit(head, schedule)):
                 return
 
+    def _serve_probes(self, schedule: Schedule) -> None:
+        for probe in [each for each in self._probes if each in self.waiting]:
+            if probe.state is State.RESERVING:
+                self._reserve(probe)
+            else:
+                self._admit(probe, schedule)
+
     def _reserve(self, sequence: PagedSequence) -> bool:
-        if len(self.running) + len(self._reserved) >= self._max_sequences:
+        if len(self.running) + len(self._reserved) >= self._max_sequences and not sequence.is_probe:
             return False
         if (reservation := self._paging.reserve(sequence, self._spare(sequence))) is None:
             return False
@@ -190,7 +206,7 @@ class Scheduler:
     def _admit(self, sequence: PagedSequence, schedule: Schedule) -> bool:
         budget = min(self._chunk_tokens, schedule.budget)
         taken = len(self.running) + (0 if sequence.job else len(self._reserved))
-        if not budget or taken >= self._max_sequences:
+        if not budget or (taken >= self._max_sequences and not sequence.is_probe):
             return False
         if not self._paging.admit(sequence, budget, self._spare(sequence)):
             return False

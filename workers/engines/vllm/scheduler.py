@@ -131,7 +131,8 @@ class SchedulerAdapter:
         uncached = native.num_tokens - self.hit(native)
         finish_times = self._fair_queue.take(sequence, owner.tenant, uncached, owner.priority)
         for each, finish_time in finish_times.items():
-            each.native.priority = finish_time
+            # vLLM's runner has no place beyond `max_num_seqs`, so a probe takes the next that comes free.
+            each.native.priority = -1 if each.is_probe else finish_time
         if len(finish_times) > 1:
             # Its queues are heaps, whose names differ between releases.
             for queue in vars(self._scheduler).values():

@@ -5,8 +5,10 @@ import pytest
 from tests.support import queueing
 from tests.support.engines import request, running
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import until
 from workers.api.request import Finish
 from workers.engines.base import engine as base
+from workers.server.probing.answers import probe
 
 TOKENS = 512
 
@@ -32,4 +34,16 @@ async def test_a_grammar_that_never_compiles_fails_its_request(model, monkeypatc
     async with running(model) as driver, asyncio.timeout(20):
         driver.engine._matcher = lambda *_: asyncio.Future()
         assert (await driver.generate(request([5, 6], grammar="start: /a/"))).finish is Finish.ERROR
+        driver.assert_idle()
+
+
+@pytest.mark.parametrize("chunk_tokens", [2, 256])
+async def test_a_probe_passes_a_full_worker_and_its_queue(model, chunk_tokens):
+    async with running(model, max_sequences=2, chunk_tokens=chunk_tokens) as driver:
+        asked = [request([5, 6, 7], 100, tenant=tenant) for tenant in "abc"]
+        answers = [asyncio.create_task(driver.generate(each)) for each in asked]
+        await until(lambda: driver.engine.stats().generated_tokens > 4, period=0)
+        assert (await driver.generate(probe(0, 512))).finish is Finish.LENGTH
+        assert not any(answer.done() for answer in answers)
+        await asyncio.gather(*answers)
         driver.assert_idle()

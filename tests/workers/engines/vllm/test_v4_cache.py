@@ -17,6 +17,7 @@ from tests.support.waiting import until
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Committed, PrefillJob
 from transfer.protocol.settings import HandoffSettings
+from transfer.rpc.tracing import PROBE_TENANT
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.api.request import Sampling
 from workers.engines.registry import load_engine
@@ -291,8 +292,61 @@ async def test_a_reservation_whose_hit_proves_damaged_starts_anew_and_a_bystande
     await assert_answered(pair, asked, answers)
 
 
-async def test_every_cached_block_is_sealed(pair):
-    await assert_right(pair, greedy(random_tokens(250, seed=11), 12))
+async def test_a_job_whose_block_is_damaged_between_its_steps_does_not_finish(pair, monkeypatch):
+    engine, tokens, lengths, failures = pair.source.engine, random_tokens(1400, seed=12), [], []
+    launch = engine._launch
+
+    async def damage_first():
+        if len(lengths) == 1:
+            await flip_hit(pair.source, tokens[:257], next(p for p in engine.layout.planes if p.role == "kv"))
+        return await launch()
+
+    monkeypatch.setattr(engine._scheduler, "max_num_scheduled_tokens", 256)
+    monkeypatch.setattr(engine, "_launch", damage_first)
+    engine.prefill(
+        PrefillJob("j", Prefix(tokens), 0, lambda got: lengths.append(got.length), failures.append)
+    )
+    await until(lambda: failures or len(tokens) in lengths)
+    await pair.source.idle()
+    pair.source.device.wrong.clear()
+    assert len(tokens) not in lengths and "damaged" in failures[0].detail
+
+
+async def test_a_probe_takes_the_first_place_that_comes_free(pair, monkeypatch):
+    engine, ended, deliver = pair.sink.engine, [], pair.sink.engine._table.add_output
+
+    def note(output):
+        if output.finish:
+            ended.append(output.request_id)
+        deliver(output)
+
+    monkeypatch.setattr(engine._table, "add_output", note)
+    monkeypatch.setattr(engine._scheduler, "max_num_running_reqs", 1)
+    for tenant in "abc":
+        engine.add(replace(greedy([5, 6, 7]), tenant=tenant))
+    engine.add(asked := replace(greedy(random_tokens(20)), tenant=PROBE_TENANT))
+    await until(lambda: len(ended) == 4)
+    assert ended[0] == asked.id
+
+
+async def test_a_hit_on_a_block_with_no_seal_is_logged(pair, caplog):
+    asked = greedy(random_tokens(257, seed=13))
+    await pair.sink.ask(asked)
+    await pair.sink.ask(asked)
+    assert "had no digest" not in caplog.text
+    await until(lambda: not pair.sink.engine.seals.busy)
+    for records in pair.sink.engine.seals._records.values():
+        records.generations[:] = -1
+    await pair.sink.ask(asked)
+    assert "had no digest" in caplog.text
+    pair.sink.engine._scheduler.reset_prefix_cache()
+
+
+@pytest.mark.parametrize(("length", "chunk"), [(250, 256), (300, 200)])
+async def test_every_cached_block_is_sealed(pair, monkeypatch, length, chunk):
+    """vLLM caches up to a multiple of 256 tokens, so a block may be cached a step after it filled."""
+    monkeypatch.setattr(pair.source.engine._scheduler, "max_num_scheduled_tokens", chunk)
+    await assert_right(pair, greedy(random_tokens(length, seed=length), 12))
     for worker in (pair.source, pair.sink):
         engine = worker.engine
         blocks = engine._scheduler.kv_cache_manager.block_pool.blocks
