@@ -15,7 +15,7 @@ from tests.support.paths import ROOT
 from transfer.rpc import channels
 from transfer.transports import nixl_agent
 from workers.api import checkup_client, client
-from workers.engines.base import engine
+from workers.engines.base import matchers
 from workers.server.probing import prober, runner
 
 CONFIG, GRPC = Config(), dict(channels._OPTIONS)
@@ -34,7 +34,7 @@ DEADLINES = {
     "Ray's head or dashboard, to scale": list({scaling.HEAD_SECONDS, dashboard._TIMEOUT.total}),
     "Any gRPC connection": [GRPC["grpc.http2.ping_timeout_ms"] / 1000, GRPC["grpc.keepalive_time_ms"] / 1000],
     "A step, a fence or a digest": [CONFIG.hang_seconds],
-    "Compiling a grammar on a worker": [engine.GRAMMAR_SECONDS],
+    "Compiling a grammar on a worker": [matchers.GRAMMAR_SECONDS],
     "A probe": [runner.DEADLINE_SECONDS],
     "Routers to hear that a worker is wrong": [prober.RESTART_DELAY_SECONDS],
     "A handshake, a source's next message, or a read": [CONFIG.silence_seconds],

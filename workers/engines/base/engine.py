@@ -12,7 +12,6 @@ from workers.engines.base.request_checks import request_problem, token_problem
 from workers.engines.base.sequence import State
 from workers.engines.base.table import S, SequenceTable
 
-GRAMMAR_SECONDS = 60.0
 _DAMAGED = "pages that this answer was computed from proved damaged, so discard this answer and ask again"
 _NO_ROOM = "it needs more pages than this worker has outside quarantine, where reads have not ended"
 
@@ -55,7 +54,7 @@ class BaseEngine(Engine, Generic[S]):
 
     @abstractmethod
     async def _matcher(self, request: Request) -> Matcher:
-        """Compile a grammar, off the event loop."""
+        """Compile a grammar, off the event loop. Raises `TimeoutError` if that takes too long."""
 
     @abstractmethod
     def _constrain(self, sequence: S, matcher: Matcher) -> None:
@@ -180,10 +179,9 @@ class BaseEngine(Engine, Generic[S]):
 
     async def _compile(self, sequence: S, request: Request) -> None:
         try:
-            async with asyncio.timeout(GRAMMAR_SECONDS):
-                matcher = await self._matcher(request)
-        except TimeoutError:
-            self._fail(sequence, Finish.ERROR, f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
+            matcher = await self._matcher(request)
+        except TimeoutError as error:
+            self._fail(sequence, Finish.ERROR, str(error))
         except Exception as error:  # tokenizers and llguidance raise no narrower type
             self._fail(sequence, Finish.INVALID, str(error))
         else:

@@ -1,7 +1,10 @@
 """Compiles requests' grammars off the event loop, so that one tenant's costly ones hold up no other's."""
 
 import asyncio
+import math
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +19,46 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 THREADS_PER_TENANT = 2
+GRAMMAR_SECONDS = 60.0
+
+
+class _Threads:
+    """One tenant's."""
+
+    def __init__(self) -> None:
+        self.executor = ThreadPoolExecutor(THREADS_PER_TENANT, thread_name_prefix="grammar")
+        self.last_start = -math.inf
+
+
+class _Task:
+    """Its clock starts when a thread takes it. In the queue it gives up only if the threads are stuck."""
+
+    def __init__(self, threads: _Threads, work: Callable[[], Matcher]) -> None:
+        self._threads, self._queued = threads, time.monotonic()
+        self._started: float | None = None
+        self.future: Future[Matcher] = threads.executor.submit(self._run, work)
+
+    def _run(self, work: Callable[[], Matcher]) -> Matcher:
+        self._started = self._threads.last_start = time.monotonic()
+        return work()
+
+    async def result(self) -> Matcher:
+        """Cancelling this leaves the work to others who wait for it."""
+        result = asyncio.shield(asyncio.wrap_future(self.future))
+        try:
+            while not self.future.done():
+                since = self._started or max(self._queued, self._threads.last_start)
+                if (left := since + GRAMMAR_SECONDS - time.monotonic()) <= 0:
+                    raise TimeoutError(f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
+                await asyncio.wait([result], timeout=left)
+            return await result
+        finally:
+            result.cancel()
 
 
 @dataclass
 class _Compilation:
-    future: Future[Matcher]
+    task: _Task
     requests: int = 0
 
 
@@ -31,9 +69,7 @@ class Matchers:
         self._checkpoint = checkpoint
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
-        self._threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(
-            partial(ThreadPoolExecutor, THREADS_PER_TENANT, thread_name_prefix="grammar")
-        )
+        self._threads: defaultdict[str, _Threads] = defaultdict(_Threads)
         self._compilations: dict[tuple[str, str], _Compilation] = {}
 
     async def matcher(self, request: Request) -> Matcher:
@@ -41,16 +77,20 @@ class Matchers:
         assert request.grammar is not None
         key, threads = (request.tenant, request.grammar), self._threads[request.tenant]
         if key not in self._compilations:
-            self._compilations[key] = _Compilation(threads.submit(self._compile, request.grammar))
+            self._compilations[key] = _Compilation(_Task(threads, partial(self._compile, request.grammar)))
         compilation = self._compilations[key]
         compilation.requests += 1
         try:
-            start = await asyncio.shield(asyncio.wrap_future(compilation.future))
-            return await asyncio.wrap_future(threads.submit(start.after, request.generated))
+            start = await compilation.task.result()
+            replay = _Task(threads, partial(start.after, request.generated))
+            try:
+                return await replay.result()
+            finally:
+                replay.future.cancel()
         finally:
             compilation.requests -= 1
             if not compilation.requests:
-                self._compilations.pop(key).future.cancel()
+                self._compilations.pop(key).task.future.cancel()
 
     def _compile(self, grammar: str) -> Matcher:
         from tokenizers import Tokenizer

@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
-from tests.support.engines import request
+from tests.support.engines import request, running
 from tests.support.tiny_llama import write_tiny_llama
+from workers.api.request import Finish
 from workers.checkpoint.files import locate
+from workers.engines.base import matchers as deadlines
 from workers.engines.base.grammar import Matcher
 from workers.engines.base.matchers import THREADS_PER_TENANT, Matchers
 
@@ -61,3 +64,23 @@ async def test_a_tenants_requests_share_a_compilation_but_not_their_place_in_it(
     at_start = first.forbidden()
     first.advance(int(at_start.argmin()))
     assert (second.forbidden() == at_start).all() and (first.forbidden() != at_start).any()
+
+
+async def test_the_time_in_the_queue_does_not_count_against_a_grammar(checkpoint, monkeypatch):
+    real = Matcher.compile
+    asked = [request([5], 1, grammar=f'start: "{n}"') for n in range(30 * THREADS_PER_TENANT)]
+    async with running(checkpoint.path) as driver:
+        await driver.generate(asked.pop())
+        monkeypatch.setattr(deadlines, "GRAMMAR_SECONDS", 2)
+        monkeypatch.setattr(Matcher, "compile", lambda *arguments: (time.sleep(0.1), real(*arguments))[1])
+        assert Finish.ERROR not in [answer.finish for answer in await driver.generate_all(asked)]
+
+
+async def test_grammars_that_never_compile_fail_their_requests_and_those_behind(
+    checkpoint, compiler, monkeypatch
+):
+    monkeypatch.setattr(deadlines, "GRAMMAR_SECONDS", 0.05)
+    asked = [request([5], grammar=f'start: "slow {n}"') for n in range(THREADS_PER_TENANT + 1)]
+    async with running(checkpoint.path) as driver, asyncio.timeout(20):
+        assert {answer.finish for answer in await driver.generate_all(asked)} == {Finish.ERROR}
+        driver.assert_idle()

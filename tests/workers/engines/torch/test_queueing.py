@@ -7,7 +7,6 @@ from tests.support.engines import request, running
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import until
 from workers.api.request import Finish
-from workers.engines.base import engine as base
 from workers.server.probing.answers import probe
 
 TOKENS = 512
@@ -27,14 +26,6 @@ async def test_quarantine_blocks_nothing_that_fits(model):
 async def test_priority_stays_within_a_tenant(model):
     async with running(model, cache_tokens=TOKENS) as driver:
         await queueing.check_that_priority_stays_within_a_tenant(driver.engine, driver.generate, TOKENS)
-
-
-async def test_a_grammar_that_never_compiles_fails_its_request(model, monkeypatch):
-    monkeypatch.setattr(base, "GRAMMAR_SECONDS", 0.01)
-    async with running(model) as driver, asyncio.timeout(20):
-        driver.engine._matcher = lambda *_: asyncio.Future()
-        assert (await driver.generate(request([5, 6], grammar="start: /a/"))).finish is Finish.ERROR
-        driver.assert_idle()
 
 
 @pytest.mark.parametrize("chunk_tokens", [2, 256])
