@@ -297,11 +297,11 @@ async def test_a_job_whose_block_is_damaged_between_its_steps_does_not_finish(pa
     launch = engine._launch
 
     async def damage_first():
-        if len(lengths) == 1:
+        if lengths and lengths[-1] >= 512:
+            monkeypatch.undo()
             await flip_hit(pair.source, tokens[:257], next(p for p in engine.layout.planes if p.role == "kv"))
         return await launch()
 
-    monkeypatch.setattr(engine._scheduler, "max_num_scheduled_tokens", 256)
     monkeypatch.setattr(engine, "_launch", damage_first)
     engine.prefill(
         PrefillJob("j", Prefix(tokens), 0, lambda got: lengths.append(got.length), failures.append)
@@ -321,7 +321,7 @@ async def test_a_probe_takes_the_first_place_that_comes_free(pair, monkeypatch):
         deliver(output)
 
     monkeypatch.setattr(engine._table, "add_output", note)
-    monkeypatch.setattr(engine._scheduler, "max_num_running_reqs", 1)
+    monkeypatch.setattr(engine._scheduler, "max_num_active_reqs", 1)
     for tenant in "abc":
         engine.add(replace(greedy([5, 6, 7]), tenant=tenant))
     engine.add(asked := replace(greedy(random_tokens(20)), tenant=PROBE_TENANT))
@@ -342,10 +342,9 @@ async def test_a_hit_on_a_block_with_no_seal_is_logged(pair, caplog):
     pair.sink.engine._scheduler.reset_prefix_cache()
 
 
-@pytest.mark.parametrize(("length", "chunk"), [(250, 256), (300, 200)])
-async def test_every_cached_block_is_sealed(pair, monkeypatch, length, chunk):
-    """vLLM caches up to a multiple of 256 tokens, so a block may be cached a step after it filled."""
-    monkeypatch.setattr(pair.source.engine._scheduler, "max_num_scheduled_tokens", chunk)
+@pytest.mark.parametrize("length", [250, 300])
+async def test_every_cached_block_is_sealed(pair, length):
+    """vLLM caches up to a multiple of 256 tokens, and a step here ends at 192, so a block is cached late."""
     await assert_right(pair, greedy(random_tokens(length, seed=length), 12))
     for worker in (pair.source, pair.sink):
         engine = worker.engine
