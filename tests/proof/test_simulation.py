@@ -14,8 +14,9 @@ from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.request import RoutedRequest
 from tests.proof import guards
 from tests.proof.guards import without
-from tests.proof.simulation.chance import RATES
+from tests.proof.simulation.chance import DELAY, RATES
 from tests.proof.simulation.cluster import Cluster, simulate
+from tests.proof.simulation.workers import SILENCE_SECONDS
 from tests.proof.violation import Invariant, Violation
 from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.service import HandoffService
@@ -25,6 +26,7 @@ from transfer.pages.pool import PagePool
 from workers.engines.base.engine import BaseEngine
 from workers.engines.torch.integrity import Integrity
 from workers.engines.torch.scheduler import Scheduler
+from workers.server.fetching import Fetcher
 from workers.server.probing import prober, runner
 
 SEEDS = range(3000)
@@ -53,12 +55,29 @@ def test_thousands_of_schedules_keep_every_invariant():
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
-def test_without_faults_every_request_is_answered():
+@pytest.mark.parametrize("late", [0, 0.7], ids=["as it comes", "fetches start late"])
+def test_without_faults_every_request_is_answered(monkeypatch, late):
+    fetch, deadline, cut_after = Fetcher.fetch, SILENCE_SECONDS / 2, []
+
+    async def timed_fetch(*arguments):
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        if late:
+            await asyncio.sleep(late * deadline)
+        try:
+            return await fetch(*arguments)
+        except asyncio.CancelledError:
+            cut_after.append(loop.time() - began)
+            raise
+
+    monkeypatch.setattr(Fetcher, "fetch", timed_fetch)
     seen = simulate(range(200), kinds=())
+    # Only a fetch is ever cancelled, and only at its deadline.
+    assert cut_after == pytest.approx([deadline] * seen.pop("handoff cancelled", 0), abs=DELAY)
+    assert cut_after or not late
     handoffs = {"handoff committed", "handoff after a prefix hit", "fetch committed"}
     # Two workers that each hold pages for a handoff from the other say busy, rather than wait for ever.
-    # And a fetch that waits too long for its turn is cancelled.
-    assert set(seen) - {"handoff busy", "handoff cancelled"} == {
+    assert set(seen) - {"handoff busy"} == {
         "answered",
         *handoffs,
         "schedule over nixl",
