@@ -75,6 +75,7 @@ def test_without_faults_every_request_is_answered(monkeypatch, late):
     # Only a fetch is ever cancelled, and only at its deadline.
     assert cut_after == pytest.approx([deadline] * seen.pop("handoff cancelled", 0), abs=DELAY)
     assert cut_after or not late
+    assert seen.pop("quarantine", 0) <= len(cut_after)
     handoffs = {"handoff committed", "handoff after a prefix hit", "fetch committed"}
     # Two workers that each hold pages for a handoff from the other say busy, rather than wait for ever.
     assert set(seen) - {"handoff busy"} == {

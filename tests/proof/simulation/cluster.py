@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from orchestrator.routing.backend import Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
+from orchestrator.routing.states import State
 from orchestrator.routing.timeouts import Timeouts
 from tests.proof.guards import Machines
 from tests.proof.simulation.chance import DELAY, RATES, Chance
@@ -36,7 +37,7 @@ PROBING_SEEDS = 25
 """Workers probe themselves in one schedule of so many, since that costs more than the rest of it."""
 _STEMS = b"the same old", b"the same new", b"another text"
 _DECODE_FAULTS = "crash", "stall", "broken session", "step error", "engine crash", "drain"
-_INTERRUPTIONS = {*_DECODE_FAULTS, "slow reader", "wrong computation"} - {"step error"}
+_INTERRUPTIONS = {*_DECODE_FAULTS, "wrong computation"} - {"step error"}
 """These can end an attempt before the router has heard the worker's last word."""
 
 
@@ -66,6 +67,13 @@ class Cluster:
             timeouts=TIMEOUTS,
             connect=partial(WorkerClient, network=self.network),
         )
+        self._paused = set()
+        self._router._enqueue = partial(self._note_pause, self._router._enqueue)
+
+    def _note_pause(self, enqueue, routed):
+        if routed.state is State.PAUSED:
+            self._paused.add(routed.request.id)
+        enqueue(routed)
 
     def run(self):
         if not self.loop.run(self._process.spawn(self._main()), DEADLINE):
@@ -205,7 +213,7 @@ class Cluster:
         faults += self.outcomes["unhealthy"] + self.outcomes["refused for quarantine"]
         struck, error = self.chance.struck, outputs[-1].error if end else ""
         interrupted = self.outcomes["unhealthy"] or any(map(struck.__getitem__, _INTERRUPTIONS))
-        if end is Finish.LENGTH and request.id in self.known_wrong and not interrupted:
+        if end is Finish.LENGTH and request.id in self.known_wrong - self._paused and not interrupted:
             raise Violation(Invariant.TOKENS, f"{request.id} succeeds, though it read damage that was found")
         damage = struck["damage at rest"] + struck["damage in use"]
         faults += self.outcomes["resumed onto damage"]
