@@ -116,7 +116,12 @@ def first_violation(machines=None, kinds=RATES):
     [
         pytest.param(without(source=guards.OffersAtOnce), UNDAMAGED, Invariant.BYTES, id="seal"),
         pytest.param(without(sink=guards.ReadyWithKv), ["slow"], Invariant.BYTES, id="manifest"),
-        pytest.param(without(sink=guards.NoQuarantine), UNDAMAGED, Invariant.OWNER, id="quarantine"),
+        pytest.param(
+            without(sink=guards.NoQuarantine),
+            ["cancel", "early timer", "slow"],
+            Invariant.OWNER,
+            id="quarantine",
+        ),
         pytest.param(without(), RATES, Invariant.BYTES, id="digests"),
         pytest.param(without(source=guards.KeepsPinsAfterCancel), ["cancel"], Invariant.PAGES, id="unpin"),
     ],
