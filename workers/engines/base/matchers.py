@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from threading import Lock
@@ -36,7 +36,7 @@ class _Task:
     def __init__(self, threads: _Threads, work: Callable[[], Matcher]) -> None:
         self._threads, self._queued = threads, time.monotonic()
         self._started: float | None = None
-        self.future: Future[Matcher] = threads.executor.submit(self._run, work)
+        self._result = asyncio.wrap_future(threads.executor.submit(self._run, work))
 
     def _run(self, work: Callable[[], Matcher]) -> Matcher:
         self._started = self._threads.last_start = time.monotonic()
@@ -44,16 +44,15 @@ class _Task:
 
     async def result(self) -> Matcher:
         """Cancelling this leaves the work to others who wait for it."""
-        result = asyncio.shield(asyncio.wrap_future(self.future))
-        try:
-            while not self.future.done():
-                since = self._started or max(self._queued, self._threads.last_start)
-                if (left := since + GRAMMAR_SECONDS - time.monotonic()) <= 0:
-                    raise TimeoutError(f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
-                await asyncio.wait([result], timeout=left)
-            return await result
-        finally:
-            result.cancel()
+        while not self._result.done():
+            since = self._started or max(self._queued, self._threads.last_start)
+            if (left := since + GRAMMAR_SECONDS - time.monotonic()) <= 0:
+                raise TimeoutError(f"its grammar was not compiled in {GRAMMAR_SECONDS:g} s")
+            await asyncio.wait([self._result], timeout=left)
+        return self._result.result()
+
+    def cancel(self) -> None:
+        self._result.cancel()
 
 
 @dataclass
@@ -86,11 +85,11 @@ class Matchers:
             try:
                 return await replay.result()
             finally:
-                replay.future.cancel()
+                replay.cancel()
         finally:
             compilation.requests -= 1
             if not compilation.requests:
-                self._compilations.pop(key).task.future.cancel()
+                self._compilations.pop(key).task.cancel()
 
     def _compile(self, grammar: str) -> Matcher:
         from tokenizers import Tokenizer

@@ -1,6 +1,7 @@
 """Whose grammar a worker compiles, when, and how often."""
 
 import asyncio
+import gc
 import threading
 import time
 
@@ -84,3 +85,17 @@ async def test_grammars_that_never_compile_fail_their_requests_and_those_behind(
     async with running(checkpoint.path) as driver, asyncio.timeout(20):
         assert {answer.finish for answer in await driver.generate_all(asked)} == {Finish.ERROR}
         driver.assert_idle()
+
+
+async def test_a_compilation_that_fails_after_a_request_has_left_logs_nothing(checkpoint, compiler, caplog):
+    matchers = Matchers(checkpoint)
+    leaves, stays = (start(matchers, 'slow" (') for _ in range(2))
+    await asyncio.sleep(0)
+    leaves.cancel()
+    await asyncio.wait([leaves])
+    compiler.go.set()
+    await asyncio.wait([stays])
+    assert stays.exception()
+    del leaves, stays
+    gc.collect()
+    assert "never retrieved" not in caplog.text
