@@ -1,6 +1,6 @@
 # One image for each engine. The tags are those that helm/baton expects:
-#   docker build --target torch --tag YOUR_REPOSITORY:0.1.0-torch .
-#   docker build --target vllm --tag YOUR_REPOSITORY:0.1.0-vllm .
+#   docker build --target torch --tag YOUR_REPOSITORY:0.2.0-torch .
+#   docker build --target vllm --tag YOUR_REPOSITORY:0.2.0-vllm .
 # CUDA's libraries come with torch's wheels, and the driver from the node.
 ARG BASE=python:3.11-slim-bookworm
 ARG CUDA=nvidia/cuda:13.0.1-devel-ubuntu22.04

@@ -3,7 +3,7 @@
 image:
   # Your own build of the repository's Dockerfile.
   repository: baton
-  # By default, the chart's appVersion and the engine, such as 0.1.0-torch.
+  # By default, the chart's appVersion and the engine, such as 0.2.0-torch.
   tag: ""
   pullSecrets: []
 
