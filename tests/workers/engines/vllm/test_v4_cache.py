@@ -254,7 +254,10 @@ async def flip_hit(worker, prompt, plane):
     groups = engine._scheduler.kv_cache_manager.get_computed_blocks(
         engine._request_sequence(greedy(prompt)).native
     )[0].blocks
-    page = groups[engine._adapter._cache.groups[plane.name]][-1].block_id
+    await flip(engine, plane, groups[engine._adapter._cache.groups[plane.name]][-1].block_id)
+
+
+async def flip(engine, plane, page):
     data = bytearray(await engine.shards[0].gather(plane.name, [page]))
     data[-plane.page_bytes] ^= 1
     await engine.shards[0].scatter(plane.name, [page], bytes(data))
@@ -299,7 +302,10 @@ async def test_a_job_whose_block_is_damaged_between_its_steps_does_not_finish(pa
     async def damage_first():
         if lengths and lengths[-1] >= 512:
             monkeypatch.undo()
-            await flip_hit(pair.source, tokens[:257], next(p for p in engine.layout.planes if p.role == "kv"))
+            plane = next(plane for plane in engine.layout.planes if plane.role == "kv")
+            (job,) = engine._adapter.sequences.values()
+            await until(lambda: not engine.seals.busy)
+            await flip(engine, plane, engine._adapter.tables(job, 256)[plane.name][0])
         return await launch()
 
     monkeypatch.setattr(engine, "_launch", damage_first)
