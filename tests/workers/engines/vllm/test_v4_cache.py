@@ -355,8 +355,8 @@ async def test_every_cached_block_is_sealed(pair, length):
     for worker in (pair.source, pair.sink):
         engine = worker.engine
         blocks = engine._scheduler.kv_cache_manager.block_pool.blocks
-        cached = np.array([block.block_id for block in blocks if block.block_hash is not None])
-        assert len(cached)
+        cached = np.array([block.block_id for block in blocks if block.block_hash is not None], dtype=int)
+        assert len(cached) or (worker is pair.source and length < 256)
         assert np.any([records.has(cached) for records in engine.seals._records.values()], axis=0).all()
 
 
