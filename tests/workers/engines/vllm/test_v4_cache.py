@@ -349,9 +349,11 @@ async def test_a_hit_on_a_block_with_no_seal_is_logged(pair, caplog):
 
 
 @pytest.mark.parametrize("length", [250, 300])
-async def test_every_cached_block_is_sealed(pair, length):
-    """vLLM caches up to a multiple of 256 tokens, and a step here ends at 192, so a block is cached late."""
+async def test_every_cached_block_is_sealed(pair, length, monkeypatch):
     await assert_right(pair, greedy(random_tokens(length, seed=length), 12))
+    # vLLM caches up to a multiple of 256 tokens, so with short steps a block is cached long after it filled.
+    monkeypatch.setattr(pair.sink.engine._scheduler, "max_num_scheduled_tokens", 16)
+    await pair.sink.ask(greedy(random_tokens(length, seed=length + 1), 12))
     for worker in (pair.source, pair.sink):
         engine = worker.engine
         blocks = engine._scheduler.kv_cache_manager.block_pool.blocks
