@@ -38,8 +38,6 @@ class Peer:
     transport: str
     transports: Sequence[Transport]
     """One for each shard."""
-    last_read: float = 0.0
-    """When a read from this source last ended, by the event loop's clock."""
     clock: ReadClock = field(default_factory=ReadClock)
 
     async def close(self) -> None:

@@ -53,7 +53,10 @@ class _PullContext:
     origin: Origin
     outbox: Outbox[ToSource] = field(default_factory=Outbox)
     reads: int = 0
-    reading_since: float = 0.0
+    read_began: float = 0.0
+    """When its latest read began."""
+    progressed: float = 0.0
+    """When its reads last came nearer to their end."""
     quarantined: Reservation | None = None
     failed_at: float = 0.0
 
@@ -175,8 +178,9 @@ class SinkDriver:
 
     async def _read(self, read: Read, pull: _PullContext) -> None:
         offer, peer = read.offer, pull.peer
+        began = pull.read_began = pull.now()
         if not pull.reads:
-            pull.reading_since = pull.now()
+            pull.progressed = began
         pull.reads += 1
         share_before = peer.clock.begin(time.monotonic())
         # One shard's failure does not end its siblings' reads, so wait for all.
@@ -185,7 +189,7 @@ class SinkDriver:
             error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None
         ]
         pull.reads -= 1
-        peer.last_read = pull.now()
+        self._note_progress(peer, began, pull.now())
         plane = self._engine.layout[offer.plane]
         seconds = peer.clock.end(time.monotonic(), share_before)
         if not pull.origin.is_probe:
@@ -197,6 +201,12 @@ class SinkDriver:
             # A NIXL read fails only with its connection.
             self._peers.drop(peer)
         self._run(self._sink.read_ended(offer.lease, offer.number, str(errors[0]) if errors else None), pull)
+
+    def _note_progress(self, peer: Peer, began: float, ended: float) -> None:
+        """Reads share a link, so one may wait for others. Those that began long after it are no excuse."""
+        for pull in self._pulls.values():
+            if pull.peer is peer and began <= pull.read_began + self._settings.silence_seconds:
+                pull.progressed = ended
 
     async def _digest(self, digest: Digest, pull: _PullContext) -> None:
         offer = digest.offer
@@ -231,8 +241,7 @@ class SinkDriver:
                 try:
                     while (received := await call.read()) is not grpc.aio.EOF:
                         # Heartbeats do not make up for reads that hang.
-                        progress = max(pull.reading_since, pull.peer.last_read) if pull.reads else pull.now()
-                        silence.reschedule(progress + seconds)
+                        silence.reschedule((pull.progressed if pull.reads else pull.now()) + seconds)
                         for message in wire.decode_to_sink(lease, received):
                             self._run(self._sink.receive(message), pull)
                         if received.HasField("abort"):

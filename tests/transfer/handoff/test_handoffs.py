@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -173,6 +174,32 @@ async def test_reads_that_hang_time_out_and_cannot_fill_the_pool(transport):
         go_on.set()
         await until(sink.engine.is_idle)
         await sink.fetch(source.address, TOKENS)
+
+
+async def test_a_read_that_hangs_times_out_while_later_ones_go_on():
+    async with node(transport="grpc") as source, node(transport="grpc", silence_seconds=1) as sink:
+        holds = [hold := asyncio.Event()]
+        intercept(sink.shards[0], "grpc", lambda *_: holds.pop().wait() if holds else asyncio.sleep(0))
+        hung = asyncio.create_task(cause_of(sink.pull(source.address, TOKENS[:5])))
+        await until(lambda: not holds)
+        async with asyncio.timeout(20):
+            while not hung.done():
+                with suppress(HandoffFailed):  # The time-out closes the connection that they share.
+                    await sink.fetch(source.address, TOKENS[:5])
+        assert await hung is Cause.SILENT
+        hold.set()
+
+
+async def test_a_read_may_wait_long_behind_others_that_end():
+    async with node(transport="grpc") as source, node(transport="grpc", silence_seconds=2) as sink:
+        link = asyncio.Lock()
+
+        async def one_at_a_time(plane, pages):
+            async with link:
+                await asyncio.sleep(0.25)
+
+        intercept(sink.shards[0], "grpc", one_at_a_time)
+        await asyncio.gather(*(sink.fetch(source.address, [n, n]) for n in range(5)))
 
 
 async def test_a_full_quarantine_asks_for_a_restart():
