@@ -68,6 +68,9 @@ class SyntheticWorker:
             WorkerStatus("synthetic", "decode", 0, "", 8192, 0, 0, PageCounts(), True, False)
         )
 
+    async def Introduce(self, request: Any, context: Any) -> pb.Introduced:
+        return pb.Introduced()
+
     async def Session(self, orders: AsyncIterator[pb.Orders], context: Any) -> None:
         tokens, last = self._tokens, len(self._tokens) - 1
         places: dict[str, int] = {}
