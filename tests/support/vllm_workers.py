@@ -12,6 +12,7 @@ import pytest
 
 from orchestrator.operations.samples import Samples
 from tests.support.engines import Answer
+from tests.support.paths import ROOT
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.protocol.settings import HandoffSettings
 from workers.api.client import WorkerClient
@@ -28,6 +29,12 @@ OPTIONS = {
     "max_num_seqs": 32,
     "kv_cache_memory_bytes": 32 << 20,
 }
+V2_RUNNER = {
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    "TRITON_INTERPRET": "1",
+    "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support/v2_runner'}",
+}
+"""A process that starts with these has the model runner of GPUs, and like them schedules a step ahead."""
 
 
 def write_hybrid(path):
