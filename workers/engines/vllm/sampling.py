@@ -67,6 +67,8 @@ class Translator:
         )
         translated = self._native(name, request.prompt, params, request.salt)
         translated.append_output_token_ids(list(request.generated))
+        # vLLM asserts that a first admission, which it counts there, finds no more cached than the prompt.
+        translated.take_prefill_stats()
         return translated
 
     def job(self, name: str, job: PrefillJob) -> Any:

@@ -50,7 +50,7 @@ MEMBERS = {
     "v1.core.kv_cache_utils.KVCacheBlock": "block_id ref_cnt is_null block_hash",
     "v1.kv_cache_interface.KVCacheConfig": "num_blocks kv_cache_groups",
     "v1.request.Request": "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
-    "append_output_token_ids(token_ids) all_token_ids arrival_time priority status",
+    "append_output_token_ids(token_ids) all_token_ids arrival_time priority status take_prefill_stats()",
     "v1.request.RequestStatus": "FINISHED_ABORTED RUNNING",
     "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
     "v1.outputs.ModelRunnerOutput": "with_kv_conn_output_only(kv_connector_output)",
