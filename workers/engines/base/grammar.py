@@ -54,11 +54,15 @@ class Matcher:
             copy._check("the answer so far does not follow the grammar")
         return copy
 
+    def bitmask(self) -> npt.NDArray[np.int32]:
+        """A bit for each token, and some padding, from the lowest bit on. It is set if the token may come."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
+        self._check("the grammar cannot go on")
+        return mask
+
     def forbidden(self) -> npt.NDArray[np.bool_]:
         """For each token, and some padding, whether it cannot come next."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        self._check("the grammar cannot go on")
-        return np.unpackbits(~mask, bitorder="little").view(np.bool_)
+        return np.unpackbits(~self.bitmask().view(np.uint8), bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> bool:
         """Take a token, and return whether the answer is complete."""

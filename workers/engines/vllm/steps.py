@@ -72,7 +72,7 @@ class Executor:
         masks = np.full((len(matchers), self._mask_words), -1, dtype=np.int32)
         for row, (name, matcher) in zip(masks, matchers.items(), strict=True):
             try:
-                row[:] = np.packbits(~matcher.forbidden(), bitorder="little").view(np.int32)[: len(row)]
+                row[:] = matcher.bitmask()[: len(row)]
             except GrammarError as error:
                 failures[name] = str(error)
         return GrammarOutput(list(matchers), masks)
