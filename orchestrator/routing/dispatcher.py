@@ -105,7 +105,13 @@ class Dispatcher:
         return min(self._require_decoders().max_lengths)
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
-        self._require_decoders()
+        decoders = self._require_decoders().members.values()
+        for features in {request.features for request in requests}:
+            if not any(features <= each.status.features for each in decoders):
+                raise Unavailable(
+                    f"No ready decode worker is new enough for {' and '.join(sorted(features))}. "
+                    "Try again once the workers are upgraded, or leave that out."
+                )
         if len(self._requests) + len(requests) > self._max_requests:
             raise Overloaded(f"The queue is full: this router holds {self._max_requests} requests at most.")
         batch = [RoutedRequest(each, on_caught_up=self._enqueue, on_close=self._close) for each in requests]
@@ -191,6 +197,8 @@ class Dispatcher:
         return self._policy.route(query)
 
     def _start_attempt(self, routed: RoutedRequest, route: Route) -> None:
+        if routed.scores_prompt:
+            route = Route(route.decode, ())
         self._policy.note(route, routed.query)
         sources = [self._workers[id] for id in route.sources[: max_sources(routed.failures_in_a_row)]]
         if routed.kept:
@@ -327,6 +335,8 @@ class Dispatcher:
         found = {each.status.fingerprint for each in self._policy.decode.members.values()}
         if found and routed.fingerprint not in (None, *found):
             reason += " Those that are left differ in model or settings from the one that began the answer."
+        elif found and (features := routed.request.features):
+            reason += f" It needs one that is new enough for {' and '.join(sorted(features))}."
         self._fail(routed, reason)
 
     def _fail(self, routed: RoutedRequest, reason: str) -> None:

@@ -50,12 +50,15 @@ class RouteQuery:
     fingerprint: str | None = None
     among: Collection[str] | None = None
     """If set, the only decode workers that will do."""
+    features: frozenset[str] = frozenset()
+    """Those that the decode worker must have."""
 
     def fits(self, status: WorkerStatus) -> bool:
         return (
             status.max_length >= self.length
             and self.fingerprint in (None, status.fingerprint)
             and (self.among is None or status.id in self.among)
+            and self.features <= status.features
         )
 
 
@@ -142,7 +145,7 @@ class RoutingPolicy:
         """Workers that can hold the request and exchange pages."""
         for decode in self.decode.best(query, 1):
             sources = self.prefill.best(
-                replace(query, fingerprint=decode.fingerprint, among=None), MAX_SOURCES
+                replace(query, fingerprint=decode.fingerprint, among=None, features=frozenset()), MAX_SOURCES
             )
             return Route(decode.id, tuple(source.id for source in sources))
         return None

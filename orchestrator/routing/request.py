@@ -78,7 +78,13 @@ class RoutedRequest:
         request = self.request
         session = hash((request.salt, request.session)) if request.session else None
         length = len(request.prompt) + len(self._tokens) + 1
-        return RouteQuery(length, self.hashes, session, avoid=self.failed_on, fingerprint=self.fingerprint)
+        return RouteQuery(
+            length, self.hashes, session, self.failed_on, self.fingerprint, features=request.features
+        )
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.scores_prompt and not self._tokens
 
     def remainder(self) -> Request:
         """What to ask of a worker, for the rest of the answer."""

@@ -3,6 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import compress
+
+from workers.api.scores import PromptScores
+
+FEATURES = ("min_p", "min_tokens", "thinking_budget", "prompt_logprobs")
+"""The fields that older workers would ignore. A worker's status lists those that it honours."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +26,19 @@ class Sampling:
     """Unsigned, 64 bits. Each draw is keyed by it and by the position, so any worker can resume a request."""
     logprobs: int | None = None
     """If set, report each token's logprob under the model's own distribution, and this many of the best."""
+    min_p: float = 0.0
+    """No token is drawn that is less than this many times as likely as the best, after the temperature."""
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """Reasoning that is still open after `tokens` tokens of the answer is closed."""
+
+    tokens: int
+    opening: str
+    """Reasoning is open if the answer starts with this text, which is empty if the prompt has opened it."""
+    closing: str
+    closing_tokens: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +65,28 @@ class Request:
     """The client's name for its conversation. A hint to the router, which does not pass it on."""
     moved: bool = False
     """It comes from a leaving worker, which is its first source and has kept its pages."""
+    min_tokens: int = 0
+    """No stop token is drawn until the answer has this many tokens, unless the grammar allows no other."""
+    thinking_budget: ThinkingBudget | None = None
+    prompt_logprobs: int | None = None
+    """If set, score the prompt's tokens, with this many of the best for each."""
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether some tokens may be forbidden, so that it needs a matcher."""
+        too_short = len(self.generated) < self.min_tokens and bool(self.stop_tokens)
+        return self.grammar is not None or self.thinking_budget is not None or too_short
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Pages hold no logits, so such a request can use neither a handoff nor the prefix cache."""
+        return self.prompt_logprobs is not None and not self.generated
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Those of `FEATURES` that its worker must have."""
+        used = self.sampling.min_p, self.min_tokens, self.thinking_budget, self.prompt_logprobs is not None
+        return frozenset(compress(FEATURES, used))
 
 
 class Finish(StrEnum):
@@ -80,3 +121,5 @@ class Output:
     overruled: bool = False
     """The grammar forbade the model's first choice."""
     error: str = ""
+    prompt_scores: PromptScores | None = None
+    """With the first token of a request that `scores_prompt`."""

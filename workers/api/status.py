@@ -37,6 +37,8 @@ class WorkerStatus:
     """It is not healthy because probes have shown that it computes wrongly."""
     cache_epoch: int = 0
     """The highest that a router has told it."""
+    features: frozenset[str] = frozenset()
+    """The later fields of a request that it honours."""
 
 
 @dataclass(frozen=True)

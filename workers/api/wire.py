@@ -7,7 +7,8 @@ from protos import worker_pb2 as pb
 from transfer.pages.pool import PageCounts
 from transfer.protocol.handshake import VERSIONS, Versions, common_version
 from workers.api.cache_events import CacheEvents
-from workers.api.request import Finish, Output, Request, Sampling
+from workers.api.request import Finish, Output, Request, Sampling, ThinkingBudget
+from workers.api.scores import PromptScores
 from workers.api.status import Introduction, PeerAnswers, WorkerStatus
 from workers.api.work import Work
 
@@ -27,6 +28,9 @@ def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
         traceparent=request.traceparent,
         moved=request.moved,
         sources=sources,
+        min_tokens=request.min_tokens,
+        thinking_budget=request.thinking_budget and asdict(request.thinking_budget),
+        prompt_logprobs=request.prompt_logprobs,
     )
 
 
@@ -42,6 +46,7 @@ def decode_start(start: pb.Start) -> Request:
         logit_bias=dict(wire.logit_bias),
         seed=wire.seed,
         logprobs=wire.logprobs if wire.HasField("logprobs") else None,
+        min_p=wire.min_p,
     )
     return Request(
         id=start.id,
@@ -56,7 +61,14 @@ def decode_start(start: pb.Start) -> Request:
         tenant=start.tenant,
         traceparent=start.traceparent,
         moved=start.moved,
+        min_tokens=start.min_tokens,
+        thinking_budget=_decode_budget(start.thinking_budget) if start.HasField("thinking_budget") else None,
+        prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
     )
+
+
+def _decode_budget(wire: pb.ThinkingBudget) -> ThinkingBudget:
+    return ThinkingBudget(wire.tokens, wire.opening, wire.closing, wire.closing_tokens[:])
 
 
 def encode_step(outputs: Sequence[Output]) -> pb.Step:
@@ -72,6 +84,9 @@ def encode_step(outputs: Sequence[Output]) -> pb.Step:
             wire.logprob = output.logprob
             wire.top_tokens.extend(token for token, _ in output.top_logprobs)
             wire.top_logprobs.extend(logprob for _, logprob in output.top_logprobs)
+        if scores := output.prompt_scores:
+            columns = {name: column.tobytes() for name, column in vars(scores).items()}
+            wire.prompt_scores.CopyFrom(pb.PromptScores(**columns))
     return step
 
 
@@ -87,6 +102,9 @@ def decode_step(step: pb.Step) -> list[Output]:
         if wire.HasField("logprob"):
             output.logprob = wire.logprob
             output.top_logprobs = list(zip(wire.top_tokens, wire.top_logprobs, strict=True))
+        if wire.HasField("prompt_scores"):
+            output.prompt_scores, sent = PromptScores(), wire.prompt_scores
+            output.prompt_scores.extend(sent.logprobs, sent.ranks, sent.top_tokens, sent.top_logprobs)
         outputs.append(output)
     return outputs
 
@@ -122,6 +140,7 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     values["pages"] = PageCounts(**{f.name: getattr(wire.pages, f.name) for f in fields(PageCounts)})
     values["work"] = Work(**{f.name: getattr(wire.work, f.name) for f in fields(Work)})
     values["first_answers"] = tuple(wire.first_answers)
+    values["features"] = frozenset(wire.features)
     cache = wire.cache
     events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
     values["cache"] = events if wire.HasField("cache") else None

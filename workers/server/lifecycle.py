@@ -139,6 +139,8 @@ class RequestHandler:
 
     async def _pull(self, request: Request, sources: Sequence[str], origin: Origin) -> Committed | None:
         """None means that the engine computes the prompt."""
+        if request.scores_prompt:
+            return None
         failures: list[tuple[str, Cause]] = []
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]

@@ -16,7 +16,7 @@ from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard
 from workers.api.config import WorkerConfig
 from workers.api.engine import Engine
-from workers.api.request import Output
+from workers.api.request import FEATURES, Output
 from workers.api.status import Introduction, WorkerStatus, new_worker_id
 from workers.engines.registry import load_engine
 from workers.server.checkup import CheckupService
@@ -116,6 +116,7 @@ class Worker:
             first_answers=self._prober.first_answers if self._prober else (),
             wrong=self._is_wrong,
             cache_epoch=self._cache_epoch,
+            features=frozenset(FEATURES),
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
         )
