@@ -4,6 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PROTOS_OUT ?= .
 PROTOC_PYTHON ?= $(BIN)/python
+MODELS := HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-4.0-350m
 SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py
 ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py tests/orchestrator/chat/grammar \
 	tests/orchestrator/chat/tool_formats/test_answer_grammar.py tests/orchestrator/chat/tool_formats/dsml/test_grammar.py
@@ -73,9 +74,9 @@ protos:
 	$(PIP) --editable '.[test]'
 	touch $@
 
-# Tests cannot reach a network, so the model comes first.
-.venv/.model .venv-vllm/.model: %/.model: | %/.serve
-	$*/bin/python -c "from workers.checkpoint.files import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+# Tests cannot reach a network, so the models come first.
+.venv/.model .venv-vllm/.model: %/.model: Makefile | %/.serve
+	$*/bin/python -c "from workers.checkpoint.files import locate; [locate(name, weights=True) for name in '$(MODELS)'.split()]"
 	touch $@
 
 .venv-vllm/.serve: pyproject.toml tests/workers/engines/vllm/install.sh tests/workers/engines/vllm/wheel.txt

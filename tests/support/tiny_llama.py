@@ -1,4 +1,4 @@
-"""Writes a tiny random Llama, Qwen2 or Qwen3, with a byte-level tokenizer and a chat template."""
+"""Writes a tiny random Llama, Qwen or Granite, with a byte-level tokenizer and a chat template."""
 
 import json
 from pathlib import Path
@@ -30,6 +30,22 @@ CONFIG = {
     "bos_token_id": 0,
     "eos_token_id": EOS,
     "dtype": "float32",
+}
+GRANITE = {
+    "model_type": "granite",
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 0.5,
+}
+GRANITE_4 = GRANITE | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention", "attention"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 48,
+    "position_embedding_type": "rope",
+    "tie_word_embeddings": True,
 }
 
 
@@ -69,6 +85,9 @@ def _tensors(config, generator):
         attention = {f"{at}.self_attn.{name}_proj": shape for name, shape in shapes.items()}
         shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
         mlp = {f"{at}.mlp.{name}_proj": shape for name, shape in shapes.items()}
+        if shared := config.get("shared_intermediate_size"):
+            shapes = {"input": (2 * shared, hidden), "output": (hidden, shared)}
+            mlp = {f"{at}.shared_mlp.{name}_linear": shape for name, shape in shapes.items()}
         matrices |= attention | mlp
         norms |= {f"{at}.input_layernorm": hidden, f"{at}.post_attention_layernorm": hidden}
         if config["model_type"] == "qwen3":

@@ -1,7 +1,9 @@
 """Says from a checkpoint's small files whether the torch engine can serve it. Imports no torch."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from workers.checkpoint.files import Checkpoint, CheckpointError, require_weights
 from workers.engines.torch.models import ARCHITECTURES
@@ -48,7 +50,20 @@ def _unsupported(checkpoint: Checkpoint) -> str | None:
         return f"it has the activation {config['hidden_act']!r}"
     if config.get("use_sliding_window") and config.get("sliding_window"):
         return "it has sliding-window attention"
+    if checkpoint.model_type == "granitemoehybrid" and (feature := _beyond_dense_granite(config)):
+        return feature
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if (kind := rope.get("rope_type") or rope.get("type") or "default") not in _ROPE_TYPES:
         return f"it has the RoPE scaling {kind!r}"
+    return None
+
+
+def _beyond_dense_granite(config: Mapping[str, Any]) -> str | None:
+    """A key that is left out has transformers' default: Mamba layers, 8 experts, no positions."""
+    if set(config.get("layer_types") or ["mamba"]) - {"attention", "full_attention"}:
+        return "it has Mamba layers"
+    if config.get("num_local_experts", 8):
+        return "it has experts"
+    if config.get("position_embedding_type") != "rope":
+        return "it has no rotary position embeddings"
     return None

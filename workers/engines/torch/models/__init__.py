@@ -10,6 +10,8 @@ ARCHITECTURES = {
     "llama": "llama:Llama",
     "qwen2": "llama:Llama",
     "qwen3": "llama:Llama",
+    "granite": "granite:Granite",
+    "granitemoehybrid": "granite:Granite4",
     "deepseek_v32": "deepseek.v32:DeepseekV32",
     "deepseek_v4": "deepseek.v4:DeepseekV4",
 }

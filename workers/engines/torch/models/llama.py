@@ -1,7 +1,7 @@
 """Llama and its kin: SmolLM2, Qwen2 (biases) and Qwen3 (normalised queries and keys)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,18 @@ from workers.engines.torch.models.base import Model
 from workers.engines.torch.options import ModelOptions
 
 _PLANE = "kv"
+
+
+class Multipliers(NamedTuple):
+    attention: float
+    embedding: float = 1.0
+    residual: float = 1.0
+    """Of what each block adds to the residual stream."""
+    logits: float = 1.0
+
+
+def _times(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x.mul_(multiplier)
 
 
 def _shape(config: Mapping[str, Any], options: ModelOptions) -> AttentionShape:
@@ -41,10 +53,11 @@ class _Layer:
         index: int,
         shape: AttentionShape,
         eps: float,
+        residual: float,
         weights: Mapping[str, Tensor],
         options: ModelOptions,
     ) -> None:
-        self._index, self._shape, self._eps = index, shape, eps
+        self._index, self._shape, self._eps, self._residual = index, shape, eps, residual
         at = f"model.layers.{index}"
 
         def scale(name: str) -> Tensor:
@@ -72,9 +85,10 @@ class _Layer:
         return attention(self._index, heads)
 
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self._out(attended).add_(x)
+        x = _times(self._out(attended), self._residual).add_(x)
         normed = rms_norm(x, self._mlp_norm, self._eps)
-        return self._down(self._gate(normed, activate=True).mul_(self._up(normed))).add_(x)
+        mixed = self._down(self._gate(normed, activate=True).mul_(self._up(normed)))
+        return _times(mixed, self._residual).add_(x)
 
 
 class Llama(Model):
@@ -87,12 +101,17 @@ class Llama(Model):
             (Plane(_PLANE, Role.KV, shape.page_tokens, shape.page_elements * options.dtype.itemsize, form),)
         )
 
+    @staticmethod
+    def multipliers(config: Mapping[str, Any], head_dim: int) -> Multipliers:
+        return Multipliers(attention=head_dim**-0.5)
+
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], options: ModelOptions):
         self._options, self._shape = options, _shape(config, options)
         self._eps = config.get("rms_norm_eps") or 1e-6
         self._rope = Rope(rope_parameters(config), self._shape.dim, options.device)
+        self._multipliers = self.multipliers(config, self._shape.dim)
         # Rotating the queries also scales them.
-        scales = [self._shape.dim**-0.5] * self._shape.heads + [1.0] * self._shape.kv_heads
+        scales = [self._multipliers.attention] * self._shape.heads + [1.0] * self._shape.kv_heads
         self._scales = torch.tensor(scales, device=options.device)[:, None]
         names = ["model.embed_tokens.weight", "lm_head.weight"]
         stored = [name for name in names if name in weights]
@@ -105,7 +124,8 @@ class Llama(Model):
         self._head = Linear(self._embeddings if tied else weights[names[1]], None, options)
         self._norm = weights["model.norm.weight"].to(options.device, options.dtype)
         self._layers = [
-            _Layer(i, self._shape, self._eps, weights, options) for i in range(self._shape.layers)
+            _Layer(i, self._shape, self._eps, self._multipliers.residual, weights, options)
+            for i in range(self._shape.layers)
         ]
 
     def forward(self, batch: Batch, cache: Mapping[str, Tensor]) -> Tensor:
@@ -117,11 +137,11 @@ class Llama(Model):
         cos, sin = (
             (torch.cat(halves, dim=-1) * self._scales).to(dtype) for halves in ((cos, cos), (-sin, sin))
         )
-        x = self._embeddings[batch.tokens].to(dtype)
+        x = _times(self._embeddings[batch.tokens].to(dtype), self._multipliers.embedding)
         for layer in self._layers:
             attended = layer.attend(x, cos, sin, attention)
             if layer is self._layers[-1]:
                 # The state is written; the rest matters only to the rows that are sampled.
                 x, attended = x[batch.logit_rows], attended[batch.logit_rows]
             x = layer.mix(x, attended)
-        return self._head(rms_norm(x, self._norm, self._eps)).float()
+        return _times(self._head(rms_norm(x, self._norm, self._eps)).float(), self._multipliers.logits)

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import oracle
 from tests.support.engines import hand_off, random_tokens, request, running
-from tests.support.tiny_llama import write_tiny_llama
+from tests.support.tiny_llama import GRANITE, GRANITE_4, write_tiny_llama
 from workers.engines.torch.layers import attention
 
 LLAMA3 = {
@@ -20,6 +20,8 @@ VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4, "head_dim": 24},
     "qwen2": {"model_type": "qwen2", "num_key_value_heads": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "granite": GRANITE,
+    "granite 4": GRANITE_4,
     "llama3 rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 2.0}},
     "yarn rope": {
@@ -67,6 +69,15 @@ async def test_lengths_around_boundaries(model, deterministic, page_tokens):
         driver.assert_idle()
 
 
+async def test_yarn_extends_the_context(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+    model = write_tiny_llama(tmp_path, max_position_embeddings=64, rope_scaling=rope)
+    requests = [request(random_tokens(110))]
+    async with running(model) as driver:
+        assert driver.engine.max_length == 128
+        check(model, requests, await driver.generate_all(requests))
+
+
 async def test_preemption(model):
     requests = [request(random_tokens(20, seed), 60) for seed in range(6)]
     async with running(model, cache_tokens=160) as driver:
@@ -105,8 +116,14 @@ async def test_narrow_dtypes_come_close(model, dtype, deterministic):
             assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.25)
 
 
-async def test_smollm2():
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+@pytest.mark.parametrize(
+    "model",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.full),
+    ],
+)
+async def test_real_models(model):
     asked = request(random_tokens(19, vocabulary=49152), 4)
     async with running(model, cache_tokens=64) as driver:
         answer = await driver.generate(asked)
