@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +37,40 @@ class Checkpoint:
 
     @property
     def max_length(self) -> int:
-        return self._count("max_position_embeddings")
+        """The context. YaRN extends it, unless `max_position_embeddings` counts the extension already."""
+        stated = self._count("max_position_embeddings")
+        rope = self._setting("rope_scaling") or self._setting("rope_parameters") or {}
+        original, factor = rope.get("original_max_position_embeddings"), rope.get("factor")
+        if (rope.get("rope_type") or rope.get("type")) != "yarn" or not (original and factor):
+            return stated
+        # Qwen3 states a little more than it was trained on: 40,960 against 32,768.
+        return max(stated, int(original * factor)) if stated < 2 * original else stated
 
     @property
     def vocab_size(self) -> int:
         return self._count("vocab_size")
 
     @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self._optional("tokenizer_config.json")
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The text of `bos_token`, `eos_token` and their like."""
+        configs = self._optional("special_tokens_map.json"), self.tokenizer_config
+        return {
+            key: text
+            for config in configs
+            for key, value in config.items()
+            if key.endswith("_token")
+            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+        }
+
+    @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        """The end-of-sequence ids of the model's config and generation config."""
-        generation = self.path / "generation_config.json"
-        configs = [self.config, read_json(generation) if generation.exists() else {}]
-        found = [config.get("eos_token_id") for config in configs]
+        """The end-of-sequence ids of the model's config, its generation config and its tokenizer."""
+        generation = self._optional("generation_config.json")
+        found = [self._setting("eos_token_id"), generation.get("eos_token_id"), self._tokenizer_eos()]
         ids = [i for item in found if item is not None for i in (item if isinstance(item, list) else [item])]
         return tuple(dict.fromkeys(ids))
 
@@ -66,10 +89,24 @@ class Checkpoint:
         return max(present, int((self._index().get("metadata") or {}).get("total_size") or 0))
 
     def _index(self) -> dict[str, Any]:
-        return read_json(self.path / _INDEX) if (self.path / _INDEX).exists() else {}
+        return self._optional(_INDEX)
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / name) if (self.path / name).exists() else {}
+
+    def _tokenizer_eos(self) -> int | None:
+        """Fine-tunes often name their end of turn here alone."""
+        if (text := self.named_tokens.get("eos_token")) is None:
+            return None
+        added = self._optional("tokenizer.json").get("added_tokens") or ()
+        return next((token["id"] for token in added if token["content"] == text), None)
+
+    def _setting(self, key: str) -> Any:
+        value = self.config.get(key)
+        return (self.config.get("text_config") or {}).get(key) if value is None else value
 
     def _count(self, key: str) -> int:
-        value = self.config.get(key) or (self.config.get("text_config") or {}).get(key)
+        value = self._setting(key)
         if not isinstance(value, int) or value < 1:
             raise CheckpointError(
                 f"{self.name} needs a positive whole number for {key}; set it in config.json"

@@ -12,6 +12,12 @@ from workers.checkpoint.files import CheckpointError, locate
 from workers.engines.torch.servable import check_servable
 
 CONFIG = {"model_type": "llama", "vocab_size": 10, "max_position_embeddings": 20, "eos_token_id": 1}
+DENSE_GRANITE = {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"],
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+}
 
 
 def folder(path, weights=True, **config):
@@ -38,6 +44,35 @@ def test_a_config_as_people_save_it(tmp_path):
     assert (checkpoint.max_length, checkpoint.vocab_size, checkpoint.stop_tokens) == (20, 10, (1, 2))
 
 
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("spelling", ["<end>", {"content": "<end>", "lstrip": False}])
+def test_the_tokenizers_end_of_sequence_stops_an_answer_too(tmp_path, file, spelling):
+    folder(tmp_path, eos_token_id=0)
+    added = [{"id": 3, "content": "<pad>"}, {"id": 7, "content": "<end>"}]
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    (tmp_path / file).write_text(json.dumps({"eos_token": spelling, "pad_token": "<pad>"}))
+    assert locate(str(tmp_path), weights=False).stop_tokens == (0, 7)
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("kind", "stated", "original", "factor", "context"),
+    [
+        ({"rope_type": "yarn"}, 8192, 8192, 2.0, 16384),
+        ({"type": "yarn"}, 40960, 32768, 4.0, 131072),  # Qwen3, as its model card extends it.
+        ({"type": "yarn"}, 163840, 4096, 40, 163840),  # DeepSeek V3.2
+        ({"type": "yarn"}, 65536, 4096, 40, 65536),
+        ({"rope_type": "llama3"}, 8192, 8192, 8.0, 8192),
+    ],
+)
+def test_yarn_extends_a_context_that_does_not_count_it(
+    tmp_path, key, kind, stated, original, factor, context
+):
+    rope = kind | {"factor": factor, "original_max_position_embeddings": original}
+    model = folder(tmp_path, max_position_embeddings=stated, **{key: rope})
+    assert locate(model, weights=False).max_length == context
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -46,6 +81,9 @@ def test_a_config_as_people_save_it(tmp_path):
         ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, "sliding-window"),
         ({"rope_scaling": {"type": "dynamic"}}, "'dynamic'"),
         ({"hidden_act": "gelu"}, "'gelu'"),
+        (DENSE_GRANITE | {"layer_types": ["attention", "mamba"]}, "Mamba"),
+        (DENSE_GRANITE | {"num_local_experts": 4}, "experts"),
+        (DENSE_GRANITE | {"position_embedding_type": "nope"}, "rotary"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"weights": False}, "lacks its weights"),
     ],
