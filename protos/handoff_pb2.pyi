@@ -94,7 +94,7 @@ class SourceMessage(_message.Message):
     def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority", "request_id", "traceparent", "tenant")
+    __slots__ = ("lease", "terms", "oldest_open", "tokens", "salt", "wanted", "priority", "request_id", "traceparent", "tenant", "next_token")
     class WantedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class Open(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     lease: LeaseId
     terms: Terms
     oldest_open: int
@@ -122,7 +123,8 @@ class Open(_message.Message):
     request_id: str
     traceparent: str
     tenant: str
-    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    next_token: int
+    def __init__(self, lease: _Optional[_Union[LeaseId, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., oldest_open: _Optional[int] = ..., tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., wanted: _Optional[_Mapping[str, Numbers]] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ..., next_token: _Optional[int] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("version", "source", "fingerprint")

@@ -84,10 +84,11 @@ class SourceDriver:
         for command in commands:
             lease = command.lease
             match command:
-                case Compute(_, prefix, priority):
+                case Compute(_, prefix, priority, next_token):
                     reports = partial(self._computed, lease), partial(self._failed, lease)
                     tenant = self._tenants.get(lease, "")
-                    self._engine.prefill(PrefillJob(str(lease), prefix, priority, *reports, tenant))
+                    job = PrefillJob(str(lease), prefix, priority, *reports, tenant, next_token)
+                    self._engine.prefill(job)
                 case StopComputing():
                     self._engine.cancel(str(lease))
                 case Seal():

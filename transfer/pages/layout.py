@@ -65,6 +65,8 @@ class Layout:
     planes: tuple[Plane, ...]
     resumable: bool = True
     """Whether a sequence keeps the sliding pages that a prefix hit at its last resume point would need."""
+    lookahead: bool = False
+    """Whether a token's state also depends on the token after it, as that of some drafters does."""
 
     def __post_init__(self) -> None:
         if len(self._by_name) != len(self.planes):
@@ -97,6 +99,8 @@ class Layout:
     def fingerprint(self) -> dict[str, str]:
         """The layout as named fields, so that a mismatch between peers can be named."""
         fields = {"planes": ",".join(self._by_name), "resumable": str(self.resumable)}
+        if self.lookahead:
+            fields["lookahead"] = "True"
         for plane in self.planes:
             fields |= {f"{plane.name}.{key}": str(value) for key, value in vars(plane).items()}
         return fields

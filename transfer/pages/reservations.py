@@ -63,6 +63,8 @@ class PrefillJob:
     on_progress: Callable[[Progress], None]
     on_failure: Callable[[JobFailure], None]
     tenant: str = ""
+    next_token: int | None = None
+    """The token after `prefix`, if the layout has `lookahead`."""
 
 
 @dataclass(frozen=True)

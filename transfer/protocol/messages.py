@@ -52,6 +52,7 @@ class Open:
     wanted: Mapping[str, Sequence[int]]
     priority: int
     tenant: str = ""
+    next_token: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,7 +117,9 @@ class Sink:
         oldest_open = next(other.serial for other in self.pulls if self._active(other))
         prefix = reservation.prefix
         tokens = prefix.tokens[: reservation.length]
-        return id, [Open(id, terms, oldest_open, tokens, prefix.salt, wanted, priority), Fence(id)]
+        next_token = prefix.tokens[reservation.length] if self._layout.lookahead else None
+        request = Open(id, terms, oldest_open, tokens, prefix.salt, wanted, priority, next_token=next_token)
+        return id, [request, Fence(id)]
 
     def receive(self, message: ToSink) -> list[Command]:
         if (pull := self._active(message.lease)) is None:

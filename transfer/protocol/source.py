@@ -24,6 +24,7 @@ class Compute:
     lease: LeaseId
     prefix: Prefix
     priority: int
+    next_token: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class _Lease:
     unpinned: dict[str, list[int]]
     """The wanted indexes that have no offer yet."""
     weight: float
+    next_token: int | None
     state: LeaseState = LEASE.first
     cached_tokens: int = 0
     offers: list[Offer] = field(default_factory=list)
@@ -163,9 +165,9 @@ class Source:
         ):
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
-        lease = self.leases[id] = _Lease(
-            Prefix(request.tokens, request.salt), request.priority, request.tenant, wanted, weight
-        )
+        prefix = Prefix(request.tokens, request.salt)
+        lease = _Lease(prefix, request.priority, request.tenant, wanted, weight, request.next_token)
+        self.leases[id] = lease
         if not any(wanted.values()):
             lease.enter(LeaseState.EMPTY)
             lease.cached_tokens = len(request.tokens)
@@ -193,7 +195,7 @@ class Source:
             if not self._shares.take(sink, id, lease.weight):
                 break
             lease.enter(LeaseState.COMPUTING)
-            commands.append(Compute(id, lease.prefix, lease.priority))
+            commands.append(Compute(id, lease.prefix, lease.priority, lease.next_token))
         return commands
 
     def _commit(self, commit: Commit) -> list[Command]:

@@ -79,6 +79,7 @@ def encode_to_source(message: ToSource) -> pb.SinkMessage:
                 salt=message.salt,
                 wanted={plane: pb.Numbers(values=indexes) for plane, indexes in message.wanted.items()},
                 priority=message.priority,
+                next_token=message.next_token,
             )
             return pb.SinkMessage(open=request)
         case Commit():
@@ -102,6 +103,7 @@ def decode_open(wire: pb.Open) -> Open:
         wanted,
         wire.priority,
         wire.tenant,
+        wire.next_token if wire.HasField("next_token") else None,
     )
 
 

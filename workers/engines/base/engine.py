@@ -91,7 +91,8 @@ class BaseEngine(Engine, Generic[S]):
 
     def prefill(self, job: PrefillJob) -> None:
         self._table.require_new(job.id)
-        if problem := token_problem(job.prefix.tokens, len(job.prefix), self.max_length, self._vocab_size):
+        ids = job.prefix.tokens if job.next_token is None else [*job.prefix.tokens, job.next_token]
+        if problem := token_problem(ids, len(job.prefix), self.max_length, self._vocab_size):
             self._table.add_failure(job, JobFailure(problem))
         else:
             self._table.sequences[job.id] = sequence = self._job_sequence(job)
