@@ -28,6 +28,8 @@ class Sampling:
     """If set, report each token's logprob under the model's own distribution, and this many of the best."""
     min_p: float = 0.0
     """No token is drawn that is less than this many times as likely as the best, after the temperature."""
+    unseeded: bool = False
+    """The client gave no seed, so an engine may draw in its own way, if that is faster."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,7 @@ def decode_start(start: pb.Start) -> Request:
         repetition_penalty=wire.repetition_penalty,
         logit_bias=dict(wire.logit_bias),
         seed=wire.seed,
+        unseeded=wire.unseeded,
         logprobs=wire.logprobs if wire.HasField("logprobs") else None,
         min_p=wire.min_p,
     )

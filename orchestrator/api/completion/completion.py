@@ -94,7 +94,7 @@ def prepare_completion(
                 id=f"{request_id}-{len(choices)}",
                 prompt=tokens,
                 max_tokens=min(params.max_tokens or max_length, max_length - len(tokens)),
-                sampling=replace(params.sampling, seed=params.seed_for(draw)),
+                sampling=replace(params.sampling, seed=params.seed_for(draw), unseeded=params.seed is None),
                 stop_tokens=stop_tokens,
                 salt=params.salt,
                 priority=params.priority,

@@ -88,6 +88,7 @@ def test_each_choice_has_its_own_seed_and_a_given_seed_repeats(http, backend):
     assert seeds[4:6] == seeds[6:8]
     assert seeds[4] == 7
     assert all(0 <= seed < 2**64 for seed in seeds)
+    assert [request.sampling.unseeded for request in backend.requests] == [True] * 4 + [False] * 6
 
 
 def test_sampling_reaches_the_worker(http, backend):
