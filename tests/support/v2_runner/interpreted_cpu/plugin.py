@@ -4,6 +4,7 @@ import ast
 import functools
 from types import SimpleNamespace
 
+from triton import language
 from triton.runtime import interpreter
 from vllm.platforms.cpu import CpuPlatform
 
@@ -11,6 +12,7 @@ from vllm.platforms.cpu import CpuPlatform
 @functools.cache
 def install():
     interpreter.FunctionRewriter.ast_transformer = _TensorLoops()
+    _type_comparisons()
     _skip_work_for_devices()
     _schedule_ahead()
 
@@ -26,6 +28,19 @@ class _TensorLoops(interpreter.ASTTransformer):
             # The interpreter makes a tensor of whatever is assigned.
             loop.body.insert(0, assignment)
         return self.generic_visit(loop)
+
+
+def _type_comparisons():
+    """The interpreter gives a comparison the type of its operands, so a broadcast one is no longer a mask."""
+    operate = interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(*arguments):
+        result = operate(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = language.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op
 
 
 def _skip_work_for_devices():
