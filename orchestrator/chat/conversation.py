@@ -48,13 +48,30 @@ class ToolChoice:
     name: str | None = None
     """With `required`: the one tool to call."""
     parallel: bool = True
+    allowed: frozenset[str] | None = None
+    """The tools that may be called, if not all. The prompt still lists all, so it stays cached."""
+
+    def allows(self, name: str) -> bool:
+        listed = self.allowed is None or name in self.allowed
+        return self.mode != "none" and self.name in (None, name) and listed
 
 
 @dataclass(frozen=True)
 class ResponseFormat:
-    """The answer must be JSON: any object, or one that fits `schema`."""
+    """The answer must match `regex` or `ebnf`, or else be JSON: any object, or what fits `schema`."""
 
     schema: Mapping[str, Any] | None = None
+    strict: bool = True
+    """Whether a schema that cannot be enforced whole is refused."""
+    regex: str | None = None
+    ebnf: str | None = None
+    """In the dialect GBNF."""
+    param: str = "response_format"
+    """The request's field, for a refusal."""
+
+    @property
+    def is_json(self) -> bool:
+        return self.regex is None and self.ebnf is None
 
 
 Effort = Literal["low", "high", "max"]

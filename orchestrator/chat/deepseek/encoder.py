@@ -79,6 +79,8 @@ def _preamble(
 ) -> Iterator[str]:
     effort = profile.efforts.get(conversation.effort or DEFAULT_EFFORT, "") if conversation.thinking else ""
     response = conversation.response_format
+    if response and not response.is_json:  # The format has no words for it, so the grammar alone holds it.
+        response = None
     yield Markup(wording.BOS)
     if effort or system or tools or response:
         yield Markup(profile.system + effort)

@@ -7,6 +7,7 @@ the order of members, lets markup into strings, and admits numbers that no doubl
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -26,9 +27,10 @@ from orchestrator.chat.grammar.schema_shapes import (
     branches,
     dereferenced,
     is_plain_object,
+    loosened,
     self_contained,
 )
-from orchestrator.chat.grammar.string_rules import bounds, repeat
+from orchestrator.chat.grammar.string_rules import STRING_KEYWORDS, bounds, constraints, looks_ahead, repeat
 
 # Runs of digits and whitespace are bounded, so that no model can stay in one for good.
 _INTEGER = r"-?(0|[1-9]\d{0,39})"
@@ -46,6 +48,9 @@ _ESCAPE = (
 _TEXT = rf'([^"\\\x00-\x1f]|{_ESCAPE})*'
 # One spelling for each key, so that a name that is taken cannot come back as an escape.
 _KEY = r'"([^"\\\x00-\x1f]|\\["\\bfnrt])*"'
+_UNESCAPED = r'[^"\\\x00-\x1f]*'
+_LONGEST_TUPLE = 64
+"""A longer chain of rules could overflow llguidance's stack."""
 _QUOTE = literal('"')
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -61,6 +66,7 @@ class JsonRules:
         self.strict = strict
         self._lark = lark
         self._root = root
+        self._banned = banned
         self._clean = lark.terminal(lacking(banned.pattern))
         self._counted_character = rf'([^"\\\x00-\x1f{re.escape(banned.character)}]|{_ESCAPE})'
         self._think = think
@@ -120,9 +126,9 @@ class JsonRules:
         members = self.members(schema, member, extra, regex(f",{_SPACE}"))
         return self._lark.rule(" ".join([regex(r"\{" + _SPACE), members, regex(_SPACE + r"\}")]))
 
-    def compiled(self, schema: Schema, *, lenient: bool = False) -> str:
+    def compiled(self, schema: Schema) -> str:
         """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
-        options = _OPTIONS | _unicode_escapes() | {"lenient": lenient}
+        options = _OPTIONS | _unicode_escapes()
         schema = self_contained(schema, self._root)
         body = "%json " + json.dumps(schema | {"x-guidance": options})
         self._lark.spend(body)
@@ -137,11 +143,12 @@ class JsonRules:
         except Unenforceable:
             if self.strict:
                 raise
-        try:
-            return self.compiled(schema, lenient=True)
-        except Unenforceable:
-            kind = str(schema.get("type"))
-            return self._written_out({"type": kind}) or self._anything
+        for wider in loosened(schema):
+            if wider.keys() == {"anyOf"} and isinstance(wider["anyOf"], list):
+                return self.value(wider)
+            with suppress(Unenforceable):
+                return self._written_out(wider) or self.compiled(wider)
+        return self._anything
 
     def _written_out(self, schema: Schema) -> str | None:
         kind, keywords = str(schema.get("type")), schema.keys() - {"type"}
@@ -150,13 +157,16 @@ class JsonRules:
         if kind in _SCALARS and not keywords:
             return regex(_SCALARS[kind])
         if is_plain_object(schema):
-            return self.object(schema)
+            # Generators write empty `properties` for an object that may hold anything.
+            return self.object({key: value for key, value in schema.items() if value or key != "properties"})
         if kind == "string" and keywords <= {"minLength", "maxLength"}:
             return self._string(*bounds(schema, "minLength", "maxLength"))
-        if kind == "array" and keywords <= {"items", "minItems", "maxItems"}:
-            items = schema.get("items", True)
-            if items is True or isinstance(items, Mapping):
-                return self._array(items, *bounds(schema, "minItems", "maxItems"))
+        if kind == "string" and keywords <= STRING_KEYWORDS and looks_ahead(schema):
+            return self._unescaped_string(schema)
+        if kind == "array" and keywords <= {"prefixItems", "items", "minItems", "maxItems"}:
+            first, items = schema.get("prefixItems", []), schema.get("items", True)
+            if isinstance(first, list) and len(first) <= _LONGEST_TUPLE and isinstance(items, bool | Mapping):
+                return self._array(first, items, *bounds(schema, "minItems", "maxItems"))
         return None
 
     @cached_property
@@ -174,13 +184,25 @@ class JsonRules:
         start, end = lark.terminal(f"{_QUOTE} {text}"), lark.terminal(f"{text} {_QUOTE}")
         return lark.rule(f"{whole} | {start} {self._think} ({text} {self._think})* {end}")
 
-    def _array(self, items: Any, low: int, high: int | None) -> str:
-        inner = ""
-        if high != 0:
-            item = inner = self.value(items)
-            if high != 1:
-                inner += f" ({regex(',' + _SPACE)} {item}){repeat(max(low - 1, 0), high and high - 1)}"
-            inner = inner if low else f"({inner})?"
+    def _unescaped_string(self, schema: Schema) -> str:
+        """llguidance's compiler has no look-ahead, and a terminal cannot see through an escape."""
+        text = " & ".join([regex(_UNESCAPED), *constraints(schema, self._banned)])
+        check(f"start: TEXT\nTEXT: {text}", schema)
+        return self._lark.terminal(f"{_QUOTE} ({text}) {_QUOTE}")
+
+    def _array(self, first: Sequence[Any], items: Any, low: int, high: int | None) -> str:
+        """`first` has a schema for each of the first items, and `items` is that of the rest."""
+        if items is False:
+            high = len(first) if high is None else min(high, len(first))
+            if high < low:
+                raise Unenforceable("minItems is above the number of items that it allows")
+        first, comma, inner = (first or [items])[:high], regex(f",{_SPACE}"), ""
+        if high is None or high > len(first):
+            more = repeat(max(low - len(first), 0), high and high - len(first))
+            inner = f"({comma} {self.value(items)}){more}"
+        for index in reversed(range(len(first))):
+            inner = f"{comma if index else ''} {self.value(first[index])} {inner}"
+            inner = inner if index < low else self._lark.rule(f"({inner})?")
         return self._lark.rule(" ".join([regex(r"\[" + _SPACE), inner, regex(_SPACE + r"\]")]))
 
 

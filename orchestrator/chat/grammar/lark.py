@@ -64,6 +64,8 @@ def check(grammar: str, schema: Any = None) -> None:
             raise Unenforceable(f"it is too complex{cost.blame(cost.weights(schema))}")
         if "Regex is empty" in error:  # What follows is llguidance's own notation.
             raise Unenforceable("no string fits its `pattern` together with its other keywords")
+        if "oneOf constraints are not supported" in error:
+            raise Unenforceable("a value could fit two options of a `oneOf`; give them a tag, or use `anyOf`")
         lines = [line.strip() for line in error.splitlines() if line.strip()]
         # A bad pattern's cause comes after its echo; any other cause comes first.
         cause = next((line for line in lines if line.startswith("error:")), lines[0])

@@ -2,11 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.chat.grammar.lark import Unenforceable
 from orchestrator.chat.grammar.schemas import referent
+from orchestrator.chat.grammar.spellings import respelled
 
 Schema = dict[str, Any]
 
@@ -47,34 +48,53 @@ _GENERAL = {
     "then",
     "else",
 }
-_KEYWORDS = _GENERAL.union(*_KEYWORDS_BY_TYPE.values())
+_KEYWORDS = _GENERAL.union({"nullable"}, *_KEYWORDS_BY_TYPE.values())
+_DROPPED_IN_TURN = (
+    {"not", "if", "then", "else", "$dynamicRef", "propertyNames", "unevaluatedProperties", "unevaluatedItems"}
+    | {"uniqueItems", "contains", "minContains", "maxContains", "additionalItems"}
+    | {"dependentRequired", "dependentSchemas", "dependencies"},
+    {"pattern", "multipleOf", "minProperties", "maxProperties"},
+    {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"},
+    _KEYWORDS - {"type"},
+    {"type"},
+)
 
 
 def branches(schema: Any, root: Any, *, strict: bool) -> list[Schema]:
     """Simpler schemas whose union is `schema`, with only the keywords that constrain."""
-    found, waiting, seen = [], [schema], set()
+    found: list[Schema] = []
+    waiting: list[tuple[Any, tuple[str, ...]]] = [(schema, ())]
+    """Each part, with the names that the unions around it require."""
+    seen: dict[tuple[int, frozenset[str]], Any] = {}  # Holds each part, so that its id is not used again.
     while waiting:
-        part = waiting.pop()
-        if part is False or id(part) in seen:
+        part, tags = waiting.pop()
+        if part is False or (id(part), frozenset(tags)) in seen:
             continue
-        seen.add(id(part))
+        seen[id(part), frozenset(tags)] = part
         if not isinstance(part, Mapping):
             if part is not True and strict:
                 raise Unenforceable(f"{json.dumps(part)[:40]} is not a schema")
             part = {}
-        part = {key: value for key, value in part.items() if key in _KEYWORDS and _binds(key, value)}
-        match list(part.items()):
+        part = _keywords(part, root)
+        match sorted(part.items()):
             case [("$ref", reference)] if (target := referent(reference, root)) is not None:
-                waiting.append(target)
+                waiting.append((target, tags))
             case [("not", {} as negated)] if not negated:
                 pass  # Nothing fits. Zod writes this for `undefined`.
             case [("anyOf", list(options))] | [("allOf" | "oneOf", [_] as options)]:
-                waiting += reversed(options)
+                waiting += [(option, tags) for option in reversed(options)]
+            case [("anyOf", list(options)), ("required", [str(tag)])]:
+                waiting += [(option, (*tags, tag)) for option in reversed(options)]
             case _ if _too_wide(part):
                 if strict:
                     raise Unenforceable(_TOO_WIDE)
                 found.append({"type": "object"})
             case _:
+                if tags and isinstance(required := part.get("required", []), list):
+                    part["required"] = [
+                        *(tag for tag in dict.fromkeys(tags) if tag not in required),
+                        *required,
+                    ]
                 found += _by_type(part)
     return _with_constants_joined(found)
 
@@ -85,6 +105,19 @@ def dereferenced(schema: Any, root: Any) -> Any:
         target = referent(schema["$ref"], root)
         return schema if target is None else target
     return schema
+
+
+def loosened(schema: Schema) -> Iterator[Schema]:
+    """Ever wider schemas that contain this one, for a caller who can do without some of its keywords."""
+    if "oneOf" in schema and "anyOf" not in schema:
+        schema = {"anyOf" if key == "oneOf" else key: value for key, value in schema.items()}
+        yield schema
+    for dropped in _DROPPED_IN_TURN:
+        if schema.keys() & dropped:
+            # With the patterns goes what was said of the names that none of them matches.
+            also = {"additionalProperties"} if "patternProperties" in schema.keys() & dropped else set()
+            schema = {key: value for key, value in schema.items() if key not in dropped | also}
+            yield schema
 
 
 def is_plain_object(schema: Schema) -> bool:
@@ -103,11 +136,8 @@ def _too_wide(schema: Mapping[str, Any]) -> bool:
     return any(isinstance(names, Mapping | list) and len(names) > MAX_PROPERTIES for names in listed)
 
 
-def _binds(keyword: str, value: Any) -> bool:
-    """Clients write null, or the default, for keywords that they do not use."""
-    if value is None:
-        return keyword == "const"
-    return (keyword, value) not in (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+def _keywords(schema: Mapping[str, Any], root: Any) -> Schema:
+    return respelled({key: value for key, value in schema.items() if key in _KEYWORDS}, root)
 
 
 def _by_type(schema: Schema) -> list[Schema]:
@@ -154,9 +184,9 @@ def self_contained(schema: Schema, root: Any) -> Schema:
             return [copy(item) for item in part]
         if not isinstance(part, Mapping):
             return part
-        if _too_wide(part):
+        if _too_wide(part := _keywords(part, root)):
             raise Unenforceable(_TOO_WIDE)
-        result = {key: copy_keyword(key, item) for key, item in part.items() if key in _KEYWORDS}
+        result = {key: copy_keyword(key, item) for key, item in part.items()}
         if isinstance(reference := part.get("$ref"), str):
             if reference not in names:
                 if (target := referent(reference, root)) is None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 from orchestrator.chat.grammar.lark import ANYTHING, Banned, Unenforceable, either, regex
@@ -12,6 +13,7 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEX = "[0-9a-fA-F]"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
@@ -28,6 +30,7 @@ _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P(\d+W|(\d+D|\d+M(\d+D)?|\d+Y(\d+M(\d+D)?)?)({_HOURS})?|{_HOURS})",
     "uuid": "-".join(f"{_HEX}{{{digits}}}" for digits in (8, 4, 4, 4, 12)),
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "ipv6": "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))]),
@@ -36,6 +39,10 @@ _FORMATS = {
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]{{0,31}}:{_URI_TEXT}(#{_URI_TEXT})?",
 }
 
+KNOWN_FORMATS = frozenset(_FORMATS)
+STRING_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
+
+_LOOK_AHEAD = ["(", "?", "="], ["(", "?", "!"]
 _PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -59,20 +66,27 @@ def constraints(schema: Mapping[str, Any], banned: Banned) -> list[str]:
     length = bounds(schema, "minLength", "maxLength")
     terminals = []
     if "pattern" in schema:
-        terminals.append(either(map(_searching, _alternatives(str(schema["pattern"])))))
+        terminals.append(either(map(_searching, _alternatives(_PIECE.findall(str(schema["pattern"]))))))
     if "format" in schema:
-        if str(schema["format"]) not in _FORMATS:
-            raise Unenforceable(f"the format {schema['format']!r} is unknown")
         terminals.append(regex(_FORMATS[schema["format"]]))
     if length == (0, None) and not terminals:
         return []
     return [regex(f"[^{re.escape(banned.character)}]{repeat(*length)}"), *terminals]
 
 
-def _alternatives(pattern: str) -> list[list[str]]:
+def looks_ahead(schema: Mapping[str, Any]) -> bool:
+    return str(schema.get("pattern")).startswith(("^(?=", "^(?!"))
+
+
+def whole_match(pattern: str) -> str:
+    """A terminal for the texts that `pattern` matches from their first character to their last."""
+    return either(_matching(pieces, ends=True) for pieces in _alternatives(_PIECE.findall(pattern)))
+
+
+def _alternatives(pieces: list[str]) -> list[list[str]]:
     alternatives: list[list[str]] = [[]]
     depth = 0
-    for piece in _PIECE.findall(pattern):
+    for piece in pieces:
         depth += (piece == "(") - (piece == ")")
         if piece == "|" and depth == 0:
             alternatives.append([])
@@ -83,9 +97,27 @@ def _alternatives(pattern: str) -> list[list[str]]:
 
 def _searching(pieces: list[str]) -> str:
     """A schema's pattern may match anywhere unless it is anchored, and a terminal matches the whole."""
-    at_start, at_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-    inner = pieces[at_start : len(pieces) - at_end]
+    if pieces[:1] == ["^"]:
+        return _matching(pieces)
+    if "^" in pieces:
+        raise Unenforceable("the pattern has an anchor inside a group")
+    return f"{ANYTHING} {_matching(pieces)}"
+
+
+def _matching(pieces: list[str], *, ends: bool = False) -> str:
+    """The texts that begin with a match, which may itself begin with look-aheads."""
+    start, conditions = int(pieces[:1] == ["^"]), []
+    while pieces[start : start + 3] in _LOOK_AHEAD:
+        depths = accumulate((piece == "(") - (piece == ")") for piece in pieces[start:])
+        end = start + next((at for at, depth in enumerate(depths) if depth == 0), 0)
+        if end == start:
+            raise Unenforceable("the pattern has an unclosed group")
+        ahead = either(map(_matching, _alternatives(pieces[start + 3 : end])))
+        conditions.append(ahead if pieces[start + 2] == "=" else f"~{ahead}")
+        start = end + 1
+    at_end = pieces[start:][-1:] == ["$"]
+    inner = pieces[start : len(pieces) - at_end]
     if "^" in inner or "$" in inner:
         raise Unenforceable("the pattern has an anchor inside a group")
-    body = regex(f"(?:{''.join(inner)})")
-    return f"{'' if at_start else ANYTHING} {body} {'' if at_end else ANYTHING}"
+    body = regex(f"(?:{''.join(inner)})") + ("" if at_end or ends else f" {ANYTHING}")
+    return f"({' & '.join([f'({body})', *conditions])})"

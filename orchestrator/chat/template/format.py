@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.format import ChatFormat
+from orchestrator.chat.grammar.response import response_spec
 from orchestrator.chat.grammar.spec import GrammarSpec
-from orchestrator.chat.template.grammar import json_answer_spec
 from orchestrator.chat.template.parser import ThinkParser
 from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN, THINK_TAGS
 from orchestrator.config.errors import InvalidRequest
@@ -66,7 +66,7 @@ class TemplateFormat(ChatFormat):
 
     def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
         response = conversation.response_format
-        return json_answer_spec(response) if response else None
+        return response_spec(response) if response else None
 
     def parser(self, conversation: Conversation, prompt: Prompt) -> ThinkParser:
         return ThinkParser(may_open=self._thinks, in_reasoning=prompt.in_reasoning)

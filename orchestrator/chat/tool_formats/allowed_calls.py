@@ -22,7 +22,7 @@ class AllowedCalls:
         tool = next((tool for tool in self._tools if tool.name == name), None)
         if tool is None:
             raise MalformedOutput(MalformedKind.UNKNOWN_TOOL)
-        if choice.name not in (None, name):
+        if not choice.allows(name):
             raise MalformedOutput(MalformedKind.FORBIDDEN_CALL)
         self._called = True
         return tool

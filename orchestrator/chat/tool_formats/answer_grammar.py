@@ -6,17 +6,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.chat.conversation import Conversation, Tool, ToolChoice
+from orchestrator.chat.conversation import Conversation, ResponseFormat, Tool, ToolChoice
 from orchestrator.chat.grammar import cost
-from orchestrator.chat.grammar.json_rules import JsonRules
-from orchestrator.chat.grammar.lark import LarkWriter, check, either, lacking, literal, regex
+from orchestrator.chat.grammar.lark import check, either, lacking, literal, regex
+from orchestrator.chat.grammar.response import response_rule, subject_of, writer_for
 from orchestrator.chat.grammar.spec import Announce, Subject, working_on
 from orchestrator.chat.think import THINK_CLOSE, THINK_TAGS
 from orchestrator.chat.tool_formats.base import ToolFormat
 from orchestrator.config.errors import InvalidRequest
 
-_BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
-_RESPONSE = Subject("the schema of response_format", "response_format")
 _TOGETHER = Subject("the request's schemas together", "tools")
 _BLANK = r"[ \t\r\n]*"
 
@@ -26,7 +24,7 @@ class AnswerSpec:
     """See `GrammarSpec`."""
 
     schemas: str
-    """As JSON: the tools that may be called, and the response's schema."""
+    """As JSON: the tools that may be called, and the response's format."""
     subject: Subject
     choice: ToolChoice
     tool_format: ToolFormat
@@ -35,9 +33,10 @@ class AnswerSpec:
     """Of the think tags that are single tokens, which llguidance never matches as text."""
 
     def build(self, announce: Announce) -> str:
-        functions, response = json.loads(self.schemas)
+        functions, fields = json.loads(self.schemas)
+        response = ResponseFormat(**fields) if fields else None
         tools, banned = [Tool(function) for function in functions], self.tool_format.banned
-        lark = LarkWriter(_BASE_BUDGET + _BUDGET_PER_CHARACTER * len(self.schemas))
+        lark = writer_for(self.schemas)
         think_open, think_close = (None if token is None else f"<[{token}]>" for token in self.think_ids)
         think_tokens = [token for token in (think_open, think_close) if token]
         prose = lark.terminal(lacking(banned.pattern))
@@ -53,8 +52,8 @@ class AnswerSpec:
 
         answers = []
         if may_speak and response:
-            with part(_RESPONSE, response):
-                answers.append(JsonRules(lark, response, strict=True, banned=banned).value(response))
+            with part(subject_of(response), response.schema):
+                answers.append(response_rule(lark, response, banned))
         elif may_speak and tools and self.in_reasoning:
             # An agent that gets reasoning and nothing else stops without a word.
             answers.append(lark.terminal(f"{prose} & ~{regex(_BLANK)}"))
@@ -81,7 +80,7 @@ class AnswerSpec:
         if len(parts) > 1:
             whole = whole._replace(name=f"{_TOGETHER.name}, of which the costliest is {whole.name}")
         with working_on(whole, announce):
-            check(grammar, [*(tool.parameters for tool in tools), response])
+            check(grammar, [*(tool.parameters for tool in tools), response and response.schema])
         return grammar
 
 
@@ -90,9 +89,7 @@ def answer_spec(
 ) -> AnswerSpec | None:
     """None where there is nothing to enforce. Raises `InvalidRequest`."""
     choice, response = conversation.tool_choice, conversation.response_format
-    tools = [
-        tool for tool in conversation.tools if choice.mode != "none" and choice.name in (None, tool.name)
-    ]
+    tools = [tool for tool in conversation.tools if choice.allows(tool.name)]
     if choice.mode == "required" and not tools:
         raise InvalidRequest("tool_choice demands a call, but no such tool is in tools", param="tool_choice")
     # Agents ask for titles and summaries without tools, and past calls tempt the model to make another.
@@ -100,13 +97,13 @@ def answer_spec(
         return None
     if response and conversation.continue_last and conversation.messages[-1].content:
         raise InvalidRequest(
-            "response_format cannot be enforced on an answer that has already begun; leave one out",
-            param="response_format",
+            f"{response.param} cannot be enforced on an answer that has already begun; leave one out",
+            param=response.param,
         )
     schemas = [
         [{"name": tool.name, "parameters": tool.parameters, "strict": tool.strict} for tool in tools],
-        response and (response.schema or {"type": "object"}),
+        response and vars(response),
     ]
     think_ids = tuple(map(marker_ids.get, THINK_TAGS))
-    subject = _TOGETHER if tools else _RESPONSE
+    subject = subject_of(response) if response and not tools else _TOGETHER
     return AnswerSpec(json.dumps(schemas), subject, choice, tool_format, in_reasoning, think_ids)

@@ -1,6 +1,7 @@
 """With real builder processes, and schemas that really are costly."""
 
 import asyncio
+import json
 import os
 import random
 import subprocess
@@ -17,7 +18,7 @@ from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from orchestrator.chat.grammar import compiler as compiler_module
 from orchestrator.chat.grammar.builder import CompilerUnavailable
 from orchestrator.chat.grammar.compiler import CompilerLimits, GrammarCompiler
-from orchestrator.chat.template.grammar import json_answer_spec
+from orchestrator.chat.grammar.response import response_spec
 from orchestrator.chat.tool_formats.answer_grammar import answer_spec
 from orchestrator.chat.tool_formats.registry import DEFAULT_TOOL_FORMAT
 from orchestrator.config.errors import InvalidRequest
@@ -35,7 +36,7 @@ def tools(choice=None, *, strict=True, **schemas):
 
 
 def response(schema):
-    return json_answer_spec(ResponseFormat(schema))
+    return response_spec(ResponseFormat(schema))
 
 
 def ordinary(name="path"):
@@ -184,10 +185,11 @@ def test_a_killed_process_fails_only_its_own_build(start, victim):
 def test_no_process_outlives_a_killed_router():
     script = (
         "import sys; from orchestrator.chat.grammar.compiler import *;"
-        "from orchestrator.chat.template.grammar import JsonAnswerSpec;"
-        "GrammarCompiler(CompilerLimits(2 << 30, 100)).submit(JsonAnswerSpec(sys.argv[1]), '').result()"
+        "import json; from orchestrator.chat.grammar.response import ResponseFormat, response_spec;"
+        "spec = response_spec(ResponseFormat(json.loads(sys.argv[1])));"
+        "GrammarCompiler(CompilerLimits(2 << 30, 100)).submit(spec, '').result()"
     )
-    with subprocess.Popen([sys.executable, "-c", script, response(disguised()).schemas], cwd=ROOT) as router:
+    with subprocess.Popen([sys.executable, "-c", script, json.dumps(disguised())], cwd=ROOT) as router:
         try:
             until(lambda: len(psutil.Process(router.pid).children(recursive=True)) == 3)
             processes = psutil.Process(router.pid).children(recursive=True)

@@ -61,10 +61,9 @@ def test_long_bounds_stay_within_the_fuel_of_the_lexer(part):
     ("part", "cause"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (string(pattern="(?=a)b"), "look-around"),
+        (string(pattern="b(?=a)"), "look-around"),
         (string(pattern="a/\nstart: ("), "unclosed group"),
         (string(pattern="^a$", const="b"), "no string fits its `pattern`"),
-        (string(format="colour"), "colour"),
         (string(minLength=3, maxLength=2), "minLength is above"),
         (string(maxLength="3"), "whole numbers"),
         ({"$ref": "other.json"}, "other.json"),
