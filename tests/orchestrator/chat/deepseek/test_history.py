@@ -5,8 +5,9 @@ import pytest
 
 from orchestrator.chat.conversation import Conversation, Message, ToolCall
 from orchestrator.chat.deepseek.encoder import encode
-from orchestrator.chat.deepseek.history import NO_RESULT, arrange, parameters
+from orchestrator.chat.deepseek.history import arrange, parameters
 from orchestrator.chat.deepseek.profiles import PROFILES, V4, V32
+from orchestrator.chat.past_calls import NO_RESULT
 from tests.support.prompts import READ, assistant, call, result, system, user
 
 GAP = NO_RESULT.content
