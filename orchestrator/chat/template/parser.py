@@ -1,5 +1,6 @@
-"""Reads a think block at the very start of an answer as reasoning, and all else as content."""
+"""Reads a think block at the start of an answer as reasoning, and all else as content."""
 
+import re
 from enum import Enum, auto
 
 from orchestrator.chat.events import Content, Event, Reasoning
@@ -19,6 +20,7 @@ class ThinkState(Enum):
 
 # Looking a member up in its class would cost more than the rest of a token's reading.
 _START, _AFTER_OPENING_TAG, _REASONING, _AFTER_CLOSING_TAG, _CONTENT = ThinkState
+_STRAY_TAG = re.compile(f"\n*{THINK_CLOSE}")
 
 
 class ThinkParser:
@@ -27,7 +29,9 @@ class ThinkParser:
     def __init__(self, *, may_open: bool, in_reasoning: bool) -> None:
         self._state = _REASONING if in_reasoning else _START if may_open else _CONTENT
         self._held = ""
-        """The answer so far, while it may be the start of an opening tag."""
+        """What may be the start of a tag, before the content has begun."""
+        self._line_breaks = 0
+        """Those that open the answer, which are content unless a tag follows."""
         self._reasoning = StopStrings([THINK_CLOSE])
 
     def feed(self, text: str) -> list[Event]:
@@ -39,21 +43,36 @@ class ThinkParser:
             if self._reasoning.found:
                 events += self._enter(_AFTER_CLOSING_TAG, self._reasoning.flush())
             return events
-        if self._state is _START:
-            text, self._held = self._held + text, ""
-            if text.startswith(THINK_OPEN):
-                return self._enter(_AFTER_OPENING_TAG, text.removeprefix(THINK_OPEN))
-            if not THINK_OPEN.startswith(text):
-                return self._enter(_CONTENT, text)
-            self._held = text
-        elif text := text.lstrip("\n"):
-            return self._enter(_REASONING if self._state is _AFTER_OPENING_TAG else _CONTENT, text)
-        return []
+        if self._state is _AFTER_OPENING_TAG:
+            return self._enter(_REASONING, text) if (text := text.lstrip("\n")) else []
+        return self._before_content(self._held + text)
 
     def finish(self, *, truncated: bool) -> list[Event]:
         if thought := self._reasoning.flush():
             return [Reasoning(thought)]
-        return [Content(self._held)] if self._held else []
+        return self._begin_content(self._held)
+
+    def _before_content(self, text: str) -> list[Event]:
+        """Here a tag is markup. Once the content has begun, it is quoted."""
+        self._held, start = "", 0
+        while stray := _STRAY_TAG.match(text, start):
+            self._state, start = _AFTER_CLOSING_TAG, stray.end()
+        rest = text[start:].lstrip("\n")
+        if self._state is _START:
+            self._line_breaks += len(text) - len(rest)
+            if rest.startswith(THINK_OPEN):
+                self._line_breaks = 0
+                return self._enter(_AFTER_OPENING_TAG, rest.removeprefix(THINK_OPEN))
+        else:
+            self._line_breaks = 0
+        if THINK_CLOSE.startswith(rest) or (self._state is _START and THINK_OPEN.startswith(rest)):
+            self._held = rest
+            return []
+        return self._begin_content(rest)
+
+    def _begin_content(self, text: str) -> list[Event]:
+        text, self._line_breaks = "\n" * self._line_breaks + text, 0
+        return self._enter(_CONTENT, text)
 
     def _enter(self, state: ThinkState, text: str) -> list[Event]:
         self._state = state

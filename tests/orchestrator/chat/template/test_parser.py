@@ -11,6 +11,15 @@ from orchestrator.chat.template.parser import ThinkParser
     [
         (False, "<think>\nWhy</think>\n\nSo\n", [(Reasoning, "Why"), (Content, "So\n")]),
         (True, "a </b></think>So</think>", [(Reasoning, "a </b>"), (Content, "So</think>")]),
+        (False, "\n<think>Why</think>\nSo", [(Reasoning, "Why"), (Content, "So")]),
+        (False, "\n</think>\n\n</think>So `</think>`", [(Content, "So `</think>`")]),
+        (
+            True,
+            "Why</think>\n</think>\n<think> opens it",
+            [(Reasoning, "Why"), (Content, "<think> opens it")],
+        ),
+        (True, "Why</think></th", [(Reasoning, "Why"), (Content, "</th")]),
+        (False, "\n\n", [(Content, "\n\n")]),
         (True, "cut </thi", [(Reasoning, "cut </thi")]),
         (False, "<thin", [(Content, "<thin")]),
         (False, "\nSay <think>", [(Content, "\nSay <think>")]),
