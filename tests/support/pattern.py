@@ -55,6 +55,9 @@ class PatternEngine:
         for pool in self.pins.values():
             pool.release(random.Random(id(pool)).sample(pool.allocate(size), size))
 
+    def open_shards(self, settings):
+        return [LocalShard(store, settings) for store in self.stores]
+
     def content(self, prefix, length, plane, index, rank):
         seed = prefix.hash(plane.page_end(index, length)) + f"{plane.name}{index}/{rank}".encode()
         return random.Random(seed).randbytes(plane.page_bytes)
@@ -138,7 +141,7 @@ class Node:
 
     def __init__(self, engine, settings):
         self.engine = engine
-        self.shards = [LocalShard(store, settings) for store in engine.stores]
+        self.shards = engine.open_shards(settings)
         self.registry = CollectorRegistry()
         self.handoffs = Handoffs(uuid.uuid4().hex, engine, self.shards, settings, self.registry)
         self.server, self.address = open_server(settings.host, settings.credentials)

@@ -17,7 +17,7 @@ from transfer.handoff.peer import HandoffFailed, Peer
 from transfer.handoff.peers import Peers
 from transfer.pages.layout import Layout
 from transfer.pages.reservations import Committed, Reservation
-from transfer.pages.seals import Digests, Seals
+from transfer.pages.seals import Digests, Seals, take_digests
 from transfer.protocol import wire
 from transfer.protocol.messages import Cause, LeaseId, Open, ToSource
 from transfer.protocol.settings import HandoffSettings
@@ -183,19 +183,20 @@ class SinkDriver:
             pull.progressed = began
         pull.reads += 1
         share_before = peer.clock.begin(time.monotonic())
+        plane = self._engine.layout[offer.plane]
+        transports = peer.transports[:: plane.aliases]
         # One shard's failure does not end its siblings' reads, so wait for all.
-        reads = (transport.read(offer, read.pages) for transport in peer.transports)
+        reads = (transport.read(offer, read.pages) for transport in transports)
         errors = [
             error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None
         ]
         pull.reads -= 1
         self._note_progress(peer, began, pull.now())
-        plane = self._engine.layout[offer.plane]
         seconds = peer.clock.end(time.monotonic(), share_before)
         if not pull.origin.is_probe:
             self._metrics.read_seconds.labels(plane.role, peer.transport).inc(seconds)
             if not errors:
-                moved = len(read.pages) * plane.page_bytes * len(self._shards)
+                moved = len(read.pages) * plane.page_bytes * len(transports)
                 self._metrics.bytes.labels(plane.role, peer.transport).inc(moved)
         if errors and peer.transport == "nixl":
             # A NIXL read fails only with its connection.
@@ -209,26 +210,26 @@ class SinkDriver:
                 pull.progressed = ended
 
     async def _digest(self, digest: Digest, pull: _PullContext) -> None:
-        offer = digest.offer
+        offer, aliases = digest.offer, self._engine.layout[digest.offer.plane].aliases
         try:
             taken = await self.device_waits.timed(
-                asyncio.gather(*(shard.digests(offer.plane, digest.pages) for shard in self._shards))
+                take_digests(self._shards, offer.plane, digest.pages, aliases)
             )
         except Exception as error:
             self._abort(offer.lease, Cause.FAILED, f"the sink could not digest its pages: {error}")
         else:
             self._keep_digests(digest, taken)
-            contents = [digests.astype("<u8", copy=False).tobytes() for digests in taken]
+            contents = [row.tobytes() for row in taken]
             self._run(self._sink.digested(offer.lease, offer.number, contents), pull)
 
-    def _keep_digests(self, digest: Digest, taken: Sequence[Digests]) -> None:
+    def _keep_digests(self, digest: Digest, taken: Digests) -> None:
         """They seal the full pages. If they do not match, the pages are freed, which voids the seals."""
         offer = digest.offer
         if pull := self._sink.pulls.get(offer.lease):
             full = pull.reservation.length // self._engine.layout[offer.plane].page_tokens
             rows = [row for row, index in enumerate(offer.indexes) if index < full]
             pages = [digest.pages[row] for row in rows]
-            self._engine.seals.record(offer.plane, pages, [digests[rows] for digests in taken])
+            self._engine.seals.record(offer.plane, pages, taken[:, rows])
 
     async def _converse(self, lease: LeaseId, pull: _PullContext) -> None:
         """Run the lease's stream until the source ends it or falls silent."""

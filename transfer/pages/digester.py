@@ -4,8 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from transfer.pages.seals import Digests
 from transfer.pages.store import PageStore
+
+
+def use_device(device: torch.device) -> None:
+    """First thing on a thread. It starts on GPU 0, where its first CUDA call would make a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 class LocalDigester:
@@ -13,8 +21,8 @@ class LocalDigester:
 
     def __init__(self, store: PageStore) -> None:
         self._store = store
-        self._fences = ThreadPoolExecutor(1, "baton-fence")
-        self._work = ThreadPoolExecutor(1, "baton-pages")
+        self._fences = ThreadPoolExecutor(1, "baton-fence", use_device, (store.device,))
+        self._work = ThreadPoolExecutor(1, "baton-pages", use_device, (store.device,))
 
     def fence(self) -> Awaitable[None]:
         return asyncio.wrap_future(self._fences.submit(self._store.fence()))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
@@ -40,6 +40,8 @@ class Plane:
     """Tokens to a group. A plane that does not slide has one entry for each whole group."""
     lookback: int | None = None
     """Set on a sliding plane: it needs the unfinished group and this many tokens before it."""
+    aliases: int = field(default=1, kw_only=True)
+    """On this worker, so many shards in a row are the same memory. A sink reads and checks only the first."""
 
     @property
     def slides(self) -> bool:
@@ -103,4 +105,5 @@ class Layout:
             fields["lookahead"] = "True"
         for plane in self.planes:
             fields |= {f"{plane.name}.{key}": str(value) for key, value in vars(plane).items()}
+            del fields[f"{plane.name}.aliases"]
         return fields

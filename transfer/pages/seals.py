@@ -23,12 +23,18 @@ _GATHER_SECONDS = 0.05
 
 
 class Digester(Protocol):
-    """One tensor-parallel rank's memory."""
+    """One shard's memory."""
 
     def fence(self) -> Awaitable[None]:
         """Mark, now, the work that the engine has queued; the result ends once that work has."""
 
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]: ...
+
+
+async def take_digests(shards: Sequence[Digester], plane: str, pages: Sequence[int], aliases: int) -> Digests:
+    """A row for each shard. Each run of `aliases` shards is one memory, and is digested once."""
+    taken = await asyncio.gather(*(shard.digests(plane, pages) for shard in shards[::aliases]))
+    return np.array(taken, dtype="<u8").repeat(aliases, axis=0)
 
 
 class _Records:
@@ -52,9 +58,13 @@ class _Records:
 class Seals:
     """For all of an engine's pools. Called on the event loop; the shards take the digests off it."""
 
-    def __init__(self, pins: Mapping[str, Pins], shards: Sequence[Digester]) -> None:
+    def __init__(
+        self, pins: Mapping[str, Pins], shards: Sequence[Digester], aliases: Mapping[str, int] | None = None
+    ) -> None:
+        """`aliases` has each plane's `Plane.aliases`, if any is above 1."""
         self.damaged_pages = 0
         self._shards = shards
+        self._aliases = aliases or {}
         self._records = {plane: _Records(pool, len(shards)) for plane, pool in pins.items()}
         self._batch = 0
         self._due: dict[str, list[int]] = {}
@@ -84,7 +94,7 @@ class Seals:
             self._sealing[self._batch] = asyncio.create_task(self._seal(self._batch, due, fences))
             self._batch += 1
 
-    def record(self, plane: str, pages: Sequence[int], digests: Sequence[Digests]) -> None:
+    def record(self, plane: str, pages: Sequence[int], digests: Digests) -> None:
         """Seal pages that came from elsewhere with each shard's digests, by which they are verified."""
         records, numbers = self._records[plane], np.array(pages, dtype=np.int64)
         records.generations[numbers], records.batches[numbers] = records.current(numbers), -1
@@ -143,8 +153,7 @@ class Seals:
     async def _take(self, plane: str, pages: _Numbers) -> Digests:
         if not len(pages):
             return np.zeros((len(self._shards), 0), dtype="<u8")
-        taken = [shard.digests(plane, pages.tolist()) for shard in self._shards]
-        return np.array(await asyncio.gather(*taken), dtype="<u8")
+        return await take_digests(self._shards, plane, pages.tolist(), self._aliases.get(plane, 1))
 
     async def _seal(self, batch: int, due: Pages, fences: Iterable[Awaitable[None]]) -> None:
         try:

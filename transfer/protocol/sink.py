@@ -210,7 +210,8 @@ class Sink:
     def _intact(self, reservation: Reservation, offer: Offer, contents: Contents) -> bool:
         plane = self._layout[offer.plane]
         found = offer_digests(reservation.prefix, reservation.length, plane, offer.indexes, contents)
-        return found == list(offer.digests)
+        # The source's other copies were not read, and may have been rounded differently.
+        return found[:: plane.aliases] == list(offer.digests[:: plane.aliases])
 
     def _confirmed(self, pull: _Pull, confirm: Confirm) -> list[Command]:
         if pull.state is not PullState.COMMITTING:

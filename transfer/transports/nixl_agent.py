@@ -16,6 +16,7 @@ from functools import partial
 import numpy as np
 from nixl import _bindings as nixl
 
+from transfer.pages.digester import use_device
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import NixlEndpoint, Segment
 from transfer.protocol.settings import HandoffSettings
@@ -86,6 +87,7 @@ class NixlAgent:
         self._reads: list[_Read] = []
         self._inbox: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
         self._inbox = queue.SimpleQueue()
+        self._device = store.device
         self._thread = threading.Thread(target=self._run, name="baton-nixl", daemon=True)
         self._thread.start()
 
@@ -109,6 +111,7 @@ class NixlAgent:
         return result
 
     def _run(self) -> None:
+        use_device(self._device)
         shortest, longest = _POLL_SECONDS
         pause = shortest
         while True:

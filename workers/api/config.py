@@ -35,6 +35,8 @@ class EngineConfig:
     engine: EngineName = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
     """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""
+    pool_ranks: tuple[int, ...] = ()
+    """The tensor-parallel sizes of the pools, ascending, if they differ. Both cut their caches alike."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class CheckupService(CheckupServicer):
         """Pull one prompt twice and keep neither: the second time, the source has nothing left to compute."""
         layout, limit = self._engine.layout, min(_PROBE_TOKENS, self._engine.max_length // 2)
         length = layout.resume_point(limit) or max(1, limit - 1)
-        salt, began = secrets.token_bytes(16), 0.0
+        salt, began, shards = secrets.token_bytes(16), 0.0, len(self._handoffs.greeting.shards)
 
         async def reserve() -> Reservation:
             nonlocal began
@@ -53,7 +53,8 @@ class CheckupService(CheckupServicer):
                 reservation = (await self._handoffs.pull(address, length, reserve)).reservation
                 seconds = time.monotonic() - began
                 moved = sum(
-                    len(table) * layout[plane].page_bytes for plane, table in reservation.empty.items()
+                    len(reservation.empty[plane.name]) * plane.page_bytes * shards // plane.aliases
+                    for plane in layout.planes
                 )
                 self._engine.release(reservation)
             transport = await self._handoffs.transport(address)
@@ -63,6 +64,6 @@ class CheckupService(CheckupServicer):
             source=source,
             transport=transport,
             fallback=is_fallback(self._settings, transport),
-            bytes=moved * len(self._handoffs.greeting.shards),
+            bytes=moved,
             seconds=seconds,
         )

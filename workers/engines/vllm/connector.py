@@ -3,6 +3,7 @@
 It moves no bytes and decides nothing: `transfer/` does, through the engine and the ranks' shards.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from workers.engines.vllm.heads import HEAD_MAJOR
 from workers.engines.vllm.rank import Rank, RankInfo
 
 
@@ -75,6 +77,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
         return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
 
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        unequal = vllm_config.kv_transfer_config.get_from_extra_config("pool_ranks", ())
+        return HEAD_MAJOR if unequal and not vllm_config.model_config.use_mla else None
+
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         grouped = {name for group in self._kv_cache_config.kv_cache_groups for name in group.layer_names}
         # A layer that shares another's cache is registered under both names.
@@ -84,7 +91,12 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         }
         layers = self._vllm_config.compilation_config.static_forward_context
         kernels = {name: _kernel(layers[name], cache) for name, cache in caches.items()}
-        self._rank = Rank(caches, kernels, self._kv_cache_config.num_blocks)
+        # An indexer's or a compressor's cache has no heads.
+        heads = {name: getattr(layers[name], "num_kv_heads", 1) for name in caches}
+        ranks = self._vllm_config.parallel_config.tensor_parallel_size
+        pool_ranks = self._vllm_config.kv_transfer_config.get_from_extra_config("pool_ranks", ())
+        shards = math.lcm(ranks, *pool_ranks) // ranks
+        self._rank = Rank(caches, kernels, heads, self._kv_cache_config.num_blocks, shards)
 
     def get_handshake_metadata(self) -> RankGreeting:
         return RankGreeting(self._rank.info)

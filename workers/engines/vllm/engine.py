@@ -26,7 +26,7 @@ from workers.engines.vllm.planes import map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
 from workers.engines.vllm.scheduler import SchedulerAdapter
 from workers.engines.vllm.sequence import VllmSequence
-from workers.engines.vllm.shard import RankShard
+from workers.engines.vllm.shard import open_shards
 from workers.engines.vllm.steps import Executor, QueuedStep
 
 
@@ -50,7 +50,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._blocks = Blocks(manager.block_pool, on_free=self._wake)
         self.pins = {plane.name: self._blocks for plane in self.layout.planes}
         self._adapter = self._connector.admissions = SchedulerAdapter(self._scheduler, cache, self._blocks)
-        self.shards = [RankShard(rank.address, cache, settings, self._horizon) for rank in ranks]
+        self.shards = open_shards([rank.address for rank in ranks], cache, settings, self._horizon)
         self._integrity = Integrity(manager, cache, self._blocks, self.shards)
         self.seals = self._integrity.seals
         self._suspects: list[Pages] = []

@@ -49,7 +49,8 @@ class Integrity:
         self._cache = cache
         self._blocks = blocks
         self._ranks = [_EndedSteps(shard) for shard in shards]
-        self.seals = Seals({plane.name: blocks for plane in cache.layout.planes}, self._ranks)
+        aliases = {plane.name: plane.aliases for plane in cache.layout.planes}
+        self.seals = Seals(dict.fromkeys(aliases, blocks), self._ranks, aliases)
         self._steps: dict[int, _Step] = {}
 
     def begin(

@@ -1,5 +1,6 @@
 """From the caches that vLLM registers to planes of pages. Relies on layer names, tensors and block tables."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,12 @@ _SPANS: dict[str, Callable[[Any], tuple[int, int, int | None]]] = {
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer's cache, as its rank sees it."""
+    """One layer's cache, as a shard of its rank sees it."""
 
     page_bytes: int
     format: str
+    aliases: int = 1
+    """How many of the rank's shards in a row have the same view of it."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ def map_cache(groups: Sequence[Any], managers: Sequence[Any], layers: Mapping[st
             described = " ".join(f"{name}={layers[name].format}" for name in names)
             format = f"{len(names)} x {layers[names[0]].format} #{xxh3_64_hexdigest(described.encode())}"
             page_bytes = sum(layers[name].page_bytes for name in names)
-            planes.append(Plane(f"{role}{number}", role, page_tokens, page_bytes, format, ratio, lookback))
-            numbers[planes[-1].name], members[planes[-1].name] = number, names
+            plane, aliases = f"{role}{number}", math.gcd(*(layers[name].aliases for name in names))
+            planes.append(
+                Plane(plane, role, page_tokens, page_bytes, format, ratio, lookback, aliases=aliases)
+            )
+            numbers[plane], members[plane] = number, names
     if strays := set(layers).difference(*members.values()):
         raise UnsupportedError(f"the cache of {min(strays)} is in none of vLLM's groups, so it cannot travel")
     return CacheMap(Layout(tuple(planes), resumable=False), numbers, members)

@@ -1,10 +1,12 @@
 """One tensor-parallel rank's part in handoffs. It has a thread of its own, so it works on an idle engine."""
 
 import asyncio
+import math
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener
@@ -13,6 +15,7 @@ from typing import Any
 
 import torch
 
+from transfer.pages.digester import use_device
 from transfer.pages.layout import Layout
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import ShardInfo
@@ -20,6 +23,7 @@ from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.tasks import Tasks
 from transfer.transports.base import ReadFailed
 from transfer.transports.shard import LocalShard
+from workers.engines.vllm.heads import cut_by_heads
 from workers.engines.vllm.planes import Layer, segments
 
 _RECORDED_STEPS = 8
@@ -33,17 +37,27 @@ class RankInfo:
 
 
 class Rank:
-    """Answers one `RankShard`, on a socket in a private folder that is gone once it has connected."""
+    """Answers one `RankConnection`, on a socket in a private folder that is gone once it has connected."""
 
-    def __init__(self, caches: Mapping[str, torch.Tensor], kernels: Mapping[str, str], blocks: int) -> None:
-        self._segments = {name: segments(cache, blocks) for name, cache in caches.items()}
+    def __init__(
+        self,
+        caches: Mapping[str, torch.Tensor],
+        kernels: Mapping[str, str],
+        heads: Mapping[str, int],
+        blocks: int,
+        shards: int,
+    ) -> None:
+        """It offers its caches as so many `shards`: more than one if the other pool has more ranks."""
         self._device = next(iter(caches.values())).device
-        layers = {
-            name: Layer(
-                sum(view.shape[1] for view in self._segments[name]), f"{kernels[name]} {_shape(cache)}"
-            )
-            for name, cache in caches.items()
-        }
+        self._segments: list[dict[str, list[torch.Tensor]]] = [{} for _ in range(shards)]
+        layers = {}
+        for name, cache in caches.items():
+            parts = cut_by_heads(name, cache, heads[name], blocks, shards)
+            aliases = shards // len(parts)
+            for number, of_shard in enumerate(self._segments):
+                of_shard[name] = segments(parts[number // aliases], blocks)
+            page_bytes = sum(view.shape[1] for view in self._segments[0][name])
+            layers[name] = Layer(page_bytes, f"{kernels[name]} {_shape(parts[0])}", aliases)
         folder = tempfile.TemporaryDirectory(prefix="baton-rank-")
         listener = Listener(str(Path(folder.name, "socket")), "AF_UNIX")
         self.info = RankInfo(str(listener.address), layers)
@@ -51,7 +65,7 @@ class Rank:
             [(0, self._event())], _RECORDED_STEPS
         )
         self._new_step = threading.Condition()
-        self._shard: LocalShard | None = None
+        self._shards: list[LocalShard] = []
         threading.Thread(target=self._run, args=(listener, folder), name="baton-rank", daemon=True).start()
 
     def record(self, step: int) -> None:
@@ -77,17 +91,17 @@ class Rank:
 
     def _open(
         self, layout: Layout, layers: Mapping[str, Sequence[str]], settings: HandoffSettings
-    ) -> ShardInfo:
-        views = {
-            plane: [view for name in names for view in self._segments[name]]
-            for plane, names in layers.items()
-        }
-        self._shard = LocalShard(PageStore(layout, views), settings)
-        return self._shard.info
+    ) -> list[ShardInfo]:
+        aliases = math.gcd(*(plane.aliases for plane in layout.planes))
+        for of_shard in self._segments[::aliases]:
+            views = {
+                plane: [view for name in names for view in of_shard[name]] for plane, names in layers.items()
+            }
+            self._shards += [LocalShard(PageStore(layout, views), settings)] * aliases
+        return [shard.info for shard in self._shards]
 
     def _run(self, listener: Listener, folder: tempfile.TemporaryDirectory[str]) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        use_device(self._device)
         with folder, listener:
             connection = listener.accept()
         with connection:
@@ -95,6 +109,7 @@ class Rank:
 
     async def _serve(self, connection: Connection) -> None:
         loop, tasks, closed = asyncio.get_running_loop(), Tasks(), asyncio.Event()
+        loop.set_default_executor(ThreadPoolExecutor(None, "baton-fence", use_device, (self._device,)))
 
         def receive() -> None:
             try:
@@ -108,8 +123,8 @@ class Rank:
         # Lets go of fences on steps that will never come.
         self.record(2**63)
         await tasks.cancel()
-        if self._shard:
-            self._shard.close()
+        for shard in set(self._shards):
+            shard.close()
 
     async def _answer(self, connection: Connection, number: int, method: str, arguments: Any) -> None:
         result, failure = None, None
@@ -119,7 +134,7 @@ class Rank:
             elif method == "fence":
                 await asyncio.to_thread(self._fence, *arguments)
             else:
-                result = await getattr(self._shard, method)(*arguments)
+                result = await getattr(self._shards[arguments[0]], method)(*arguments[1:])
         except Exception as error:
             failure = error if isinstance(error, ReadFailed) else RuntimeError(str(error))
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The worker's end of a rank: a `Shard` that forwards each call to where the pages are."""
+"""The worker's end of a rank: `Shard`s that forward each call to where the pages are."""
 
 import asyncio
 import itertools
@@ -19,30 +19,31 @@ from workers.engines.vllm.planes import CacheMap
 _GONE = "a tensor-parallel rank has ended"
 
 
-class RankShard:
-    """`horizon` tells the last step whose writes a fence must wait for."""
+def open_shards(
+    addresses: Sequence[str], cache: CacheMap, settings: HandoffSettings, horizon: Callable[[], int]
+) -> list["RankShard"]:
+    """Those of all ranks, in order. `horizon` tells the last step whose writes a fence must wait for."""
+    return [
+        RankShard(rank, number, info, horizon)
+        for rank in map(RankConnection, addresses)
+        for number, info in enumerate(rank.submit("open", cache.layout, cache.layers, settings).result())
+    ]
 
+
+class RankShard:
     def __init__(
-        self, address: str, cache: CacheMap, settings: HandoffSettings, horizon: Callable[[], int]
+        self, rank: "RankConnection", number: int, info: ShardInfo, horizon: Callable[[], int]
     ) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(address)
-        self._connection = Connection(self._socket.dup().detach())
+        self.info, self.lost = info, rank.lost
+        self._rank = rank
+        self._number = number
         self._horizon = horizon
-        self._numbers = itertools.count()
-        self._calls: dict[int, Future[Any]] = {}
-        self._lock = threading.Lock()
-        self._sender = ThreadPoolExecutor(1, "baton-shard")
-        self.lost = _running()
-        """Ends when the rank does."""
-        threading.Thread(target=self._listen, name="baton-shard", daemon=True).start()
-        self.info: ShardInfo = self._submit("open", cache.layout, cache.layers, settings).result()
 
     def fence(self) -> Awaitable[None]:
         return self.fence_step(self._horizon())
 
     def fence_step(self, step: int) -> Awaitable[None]:
-        return self._call("fence", step)
+        return asyncio.wrap_future(self._rank.submit("fence", step))
 
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
         return self._call("digests", plane, list(pages))
@@ -63,13 +64,31 @@ class RankShard:
         return self._call("disconnect", peer)
 
     def close(self) -> None:
+        """Closes all of the rank's shards."""
+        self._rank.close()
+
+    def _call(self, method: str, *arguments: Any) -> Awaitable[Any]:
+        return asyncio.wrap_future(self._rank.submit(method, self._number, *arguments))
+
+
+class RankConnection:
+    def __init__(self, address: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(address)
+        self._connection = Connection(self._socket.dup().detach())
+        self._numbers = itertools.count()
+        self._calls: dict[int, Future[Any]] = {}
+        self._lock = threading.Lock()
+        self._sender = ThreadPoolExecutor(1, "baton-shard")
+        self.lost = _running()
+        """Ends when the rank does."""
+        threading.Thread(target=self._listen, name="baton-shard", daemon=True).start()
+
+    def close(self) -> None:
         with suppress(OSError), self._socket:
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _call(self, method: str, *arguments: Any) -> Awaitable[Any]:
-        return asyncio.wrap_future(self._submit(method, *arguments))
-
-    def _submit(self, method: str, *arguments: Any) -> Future[Any]:
+    def submit(self, method: str, *arguments: Any) -> Future[Any]:
         result, number = _running(), next(self._numbers)
         with self._lock:
             if self.lost.done():

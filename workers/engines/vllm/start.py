@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import sysconfig
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
 from workers.api.config import EngineConfig
 from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
+from workers.api.vllm_requirements import check_heads, check_ninja, check_nvcc, check_shared_memory
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
 from workers.permissions import temp_folder_problem
 
@@ -51,10 +53,13 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     # Each rank unpickles what comes to its socket there.
     if problem := temp_folder_problem():
         raise UnsupportedError(problem)
+    check_heads(checkpoint.config, config.pool_ranks)
+    check_shared_memory([tensor_parallel_size(config.vllm_options)])
     _prepare_environment(config)
     # vLLM reads its variables when it is imported.
     from workers.engines.vllm.engine import VllmEngine
 
+    _check_compilers(checkpoint)
     vllm_config = configure(config, checkpoint)
     thread = ThreadPoolExecutor(1, "model")
     starting = thread.submit(_start_core, vllm_config, config.threads)
@@ -107,6 +112,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
             kv_connector="BatonConnector",
             kv_connector_module_path="workers.engines.vllm.connector",
             kv_role="kv_both",
+            kv_connector_extra_config={"pool_ranks": list(config.pool_ranks)},
         ),
     }
     vllm_config = EngineArgs(**options).create_engine_config()
@@ -124,7 +130,28 @@ def _prepare_environment(config: EngineConfig) -> None:
         os.environ["VLLM_BATCH_INVARIANT"] = "1"
     if not torch.cuda.device_count():
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    os.environ["OMP_NUM_THREADS"] = str(config.threads)
+    ranks = tensor_parallel_size(config.vllm_options)
+    os.environ["OMP_NUM_THREADS"] = str(max(1, config.threads // ranks))
+    if torch.cuda.device_count():
+        # Lets vLLM go down to one thread once the weights are loaded. More would only spin beside a GPU.
+        os.environ["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
+    # pip puts vLLM's ninja there, which is on PATH only in an activated environment.
+    if (scripts := sysconfig.get_path("scripts")) not in (folders := os.get_exec_path()):
+        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
+
+
+def _check_compilers(checkpoint: Checkpoint) -> None:
+    """Without them vLLM turns some kernels off. Only DeepSeek's sparse attention has no others."""
+    from vllm.platforms import current_platform
+    from vllm.utils.flashinfer import has_flashinfer
+    from vllm.utils.import_utils import has_deep_gemm
+
+    if current_platform.is_cuda() and checkpoint.config.get("index_topk"):
+        lacks_flashinfer = current_platform.is_device_capability_family(120) and not has_flashinfer()
+        if lacks_flashinfer or has_deep_gemm():
+            check_nvcc(os.environ)
+        if lacks_flashinfer:
+            check_ninja(os.environ)
 
 
 def _start_core(vllm_config: Any, threads: int) -> Any:
@@ -149,6 +176,8 @@ def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[st
     from vllm import __version__, envs
 
     model = vllm_config.model_config
+    pool_ranks = vllm_config.kv_transfer_config.get_from_extra_config("pool_ranks", ())
+    ranks = pool_ranks or [vllm_config.parallel_config.tensor_parallel_size]
     settings = json.dumps([checkpoint.config, model.hf_overrides], sort_keys=True, default=str)
     return {
         "engine": f"vllm {__version__}",
@@ -157,6 +186,6 @@ def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[st
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": str(model.quantization),
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
-        "tensor_parallel_size": str(vllm_config.parallel_config.tensor_parallel_size),
+        "tensor_parallel_size": " and ".join(map(str, ranks)),
         "deterministic": str(bool(envs.VLLM_BATCH_INVARIANT)),
     }
