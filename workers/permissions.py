@@ -1,5 +1,6 @@
 """Whether another user of this host could change what a path holds."""
 
+import contextlib
 import grp
 import os
 import pwd
@@ -43,6 +44,14 @@ def temp_folder_problem() -> str | None:
     reason = exposure(private)
     private.rmdir()
     return reason and f"another user could replace temporary files: {reason}, or set TMPDIR to another"
+
+
+def own_temp_folder(name: str) -> Path:
+    """The same private folder at each start, unless another user has taken its name."""
+    folder = Path(tempfile.gettempdir(), f"{name}-{os.geteuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(0o700)
+    return Path(tempfile.mkdtemp(prefix=f"{folder.name}-")) if exposure(folder) else folder
 
 
 def _writers(path: Path) -> str | None:

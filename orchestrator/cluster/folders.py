@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.permissions import require_protected
-from workers.permissions import exposure, temp_folder_problem
+from workers.permissions import exposure, own_temp_folder, temp_folder_problem
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ def leave_shared_folders() -> None:
     leave_shared_directory()  # A replica inherits the one in which its node was started.
     _require_safe_temp_folder()
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(_compiler_cache())
+        # By default torch imports compiled code from a folder in /tmp, whoever has made it.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own_temp_folder("torchinductor-baton"))
 
 
 def leave_shared_directory() -> None:
@@ -64,14 +65,6 @@ def leave_shared_directory() -> None:
 def _require_safe_temp_folder() -> None:
     if problem := temp_folder_problem():
         raise ConfigError(problem)
-
-
-def _compiler_cache() -> Path:
-    """torch imports compiled code from a folder in /tmp, whoever has made it."""
-    cache = Path(tempfile.gettempdir(), f"torchinductor-baton-{os.geteuid()}")
-    with contextlib.suppress(FileExistsError):
-        cache.mkdir(0o700)
-    return Path(tempfile.mkdtemp(prefix=f"{cache.name}-")) if exposure(cache) else cache
 
 
 def _open_for_owner(path: str, flags: int) -> int:
