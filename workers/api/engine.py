@@ -48,6 +48,8 @@ class Engine(ABC):
     """The engine seals each page that fills, and checks each prefix hit before it lets a result out."""
     least_computed = 1
     """How many of its last tokens a job computes, even if all are cached."""
+    warm_up_batches: Sequence[Sequence[Request]] = ()
+    """What the worker runs, a batch at a time, before it is ready. For kernels that compile on first use."""
 
     @abstractmethod
     async def run(self, emit: Callable[[list[Output]], None]) -> None:

@@ -27,6 +27,7 @@ from workers.server.probing.prober import Prober
 from workers.server.probing.rounding import rounding_of
 from workers.server.probing.runner import ProbeRunner
 from workers.server.service import WorkerService
+from workers.server.warm_up import WarmUp
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Worker:
             )
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status, self._meet), self._server)
         add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
+        self._warm_up = WarmUp(engine, shards)
         self._tasks = Tasks()
         self._crash: str | None = None
         self._draining = False
@@ -71,6 +73,12 @@ class Worker:
 
     async def start(self) -> None:
         running = self._tasks.spawn(self._run_engine())
+        if self._engine.warm_up_batches:
+            warming = self._tasks.spawn(self._warm_up.run())
+            await asyncio.wait([running, warming], return_when=asyncio.FIRST_COMPLETED)
+            if self._crash:
+                raise Unhealthy(f"worker {self.id} did not warm up: {self._crash}")
+            await warming
         if self._prober:
             await asyncio.wait([running, self._prober.start()], return_when=asyncio.FIRST_COMPLETED)
         await self._server.start()
@@ -146,6 +154,7 @@ class Worker:
         if self._is_wrong:
             return  # Its routers end or restart its requests at their next poll.
         self._requests.deliver(outputs)
+        self._warm_up.deliver(outputs)
         if self._prober:
             self._prober.runner.deliver(outputs)
 
@@ -161,11 +170,15 @@ class Worker:
 
 async def start_worker(config: WorkerConfig) -> Worker:
     """Load the model and serve, on the running event loop."""
-    loading = asyncio.create_task(asyncio.to_thread(load_engine, config))
-    if not (await asyncio.wait([loading], timeout=config.start_seconds))[0]:
+    try:
+        async with asyncio.timeout(config.start_seconds) as limit:
+            worker = Worker(config, *await asyncio.to_thread(load_engine, config))
+            await worker.start()
+    except TimeoutError:
+        if not limit.expired():
+            raise
         raise Unhealthy(
-            f"the model was not loaded in {config.start_seconds:g} s; raise --start-seconds to wait longer"
-        )
-    worker = Worker(config, *loading.result())
-    await worker.start()
+            f"the model was not loaded and warmed up in {config.start_seconds:g} s; "
+            "raise --start-seconds to wait longer"
+        ) from None
     return worker

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.pools import pools, read
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import until
 from transfer.handoff.peer import HandoffFailed
+from transfer.protocol.settings import HandoffSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.api.request import Finish
 from workers.server import worker as module
@@ -61,3 +63,43 @@ async def test_a_model_that_never_loads_fails_the_start(monkeypatch):
     with pytest.raises(module.Unhealthy, match="raise --start-seconds"):
         await module.start_worker(WorkerConfig("decode", EngineConfig(""), start_seconds=0.01))
     over.set()
+
+
+@pytest.fixture
+def cold(model, monkeypatch):
+    """A worker's config, whose engine has batches to warm up with and calls `before_step`."""
+    config = WorkerConfig("decode", EngineConfig(str(model)), HandoffSettings(transport="grpc"))
+    engine, shards = module.load_engine(config)
+    engine.warm_up_batches = [[request([5] * 20, 2), request([6], 3)], [request([7], 4)]]
+    made, step = SimpleNamespace(config=config, engine=engine, before_step=None), engine._step
+
+    async def slow_step():
+        await engine._step_loop.wait_for_model(made.before_step())
+        return await step()
+
+    monkeypatch.setattr(engine, "_step", slow_step)
+    monkeypatch.setattr(module, "load_engine", lambda config: (engine, shards))
+    return made
+
+
+async def test_steps_past_the_hang_limit_are_over_before_a_worker_is_ready(cold):
+    cold.before_step = lambda: asyncio.sleep(0 if cold.engine.stats().generated_tokens else 0.2)
+    worker = await module.start_worker(replace(cold.config, hang_seconds=0.1))
+    assert cold.engine.stats().generated_tokens == 9
+    assert worker.status().healthy
+    await worker.stop()
+
+
+async def test_a_warm_up_that_never_ends_fails_the_start(cold):
+    cold.before_step = asyncio.Future
+    with pytest.raises(module.Unhealthy, match=r"warmed up in 0.2 s; raise --start-seconds"):
+        await module.start_worker(replace(cold.config, start_seconds=0.2))
+
+
+async def test_a_kernel_that_does_not_compile_fails_the_start(cold):
+    async def fail():
+        raise RuntimeError("no nvcc")
+
+    cold.before_step = fail
+    with pytest.raises(module.Unhealthy, match=r"did not warm up: .*no nvcc"):
+        await module.start_worker(cold.config)
