@@ -82,10 +82,10 @@ class BaseEngine(Engine, Generic[S]):
         except ValueError as error:
             self._table.add_output(Output(request.id, None, Finish.INVALID, error=str(error)))
         else:
-            sequence.move_to(State.PREFILLING if request.grammar is None else State.COMPILING)
+            sequence.move_to(State.COMPILING if request.is_constrained else State.PREFILLING)
             (self._adopt if committed else self._enqueue)(sequence)
             self._table.sequences[request.id] = sequence
-            if request.grammar is not None:
+            if request.is_constrained:
                 self._compiling[sequence] = asyncio.create_task(self._compile(sequence, request))
         self._wake()
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from workers.api.request import Request
 from workers.checkpoint.files import Checkpoint
 from workers.engines.base.grammar import Matcher, grammar_tokenizer
+from workers.engines.base.limits import Limit, MinTokens, Thinking
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -68,12 +69,12 @@ class Matchers:
         self._checkpoint = checkpoint
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
+        self._vocab_size = checkpoint.vocab_size
         self._threads: defaultdict[str, _Threads] = defaultdict(_Threads)
-        self._compilations: dict[tuple[str, str], _Compilation] = {}
+        self._compilations: dict[tuple[str, str | None], _Compilation] = {}
 
     async def matcher(self, request: Request) -> Matcher:
         """A tenant's requests share a compilation. One that all of them have left does not start."""
-        assert request.grammar is not None
         key, threads = (request.tenant, request.grammar), self._threads[request.tenant]
         if key not in self._compilations:
             self._compilations[key] = _Compilation(_Task(threads, partial(self._compile, request.grammar)))
@@ -81,7 +82,7 @@ class Matchers:
         compilation.requests += 1
         try:
             start = await compilation.task.result()
-            replay = _Task(threads, partial(start.after, request.generated))
+            replay = _Task(threads, partial(self._replay, start, request))
             try:
                 return await replay.result()
             finally:
@@ -91,7 +92,22 @@ class Matchers:
             if not compilation.requests:
                 self._compilations.pop(key).task.cancel()
 
-    def _compile(self, grammar: str) -> Matcher:
+    def _compile(self, grammar: str | None) -> Matcher:
+        if grammar is None:
+            return Matcher(None, vocab_size=self._vocab_size)
+        return Matcher.compile(self._load_tokenizer(), grammar)
+
+    def _replay(self, start: Matcher, request: Request) -> Matcher:
+        limits: list[Limit] = []
+        if budget := request.thinking_budget:
+            tokenizer = self._load_tokenizer()
+            limits.append(Thinking.start(budget, lambda token: tokenizer.decode_bytes([token])))
+        if request.min_tokens:
+            stop_tokens = [token for token in request.stop_tokens if token < self._vocab_size]
+            limits.append(MinTokens(request.min_tokens, stop_tokens))
+        return start.within(limits).after(request.generated)
+
+    def _load_tokenizer(self) -> "LLTokenizer":
         from tokenizers import Tokenizer
 
         with self._lock:
@@ -101,4 +117,4 @@ class Matchers:
                 tokenizer.no_padding()
                 tokenizer.no_truncation()
                 self._tokenizer = grammar_tokenizer(tokenizer, checkpoint.vocab_size, checkpoint.stop_tokens)
-        return Matcher.compile(self._tokenizer, grammar)
+            return self._tokenizer

@@ -11,6 +11,8 @@ def request_problem(request: Request, max_length: int, vocab_size: int) -> str |
     if len(request.generated) >= request.max_tokens:
         return f"max_tokens is {request.max_tokens}, which leaves no token to generate"
     ids = [*request.prompt, *request.generated, *request.sampling.logit_bias]
+    if request.thinking_budget:
+        ids += request.thinking_budget.closing_tokens
     return token_problem(ids, len(request.prompt) + len(request.generated), max_length, vocab_size)
 
 

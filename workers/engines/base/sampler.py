@@ -59,8 +59,8 @@ class Sampler:
         return self._counts
 
     def constrain(self, logits: Tensor) -> Tensor | None:
-        """Apply the grammar to one row, in place, and return whether that removed the best token."""
-        if self.matcher is None:
+        """Mask one row, in place. Under a grammar, return whether that removed the best token."""
+        if self.matcher is None or not self.matcher.may_forbid():
             return None
         try:
             forbidden = to_device(self.matcher.forbidden()[: len(logits)], logits.device, np.bool_)
@@ -69,7 +69,7 @@ class Sampler:
             return None
         overruled = forbidden.gather(0, logits.argmax(0, keepdim=True))
         logits.masked_fill_(forbidden, -torch.inf)
-        return overruled
+        return None if self.request.grammar is None else overruled
 
     def accept(self, token: int) -> Output:
         request = self.request
@@ -144,6 +144,8 @@ def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     odds = (
         (logits - logits.amax(-1, keepdim=True)).div_(temperature.float()).exp_().nan_to_num_(0).mul_(_UNIT)
     )
+    if any(s.min_p for s in settings):
+        odds.mul_(odds >= to_device([[s.min_p * _UNIT] for s in settings], logits.device, np.float32))
     if any(s.top_k > 0 or s.top_p < 1 for s in settings):
         ranked = odds.sort(descending=True).values if odds.is_cuda else _rank_best(odds, *settings)
         sums = ranked.long().cumsum_(-1)

@@ -70,6 +70,8 @@ class Paging:
 
     def hit(self, sequence: PagedSequence, limit: int) -> int:
         """The last resume point, up to `limit`, for which every plane's pages are cached."""
+        if sequence.scores_prompt:
+            return 0
         for plane in self.layout.planes:
             if not plane.slides:
                 limit = min(limit, len(self._leading(sequence, plane, limit)) * plane.page_tokens)

@@ -20,6 +20,7 @@ from workers.engines.torch import hardware
 from workers.engines.torch.batch import Batch, Chunk, Table
 from workers.engines.torch.models import model_class
 from workers.engines.torch.paging import fresh_span, step_span
+from workers.engines.torch.scoring import PromptScorer
 from workers.engines.torch.servable import check_fits
 from workers.engines.torch.weights import Weights
 
@@ -37,6 +38,7 @@ class ChunkInput:
     """Set if a token is to be sampled after these."""
     intact: Future[bool] | None = None
     """Set while pages are checked beside the step. If it ends false, the sampler must stay as it is."""
+    scorer: PromptScorer | None = None
 
     @property
     def end(self) -> int:
@@ -103,11 +105,24 @@ class Runner:
                 words.index_fill_(0, to_device(fresh, self.options.device), 0)
         ends = np.cumsum([len(w.tokens) for w in work])
         rows = [int(end) - 1 for w, end in zip(work, ends, strict=True) if w.sampler]
-        logits = self.model.forward(self._batch(work, rows), self._cache)
+        logits = self._forward(work, rows)
         samplers = [w.sampler if not w.intact or w.intact.result() else None for w in work if w.sampler]
         if not all(samplers):
             logits = logits[[row for row, sampler in enumerate(samplers) if sampler]]
         return sample(logits, list(filter(None, samplers))) if any(samplers) else []
+
+    def _forward(self, work: Sequence[ChunkInput], rows: Sequence[int]) -> torch.Tensor:
+        """The logits of `rows`. Scorers get theirs on the way."""
+        wanted, scored, first = list(rows), [], 0
+        for w in work:
+            if w.scorer and (count := len(w.scorer.targets(w.start, w.end))):
+                scored.append((w.scorer, w.start, slice(len(wanted), len(wanted) + count)))
+                wanted += range(first, first + count)
+            first += len(w.tokens)
+        logits = self.model.forward(self._batch(work, wanted), self._cache)
+        for scorer, start, part in scored:
+            scorer.add(start, logits[part])
+        return logits[: len(rows)]
 
     def _batch(self, work: Sequence[ChunkInput], logit_rows: Sequence[int]) -> Batch:
         device = self.options.device

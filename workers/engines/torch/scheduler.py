@@ -15,6 +15,8 @@ from workers.engines.base.sequence import State
 from workers.engines.torch.paging import Paging, most_pages
 from workers.engines.torch.sequence import PagedSequence
 
+SCORED_TOKENS = 256
+"""The most prompt tokens that a step scores. Each takes a row of logits."""
 _RANK = attrgetter("finish_time")
 
 
@@ -28,6 +30,7 @@ class Schedule:
     """Jobs that could only wait for this worker's own handoffs."""
     budget: int = 0
     """The tokens that the step may still take."""
+    scoring_budget: int = SCORED_TOKENS
 
 
 class Scheduler:
@@ -221,6 +224,8 @@ class Scheduler:
 
     def _add_chunk(self, sequence: PagedSequence, schedule: Schedule) -> None:
         tokens = min(sequence.remaining, self._chunk_tokens, schedule.budget)
+        if scores := sequence.scores_prompt:
+            tokens = min(tokens, schedule.scoring_budget)
         if not tokens:
             return
         while not self._paging.extend(sequence, sequence.computed + tokens):
@@ -233,6 +238,7 @@ class Scheduler:
                 return
         schedule.ends[sequence] = sequence.computed + tokens
         schedule.budget -= tokens
+        schedule.scoring_budget -= tokens * scores
 
     def _preempt_for(self, sequence: PagedSequence, schedule: Schedule) -> bool:
         # A job's lease pins its pages, so preempting it would free none.

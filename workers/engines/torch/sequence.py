@@ -35,6 +35,11 @@ class PagedSequence(Sequence):
         """The tokens that can be computed now. The last one waits for the grammar that its sampling needs."""
         return len(self.prefix) - self.computed - (self.state is State.COMPILING)
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it must compute its prompt from the first token on, for the logits."""
+        return self.request is not None and self.request.scores_prompt and not self.answered
+
     def key(self, length: int) -> bytes:
         """The cache key of a page that ends at `length`. Remembered, since a waiting one asks each step."""
         if (key := self._keys.get(length)) is None:

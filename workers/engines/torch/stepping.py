@@ -14,7 +14,7 @@ from transfer.pages.seals import Digester, Pages, Seals
 from workers.api.cache_events import CacheEvents
 from workers.api.config import EngineConfig
 from workers.api.engine import EngineStats
-from workers.api.request import Finish, Output, Request
+from workers.api.request import NOT_FINITE, Finish, Output, Request
 from workers.engines.base.engine import BaseEngine
 from workers.engines.base.grammar import Matcher
 from workers.engines.base.loop import StepLoop
@@ -24,6 +24,7 @@ from workers.engines.torch.integrity import Integrity, all_pages
 from workers.engines.torch.paging import Paging
 from workers.engines.torch.runner import ChunkInput
 from workers.engines.torch.scheduler import Scheduler
+from workers.engines.torch.scoring import PromptScorer
 from workers.engines.torch.sequence import PagedSequence
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         self._scheduler = Scheduler(self._paging, config.chunk_tokens, config.max_sequences)
         self._step_loop = StepLoop()
         self._samplers: dict[PagedSequence, Sampler] = {}
+        self._scorers: dict[PagedSequence, PromptScorer] = {}
         self._prompt_tokens = self._failed_steps = 0
 
     @abstractmethod
@@ -124,6 +126,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     def _remove(self, sequence: PagedSequence) -> None:
         self._samplers.pop(sequence, None)
+        self._scorers.pop(sequence, None)
         self._scheduler.remove(sequence)
         self.seals.flush()
 
@@ -136,6 +139,12 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             assert sequence.request
             sampler = self._samplers[sequence] = Sampler(sequence.request)
         return sampler
+
+    def _scorer(self, sequence: PagedSequence) -> PromptScorer | None:
+        """A sequence that starts anew, as after damage, also scores anew."""
+        if sequence.request and sequence.scores_prompt and not sequence.computed:
+            self._scorers[sequence] = PromptScorer(sequence.request)
+        return self._scorers.get(sequence)
 
     async def _step(self) -> bool:
         if self._suspects:
@@ -186,7 +195,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             if not sequence.is_probe:
                 self._prompt_tokens += prompt_tokens
             intact: Future[bool] | None = Future() if unchecked else None
-            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler, intact)
+            scorer = None if sequence.state is State.ENDED else self._scorer(sequence)
+            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler, intact, scorer)
         try:
             step = self._compute_and_check(work, unchecked) if unchecked else self._compute(work)
             outputs = await self._step_loop.wait_for_model(step)
@@ -249,6 +259,10 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         return bool(spoiled)
 
     def _append(self, sequence: PagedSequence, output: Output) -> None:
+        if scorer := self._scorers.pop(sequence, None):
+            output.prompt_scores = scorer.scores
+            if not scorer.is_sound:
+                output = Output(sequence.id, None, Finish.ERROR, error=NOT_FINITE)
         if output.token is not None:
             if sequence.state is State.PREFILLING:
                 sequence.move_to(State.DECODING)

@@ -44,11 +44,13 @@ class Translator:
     def _translate(self, name: str, request: Request) -> Any:
         sampling = request.sampling
         logprobs = None if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
+        scored = min(request.prompt_logprobs or 0, self._vocab_size) if request.scores_prompt else None
         if self._v1_runner:
             params = SamplingParams(
                 temperature=0,
                 max_tokens=request.max_tokens - len(request.generated),
                 logprobs=logprobs,
+                prompt_logprobs=scored,
                 extra_args=None if _is_plain(sampling) else {EXTRA_ARGUMENT: (sampling, len(request.prompt))},
             )
             tokens = [*request.prompt, *request.generated]
@@ -57,6 +59,7 @@ class Translator:
             temperature=sampling.temperature,
             top_k=min(sampling.top_k, self._vocab_size),
             top_p=sampling.top_p,
+            min_p=sampling.min_p,
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
@@ -64,6 +67,7 @@ class Translator:
             seed=sampling.seed % 2**63,
             max_tokens=request.max_tokens,
             logprobs=logprobs,
+            prompt_logprobs=scored,
         )
         translated = self._native(name, request.prompt, params, request.salt)
         translated.append_output_token_ids(list(request.generated))
