@@ -11,12 +11,23 @@ def parse(
     chunk: Annotated[
         int, typer.Option(min=0, help="Feed the parser this many characters at a time; 0 for all.")
     ] = 0,
+    tool_format: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="The format of the calls; auto tells it from each answer's tags."),
+    ] = "dsml",
 ) -> None:
     """Read recorded answers, as JSON Lines on standard input, and print how each is parsed."""
     from pydantic import ValidationError
 
     from orchestrator.chat.events import Malformed
     from orchestrator.chat.tool_formats.recording import Recording, reading
+    from orchestrator.chat.tool_formats.registry import named_tool_format, tool_format_of_output
+    from orchestrator.config.errors import ConfigError
+
+    try:
+        named = named_tool_format(tool_format)
+    except ConfigError as unknown:
+        raise typer.BadParameter(str(unknown), param_hint="--tool-format") from None
 
     failed = False
     for number, line in enumerate(sys.stdin.buffer, 1):
@@ -34,7 +45,8 @@ def parse(
         else:
             output = recording.output
             size = chunk or len(output) or 1
-            events = list(recording.events(output[at : at + size] for at in range(0, len(output), size)))
+            chunks = (output[at : at + size] for at in range(0, len(output), size))
+            events = list(recording.events(chunks, named or tool_format_of_output(output)))
             if events and isinstance(events[-1], Malformed):
                 typer.echo(f"line {number}: malformed: {events[-1].kind}", err=True)
             result = reading(events)

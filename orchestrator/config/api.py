@@ -10,6 +10,7 @@ class ApiSettings:
     served_model_name: str | None = None
     profile: str | None = None
     """None chooses the chat format from the checkpoint."""
+    tool_format: str = "auto"
     max_body_bytes: int = 32 * 1024 * 1024
     max_json_depth: int = 64
     keep_alive_seconds: float = 10.0

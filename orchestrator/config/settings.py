@@ -49,6 +49,10 @@ class Config(BaseModel):
     profile: str | None = Field(
         default=None, description="DeepSeek's prompt format; by default, the model's own."
     )
+    tool_format: str = Field(
+        default=ApiSettings.tool_format,
+        description="How the model writes tool calls, such as hermes; auto tells it from the checkpoint.",
+    )
 
     prefill: int = Field(
         default=1, ge=0, description="Prefill workers. With 0, decode workers compute the prompts."

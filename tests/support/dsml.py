@@ -16,7 +16,7 @@ from tests.support.paths import DATA
 DIALECTS = {"v32": V32, "v4": V4, "v41": V41}
 CASES_FILE = DATA / "dsml_cases.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_bytes().split(b"\n") if line]
-LEAK = re.compile(r"[|｜]DSML[|｜]|</?[|｜]+DSML|</?think>")
+LEAK = re.compile(r"[|｜]DSML[|｜]|</?[|｜]+DSML|\A</?think>")
 
 
 @cache
@@ -61,7 +61,7 @@ def parses(text):
     return True
 
 
-def checked(events):
+def checked(events, leak=LEAK):
     """The events with adjacent texts joined, once they are seen to keep the parser's promises."""
     joined, arguments = [], None
     for event in events:
@@ -89,5 +89,5 @@ def checked(events):
     if arguments is not None:
         assert isinstance(joined[-1], Malformed) and not parses(arguments)
     for channel in (Content, Reasoning):
-        assert not LEAK.search("".join(event.text for event in joined if isinstance(event, channel)))
+        assert not leak.search("".join(event.text for event in joined if isinstance(event, channel)))
     return joined

@@ -125,24 +125,25 @@ SCHEMAS = {
 
 
 class RandomModel:
-    def __init__(self, tokenizer):
+    def __init__(self, tokenizer, markers=(MARKER, THINK_OPEN, THINK_CLOSE)):
         self.tokenizer = tokenizer
         self.eos = tokenizer.token_to_id(EOS)
         self.guide = LLTokenizer(tokenizer.to_str(), eos_token=self.eos)
-        ids = {text: tokenizer.token_to_id(text) for text in (MARKER, THINK_OPEN, THINK_CLOSE)}
+        ids = {text: tokenizer.token_to_id(text) for text in markers}
         self.ids = {text: token for text, token in ids.items() if token is not None}
 
-    def matcher(self, conversation, dialect=V4):
+    def matcher(self, conversation, dialect=V4, **options):
+        """`dialect` is anything with a tool format's name."""
         tool_format, thinking = TOOL_FORMATS[dialect.name], conversation.thinking
-        spec = answer_spec(conversation, tool_format, in_reasoning=thinking, marker_ids=self.ids)
+        spec = answer_spec(conversation, tool_format, in_reasoning=thinking, marker_ids=self.ids, **options)
         grammar = spec.build(lambda subject: None)
         matcher = LLMatcher(self.guide, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
-    def admits(self, conversation, text, dialect=V4):
+    def admits(self, conversation, text, dialect=V4, **options):
         """Whether the mask allows every token of `text`, and then the end."""
-        matcher = self.matcher(conversation, dialect)
+        matcher = self.matcher(conversation, dialect, **options)
         for token in [*self.tokenizer.encode(text, add_special_tokens=False).ids, self.eos]:
             mask = matcher.compute_bitmask()
             assert not matcher.is_error(), matcher.get_error()
@@ -171,13 +172,18 @@ def real():
     return RandomModel(deepseek_tokenizer())
 
 
-@cache
-def small(markers=True):
+def byte_tokenizer():
     vocabulary = {char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([EOS])
+    return tokenizer
+
+
+@cache
+def small(markers=True):
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"</{MARKER}", f"<{MARKER}", "|DSML|", '",', '"}', '"]', '":', "e9", "/think>"])
     if markers:
         tokenizer.add_tokens([MARKER, THINK_OPEN, THINK_CLOSE])

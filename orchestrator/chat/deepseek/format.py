@@ -10,7 +10,7 @@ from orchestrator.chat.deepseek.vectors import check_vectors
 from orchestrator.chat.format import ChatFormat, OutputParser
 from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.chat.tool_formats.answer_grammar import answer_spec
-from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
+from orchestrator.chat.tool_formats.registry import AUTO, TOOL_FORMATS, named_tool_format
 from orchestrator.text.prompt import Prompt
 from orchestrator.text.tokenizing import PromptTokenizer
 from workers.checkpoint.files import Checkpoint
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class DeepSeekFormat(ChatFormat):
-    def __init__(self, profile: Profile, tokenizer: PromptTokenizer) -> None:
+    def __init__(self, profile: Profile, tokenizer: PromptTokenizer, tool_format: str = AUTO) -> None:
         self.name = profile.name
         self._profile = profile
         self._tokenizer = tokenizer
-        self._tool_format = TOOL_FORMATS[profile.dialect.name]
+        self._tool_format = named_tool_format(tool_format) or TOOL_FORMATS[profile.dialect.name]
         self.markers = self._tool_format.markers
 
     def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
@@ -45,7 +45,7 @@ class DeepSeekFormat(ChatFormat):
 
 
 def deepseek_format(
-    checkpoint: Checkpoint, profile: str | None, tokenizer: PromptTokenizer
+    checkpoint: Checkpoint, profile: str | None, tokenizer: PromptTokenizer, tool_format: str = AUTO
 ) -> DeepSeekFormat | None:
     """The format of the named profile or the checkpoint's own, if it has one. Raises `CheckpointError`."""
     chosen = choose_profile(checkpoint, profile)
@@ -53,7 +53,7 @@ def deepseek_format(
         return None
     if checked := check_vectors(checkpoint.path / "encoding" / "tests", chosen):
         log.info("The profile matches the model's %d test vectors.", checked)
-    chat = DeepSeekFormat(chosen, tokenizer)
+    chat = DeepSeekFormat(chosen, tokenizer, tool_format)
     markers = (wording.BOS, wording.EOS, wording.USER, wording.ASSISTANT, chosen.system, *chat.markers)
     if missing := [marker for marker in markers if marker and marker not in tokenizer.marker_ids]:
         log.warning(

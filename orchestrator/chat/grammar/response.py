@@ -26,8 +26,10 @@ def subject_of(response: ResponseFormat) -> Subject:
     return Subject(f"the {kind} of {response.param}", response.param)
 
 
-def response_rule(lark: LarkWriter, response: ResponseFormat, banned: Banned) -> str:
-    """Raises `Unenforceable`."""
+def response_rule(
+    lark: LarkWriter, response: ResponseFormat, banned: Banned, think: str | None = None
+) -> str:
+    """`think` is as for `JsonRules`. Raises `Unenforceable`."""
     if response.regex is not None:
         return lark.terminal(whole_match(response.regex))
     if response.ebnf is not None:
@@ -36,7 +38,7 @@ def response_rule(lark: LarkWriter, response: ResponseFormat, banned: Banned) ->
         except GbnfToLarkError as error:
             raise Unenforceable(f"it is not valid GBNF ({str(error).splitlines()[0][:200]})") from None
     schema = {"type": "object"} if response.schema is None else response.schema
-    return JsonRules(lark, schema, strict=response.strict, banned=banned).value(schema)
+    return JsonRules(lark, schema, strict=response.strict, banned=banned, think=think).value(schema)
 
 
 @dataclass(frozen=True)

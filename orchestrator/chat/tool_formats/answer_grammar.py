@@ -8,15 +8,14 @@ from typing import Any
 
 from orchestrator.chat.conversation import Conversation, ResponseFormat, Tool, ToolChoice
 from orchestrator.chat.grammar import cost
-from orchestrator.chat.grammar.lark import check, either, lacking, literal, regex
+from orchestrator.chat.grammar.lark import check, either
 from orchestrator.chat.grammar.response import response_rule, subject_of, writer_for
 from orchestrator.chat.grammar.spec import Announce, Subject, working_on
-from orchestrator.chat.think import THINK_CLOSE, THINK_TAGS
 from orchestrator.chat.tool_formats.base import ToolFormat
+from orchestrator.chat.tool_formats.prose_rules import ProseRules
 from orchestrator.config.errors import InvalidRequest
 
 _TOGETHER = Subject("the request's schemas together", "tools")
-_BLANK = r"[ \t\r\n]*"
 
 
 @dataclass(frozen=True)
@@ -29,17 +28,17 @@ class AnswerSpec:
     choice: ToolChoice
     tool_format: ToolFormat
     in_reasoning: bool
-    think_ids: tuple[int | None, ...]
-    """Of the think tags that are single tokens, which llguidance never matches as text."""
+    may_open: bool
+    tag_ids: tuple[tuple[str, int], ...]
+    """Of the tags that are single tokens, which llguidance never matches as text."""
 
     def build(self, announce: Announce) -> str:
         functions, fields = json.loads(self.schemas)
         response = ResponseFormat(**fields) if fields else None
         tools, banned = [Tool(function) for function in functions], self.tool_format.banned
         lark = writer_for(self.schemas)
-        think_open, think_close = (None if token is None else f"<[{token}]>" for token in self.think_ids)
-        think_tokens = [token for token in (think_open, think_close) if token]
-        prose = lark.terminal(lacking(banned.pattern))
+        tokens = {tag: f"<[{token}]>" for tag, token in self.tag_ids}
+        prose = ProseRules(lark, self.tool_format, tokens)
         may_speak = self.choice.mode != "required"
 
         parts: list[tuple[int, Subject]] = []
@@ -50,31 +49,37 @@ class AnswerSpec:
             parts.append((weights.total(), subject))
             return working_on(subject, announce)
 
-        answers = []
+        answers: list[str] = []
+        endings: list[str] = []
+        """What may follow a think tag that the prose quotes as a token."""
         if may_speak and response:
             with part(subject_of(response), response.schema):
-                answers.append(response_rule(lark, response, banned))
-        elif may_speak and tools and self.in_reasoning:
-            # An agent that gets reasoning and nothing else stops without a word.
-            answers.append(lark.terminal(f"{prose} & ~{regex(_BLANK)}"))
+                answers.append(response_rule(lark, response, banned, prose.think))
         elif may_speak:
-            answers.append(prose)
+            # An agent that gets reasoning and nothing else stops without a word.
+            answers.append(prose.not_blank if tools and (self.in_reasoning or self.may_open) else prose.first)
+            endings.append(prose.later)
         if tools:
-            frame, calls = self.tool_format.frame(lark, either(think_tokens) if think_tokens else None), []
+            frame, calls = self.tool_format.frame(lark, tokens), []
             for tool in tools:
                 with part(Subject(f"the schema of the tool {tool.name[:256]!r}", "tools"), tool.parameters):
                     calls.append(frame.call(tool, enforced=tool.strict or not may_speak))
             call = lark.rule(" | ".join(calls))
             parallel = self.choice.parallel and self.choice.name is None
-            answers.append(
-                frame.block(call, prose=prose if may_speak and not response else None, parallel=parallel)
-            )
+            answers.append(frame.block(call, prose=prose.first if endings else None, parallel=parallel))
+            if endings and prose.quoting:
+                endings.append(frame.block(call, prose=prose.later, parallel=parallel))
+            # The lexer never backs up, so it could not tell a bare call from a response in JSON.
+            if self.tool_format.bare_call and not (may_speak and response):
+                answers.append(call)
+        if endings and prose.quoting:
+            answers.append(f"{prose.quoting} {either(endings)}")
 
         reasoning = ""
         if self.in_reasoning:
-            reasoning = (
-                f"{prose} {think_close}" if think_close else lark.terminal(f"{prose} {literal(THINK_CLOSE)}")
-            )
+            reasoning = prose.reasoning(opened=True)
+        elif self.may_open:
+            reasoning = f"({prose.reasoning(opened=False)})?"
         grammar = lark.text(f"{reasoning} {either(answers)}")
         whole = max(parts)[1] if parts else self.subject
         if len(parts) > 1:
@@ -85,9 +90,17 @@ class AnswerSpec:
 
 
 def answer_spec(
-    conversation: Conversation, tool_format: ToolFormat, *, in_reasoning: bool, marker_ids: Mapping[str, int]
+    conversation: Conversation,
+    tool_format: ToolFormat,
+    *,
+    in_reasoning: bool,
+    marker_ids: Mapping[str, int],
+    may_open: bool = False,
 ) -> AnswerSpec | None:
-    """None where there is nothing to enforce. Raises `InvalidRequest`."""
+    """None where there is nothing to enforce. Raises `InvalidRequest`.
+
+    With `may_open`, the model may start with a think block that the prompt has not opened.
+    """
     choice, response = conversation.tool_choice, conversation.response_format
     tools = [tool for tool in conversation.tools if choice.allows(tool.name)]
     if choice.mode == "required" and not tools:
@@ -104,6 +117,8 @@ def answer_spec(
         [{"name": tool.name, "parameters": tool.parameters, "strict": tool.strict} for tool in tools],
         response and vars(response),
     ]
-    think_ids = tuple(map(marker_ids.get, THINK_TAGS))
+    tag_ids = tuple(
+        (tag, marker_ids[tag]) for tag in tool_format.markers if tag[0] == "<" and tag in marker_ids
+    )
     subject = subject_of(response) if response and not tools else _TOGETHER
-    return AnswerSpec(json.dumps(schemas), subject, choice, tool_format, in_reasoning, think_ids)
+    return AnswerSpec(json.dumps(schemas), subject, choice, tool_format, in_reasoning, may_open, tag_ids)

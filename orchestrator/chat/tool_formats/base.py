@@ -1,6 +1,6 @@
 """What a tool format must give: its markers, a streaming parser, and its frame for a grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from orchestrator.chat.conversation import Tool, ToolChoice
@@ -33,7 +33,11 @@ class ToolFormat(Protocol):
     def banned(self) -> Banned:
         """What its parser takes for markup, which a grammar therefore keeps out of prose."""
 
+    @property
+    def bare_call(self) -> str | None:
+        """Where a call needs no markup at the start of an answer, a pattern for how one begins."""
+
     def parser(self, tools: Sequence[Tool], choice: ToolChoice, *, in_reasoning: bool) -> OutputParser: ...
 
-    def frame(self, lark: LarkWriter, think: str | None) -> GrammarFrame:
-        """`think` is a rule for the think tags that are single tokens, which arguments may hold as text."""
+    def frame(self, lark: LarkWriter, tokens: Mapping[str, str]) -> GrammarFrame:
+        """`tokens` has a rule for each tag among its markers that is one token, which no text matches."""

@@ -7,9 +7,11 @@ from json.encoder import encode_basestring as quoted
 from typing import Any
 
 from orchestrator.chat.events import MalformedKind
-from orchestrator.chat.grammar.schemas import ALL_TYPES, DeclaredParameters, type_of
+from orchestrator.chat.grammar.schemas import ALL_TYPES, type_of
 from orchestrator.chat.tool_formats.errors import MalformedOutput
 from orchestrator.chat.tool_formats.json_text import WHITESPACE, load
+from orchestrator.chat.tool_formats.swallowed import check_swallowed
+from orchestrator.chat.tool_formats.value_types import Types, ValueTypes, retyped
 
 ENVELOPES = ("arguments", "input")
 """Names under which models wrap all of a call's arguments."""
@@ -22,12 +24,16 @@ _OPENERS = {'"': "string", "[": "array", "{": "object"}
 class ArgumentsWriter:
     """Sends JSON as early as it is certain. Only `close` sends the brace that lets it parse."""
 
-    def __init__(self, parameters: DeclaredParameters, send: Callable[[str], None]) -> None:
-        self._parameters = parameters
+    def __init__(self, schema: Any, send: Callable[[str], None]) -> None:
+        self.raw_values: list[str] = []
+        self._value_types = ValueTypes(schema)
+        self._parameters = self._value_types.declared
         self._send = send
         self._names: set[str] = set()
         self._types: frozenset[str] = frozenset()
         self._flagged = False
+        self._misflagged: Types | None = None
+        """The types that a value may have, if it is flagged as a string and that is not one."""
         self._body_head: str | None = None
         """The start of a body that is one JSON object."""
         self._kept: list[str] | None = None
@@ -66,14 +72,19 @@ class ArgumentsWriter:
             self._kept = []
         self.write(f"{', ' if self._names else '{'}{quoted(name)}: ")
         self._names.add(name)
+        self._misflagged = None
         if flag == "true":
-            return True
+            allowed = self._value_types.of_parameter(name)
+            if "string" in allowed or self._kept is not None:
+                return True
+            self._misflagged = allowed
+            return False
         self._types, self._flagged = self._parameters.types(name), flag is not None
         return not self._flagged and self._types == {"string"}
 
     def opens_json(self, first: str) -> bool:
         """Whether a value with this first character can only be a JSON string, array or object."""
-        if first not in _OPENERS:
+        if first not in _OPENERS or self._misflagged:
             return False
         if self._flagged:
             return "string" not in self._types or _OPENERS[first] in self._types
@@ -81,6 +92,10 @@ class ArgumentsWriter:
 
     def write_undecided(self, text: str) -> None:
         """Takes a whole value that may be JSON or a raw string, and lets the schema decide."""
+        self.raw_values.append(text)
+        if self._misflagged:
+            self.write(retyped(text, self._misflagged) or quoted(text))
+            return
         try:
             kind = type_of(load(text))
         except MalformedOutput:
@@ -110,6 +125,7 @@ class ArgumentsWriter:
 
     def close(self) -> None:
         if self._kept is None:
+            check_swallowed(self.raw_values, self._names, self._parameters)
             self._send("{}" if self.empty else "}")
             return
         text = "".join(self._kept) + "}"

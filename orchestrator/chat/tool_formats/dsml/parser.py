@@ -46,6 +46,8 @@ class DsmlParser:
         self._held = ""
         self._tail = ""
         """The end of the prose sent so far, if it is the start of some markup."""
+        self._has_content = False
+        """Whether the answer has begun, after which a think tag is text."""
         self._within: type[TextEvent] | None = None
         """The kind of text that the last chunk ended in, if the cache applies there."""
         self._effects = _UNCACHED
@@ -64,7 +66,7 @@ class DsmlParser:
         event, self._effects, self._held, self._tail = effect
         if event is None:
             return []
-        if self._parts:  # Inside a JSON value, which is checked at its end.
+        if self._parts:  # Inside a value that is checked at its end.
             self._parts.append(event.text)
         return [event]
 
@@ -151,7 +153,10 @@ class DsmlParser:
             open_end = tags.PROSE_OPEN_END.search(text, max(at, len(text) - tags.MAX_OPEN_END))
             end = open_end.start() if open_end else len(text)
             self._say(text[at:end])
-            self._within = Reasoning if self._answer.in_reasoning else Content
+            if self._answer.in_reasoning:
+                self._within = Reasoning
+            elif self._has_content:
+                self._within = Content
             return self._hold(text, end)
         self._say(text[at : found.start()])
         if found["dsml"]:
@@ -161,6 +166,8 @@ class DsmlParser:
             self._answer.close_reasoning()
             self._tail = ""
             self._enter(ParserState.START)
+        elif self._has_content and not self._answer.in_reasoning:
+            self._say(found[0])
         else:
             self._say(self._spacer())
         return found.end()
@@ -168,6 +175,7 @@ class DsmlParser:
     def _say(self, text: str) -> None:
         if text:
             self._answer.events.append(Reasoning(text) if self._answer.in_reasoning else Content(text))
+            self._has_content = self._has_content or not (self._answer.in_reasoning or text.isspace())
             open_end = tags.OPEN_END.search((self._tail + text)[-tags.MAX_OPEN_END :])
             self._tail = open_end[0] if open_end else ""
 
@@ -214,6 +222,7 @@ class DsmlParser:
         flag = tag.attributes.get("string")
         if arguments.open_parameter(tag.attributes.get("name", ""), flag and flag.lower()):
             arguments.write('"')
+            self._parts = ['"']
             self._enter(ParserState.STRING_VALUE)
         else:
             self._enter(ParserState.VALUE_START)
@@ -247,8 +256,10 @@ class DsmlParser:
 
     def _string_value(self, text: str, at: int) -> int:
         end, ended = self._raw_extent(text, at)
-        self._arguments.write(quoted(text[at:end])[1 : None if ended else -1])
+        self._parts.append(quoted(text[at:end])[1 : None if ended else -1])
+        self._arguments.write(self._parts[-1])
         if ended:
+            self._arguments.raw_values.append(load_scanned(self._take_parts()))
             self._enter(ParserState.VALUE_END)
             return end
         if self._arguments.streaming and not self._answer.in_reasoning:

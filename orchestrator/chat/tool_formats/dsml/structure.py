@@ -1,7 +1,6 @@
 """What a sequence of prose and tags means: which mistakes are recovered, and which end the answer."""
 
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Event, Malformed, MalformedKind
-from orchestrator.chat.grammar.schemas import DeclaredParameters
 from orchestrator.chat.tool_formats.allowed_calls import AllowedCalls
 from orchestrator.chat.tool_formats.dsml.arguments import ArgumentsWriter
 from orchestrator.chat.tool_formats.dsml.tags import Tag
@@ -77,8 +76,8 @@ class AnswerStructure:
             if not self.arguments.has_required:
                 raise MalformedOutput(MalformedKind.UNCLOSED_TAG)
             self._close_call()
-        parameters = DeclaredParameters(self._allowed.call(name).parameters)
-        self.arguments = ArgumentsWriter(parameters, lambda text: self._send(CallArguments(text)))
+        schema = self._allowed.call(name).parameters
+        self.arguments = ArgumentsWriter(schema, lambda text: self._send(CallArguments(text)))
         self._awaits_call = False
         self._send(CallStart(name))
 

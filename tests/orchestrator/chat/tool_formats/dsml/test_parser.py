@@ -80,12 +80,12 @@ def test_arguments_with_one_safe_reading(body, arguments):
         ("a\r\n\r\n  [g][/]", False, "", "a", 1),
         ("[f](s true)x(/)[g](s)1(/)[/]", False, "", "", 2),
         ("a" + block(X) + "\n</think>\n", True, "a", "", 1),
-        ("<think>a<think>b</think>c <think>d <thin", True, "ab", "c d <thin", 0),
+        ("<think>a<think>b</think>c <think>d <thin", True, "ab", "c <think>d <thin", 0),
         ("a</think><think>b</think>c", True, "ab", "c", 0),
-        ("<thi<think>nk>[g][/]<think>a", False, "", "<thi nk>a", 1),
+        ("<thi<think>nk>[g][/]<think>a", False, "", "<thi<think>nk><think>a", 1),
         ('[f](arguments false){"s": "x"}(/)[g][/]', False, "", "", 2),
         ("<think>a</think>b", False, "a", "b", 0),
-        ("｜DS</think>ML｜ </th</think>ink>", False, "", "｜DS ML｜ </th ink>", 0),
+        ("｜DS<think>ML｜ </th<think>ink>", True, "｜DS ML｜ </th ink>", "", 0),
         ("|DS[g][/]ML|", False, "", "|DS ML|", 1),
         ("| DSML | <DSML> a || b <|", False, "", "| DSML | <DSML> a || b <|", 0),
     ],
@@ -202,6 +202,8 @@ def random_answer(rng):
         )
         for _ in range(rng.randint(1, 3))
     ]
+    for _, arguments in calls:  # A string that is JSON of the declared type would be read as that.
+        arguments |= {name: "~" + arguments[name] for name in "na" if isinstance(arguments.get(name), str)}
     reasoning, content = random_text(rng), random_text(rng)
     markup = block(calls, rng.choice(list(DIALECTS.values())), json_body=rng.random() < 0.3)
     calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
@@ -252,11 +254,11 @@ def careless_answer(rng):
         lines += [dialect.invoke_close] * (rng.random() < 0.7 or (arguments is calls[-1] and not closed))
     markup = rng.choice(["", "\n", "\r\n  "]).join(lines + [dialect.calls_close] * closed)
     markup = markup.replace(MARKER, rng.choice([MARKER, "|DSML|", "｜｜DSML｜｜", "||DSML||"]))
-    ending = rng.choice(["", "</think>", "</think></think>", "</think>b"])
+    ending = rng.choice(["", "</think>", "</think></think>", "</think>b"] if thinking else [""])
     output = "a" + ending + rng.choice(["", "\n\n"]) + markup + rng.choice(["", "\n", "\n</think>"])
     said = ending[len("</think>") :].removeprefix("</think>")
     return recording(output, TOOLS, thinking=thinking), {
-        "content": said if thinking else "a" + said,
+        "content": said if thinking else "a",
         "reasoning": "a" if thinking else "",
         "calls": [{"name": "f", "arguments": arguments} for arguments in calls],
         "outcome": "ok",
