@@ -177,7 +177,7 @@ def test_text_and_long_strings_go_out_as_they_arrive(name, parameter):
 
 @every_format
 @pytest.mark.parametrize(
-    "unit", ["<", "\n", " ", "<tool_cal", "</parameter> ", "</arg_value>\n", '{"name": "']
+    "unit", ["<", "\n", " ", "<tool_cal", "</parameter> ", "</arg_value\n", '{"name": "']
 )
 def test_runs_of_near_markup_are_never_read_again(name, unit):
     inside = written(name, [("f", {"s": "@"})]).partition("@")[0]
