@@ -22,6 +22,7 @@ from transfer.protocol.handshake import NixlEndpoint, Segment
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.host import place
 from transfer.transports.base import ReadFailed
+from transfer.transports.descriptors import join_segments
 from transfer.transports.ucx_devices import choose_devices
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,6 @@ class _Side:
     """One agent's pages as prepared descriptor lists: for each plane, its handle and its segments."""
 
     planes: dict[str, tuple[int, list[Segment]]]
-    users: int = 0
-    """Connections and reads in flight."""
-    torn_down: bool = False
 
     def rows(self, plane: str, pages: Sequence[int]) -> tuple[int, np.ndarray]:
         handle, segments = self.planes[plane]
@@ -49,6 +47,17 @@ class _Side:
             raise ReadFailed(f"plane {plane} has no page {numbers.max()}")
         starts = np.arange(len(segments), dtype=np.int32) * segments[0].rows
         return handle, (starts[:, None] + numbers).ravel()
+
+
+@dataclass
+class _Link:
+    """The two ends of reads from one peer, cut into the same runs of bytes."""
+
+    ours: _Side
+    theirs: _Side
+    users: int = 0
+    """Connections and reads in flight."""
+    torn_down: bool = False
 
 
 @dataclass
@@ -82,8 +91,11 @@ class NixlAgent:
             for view in views
         ]
         self.endpoint = NixlEndpoint(self._agent.getLocalMD(), place(), rdma, device, segments)
-        self._ours = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
-        self._peers: dict[str, _Side] = {}
+        self._allocations = {
+            plane: [view.untyped_storage().data_ptr() for view in views]
+            for plane, views in store.segments.items()
+        }
+        self._peers: dict[str, _Link] = {}
         self._reads: list[_Read] = []
         self._inbox: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
         self._inbox = queue.SimpleQueue()
@@ -128,26 +140,28 @@ class NixlAgent:
             pause = min(longest, pause * 1.2) if pending and len(pending) == len(self._reads) else shortest
             self._reads = pending
 
-    def _prepare(self, agent: str, endpoint: NixlEndpoint) -> _Side:
-        planes: dict[str, list[Segment]] = {}
-        for segment in endpoint.segments:
-            planes.setdefault(segment.plane, []).append(segment)
+    def _link(self, peer: str, endpoint: NixlEndpoint) -> _Link:
+        # A gap that is narrower than every segment holds none of them.
+        max_gap = min(segment.width for segment in self.endpoint.segments) - 1
+        link = _Link(_Side({}), _Side({}))
+        for plane, allocations in self._allocations.items():
+            here, there = ([s for s in end.segments if s.plane == plane] for end in (self.endpoint, endpoint))
+            here, there = join_segments(here, there, allocations, max_gap)
+            link.theirs.planes[plane] = self._prepare(peer, endpoint.device, there), there
+            link.ours.planes[plane] = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint.device, here), here
+        return link
 
-        def prepare(segments: list[Segment]) -> int:
-            rows = [(s.address, s.width, endpoint.device or 0, s.stride, s.rows) for s in segments]
-            return int(
-                self._agent.prepXferDlist(agent, _memory(endpoint.device), np.array(rows, dtype=np.uint64))
-            )
-
-        return _Side({plane: (prepare(segments), segments) for plane, segments in planes.items()})
+    def _prepare(self, agent: str, device: int | None, segments: Sequence[Segment]) -> int:
+        rows = [(s.address, s.width, device or 0, s.stride, s.rows) for s in segments]
+        return int(self._agent.prepXferDlist(agent, _memory(device), np.array(rows, dtype=np.uint64)))
 
     def _connect(self, peer: str, endpoint: NixlEndpoint, result: Future[None]) -> None:
-        if (side := self._peers.get(peer)) is None:
+        if (link := self._peers.get(peer)) is None:
             self._agent.loadRemoteMD(endpoint.metadata)
-            side = self._peers[peer] = self._prepare(peer, endpoint)
-        elif side.torn_down:
+            link = self._peers[peer] = self._link(peer, endpoint)
+        elif link.torn_down:
             raise ReadFailed("the last connection to this peer is still being torn down")
-        side.users += 1
+        link.users += 1
         result.set_result(None)
 
     def _disconnect(self, peer: str, result: Future[None]) -> None:
@@ -155,11 +169,11 @@ class NixlAgent:
         result.set_result(None)
 
     def _let_go(self, peer: str) -> None:
-        side = self._peers[peer]
-        side.users -= 1
-        if not side.users:
+        link = self._peers[peer]
+        link.users -= 1
+        if not link.users:
             del self._peers[peer]
-            for handle, _ in side.planes.values():
+            for handle, _ in (*link.ours.planes.values(), *link.theirs.planes.values()):
                 self._agent.releasedDlistH(handle)
             with suppress(nixl.nixlNotFoundError):
                 self._agent.invalidateRemoteMD(peer)
@@ -167,26 +181,26 @@ class NixlAgent:
     def _read(
         self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int], result: Future[None]
     ) -> None:
-        if (side := self._peers.get(peer)) is None or side.torn_down:
+        if (link := self._peers.get(peer)) is None or link.torn_down:
             raise ReadFailed("the connection is closed")
         handle = self._agent.makeXferReq(
-            nixl.NIXL_READ, *self._ours.rows(plane, ours), *side.rows(plane, theirs)
+            nixl.NIXL_READ, *link.ours.rows(plane, ours), *link.theirs.rows(plane, theirs)
         )
-        side.users += 1
+        link.users += 1
         read = _Read(peer, handle, result)
         if self._goes_on(read, self._agent.postXferReq):
             self._reads.append(read)
 
     def _goes_on(self, read: _Read, call: Callable[[int], object]) -> bool:
         """Post or poll a read, and report its end. It has ended when it is done or its connection is gone."""
-        side = self._peers[read.peer]
+        link = self._peers[read.peer]
         failure = None
         try:
             if call(read.handle) == nixl.NIXL_IN_PROG:
                 return True
         except Exception as error:
-            side.torn_down |= isinstance(error, nixl.nixlRemoteDisconnectError)
-            if not side.torn_down:
+            link.torn_down |= isinstance(error, nixl.nixlRemoteDisconnectError)
+            if not link.torn_down:
                 log.error("a NIXL read failed (%s) but may still write: its pages stay in quarantine", error)
                 return False
             failure = ReadFailed(f"NIXL lost the connection: {error}")
