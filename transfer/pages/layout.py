@@ -86,6 +86,10 @@ class Layout:
         """A prefix hit ends at a multiple of this: a *resume point*, where every plane's pages are full."""
         return math.lcm(*(n for plane in self.planes for n in (plane.page_tokens, plane.ratio)))
 
+    @cached_property
+    def slides(self) -> bool:
+        return any(plane.slides for plane in self.planes)
+
     def resume_point(self, length: int) -> int:
         return length - length % self.resume_tokens
 

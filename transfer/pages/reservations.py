@@ -80,7 +80,8 @@ class CachedPrefix:
 class Reservation:
     """Pages that a sink has set aside for the first `length` tokens of `prefix`.
 
-    `hits` and `empty` have a table for every plane, and together they are `Layout.manifest(length)`.
+    `hits` and `empty` have a table for every plane, and together they are `Layout.manifest(length)`. An
+    engine that is short of pages may leave out those that only a later prefix hit would need.
     """
 
     request_id: str

@@ -174,8 +174,9 @@ class Sink:
         wanted = {}
         for name, indexes in self._layout.manifest(reservation.length).items():
             hits = reservation.hits[name]
-            wanted[name] = [index for index in indexes if index not in hits]
-            if reservation.empty[name].keys() != set(wanted[name]):
+            empty, live = reservation.empty[name], self._layout[name].span(reservation.length)
+            wanted[name] = [i for i in indexes if i not in hits and (i in live or i in empty)]
+            if empty.keys() != set(wanted[name]):
                 raise ValueError(f"the reservation's pages in plane {name} are not those of the manifest")
         return wanted
 

@@ -144,7 +144,8 @@ class RequestHandler:
         failures: list[tuple[str, Cause]] = []
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]
-            if (lacking := self._engine.uncached(request)) < (1 if kept else self._min_handoff_tokens):
+            lacking = self._engine.uncached(request)
+            if lacking < (1 if kept else self._threshold(request, lacking)):
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
@@ -155,9 +156,20 @@ class RequestHandler:
                 failures.append((source, failure.cause))
         return None
 
+    def _threshold(self, request: Request, lacking: int) -> int:
+        """A hit falls back to a resume point. What that loses is not worth moving whole windows for."""
+        layout = self._engine.layout
+        if self._min_handoff_tokens > 1 and layout.slides and layout.resumable and _hit(request, lacking):
+            return self._min_handoff_tokens + layout.resume_tokens - 1
+        return self._min_handoff_tokens
+
     def _cached_prefix(self, request: Request, lacking: int) -> CachedPrefix | None:
-        if not (hit := len(request.prompt) + len(request.generated) - 1 - lacking):
+        if not (hit := _hit(request, lacking)):
             return None
         # The fetch's job must find this very hit: a window may be cached at no earlier point.
         tokens = [*request.prompt, *request.generated][: hit + self._engine.least_computed]
         return CachedPrefix(self._address, tokens, request.salt)
+
+
+def _hit(request: Request, lacking: int) -> int:
+    return len(request.prompt) + len(request.generated) - 1 - lacking
