@@ -11,10 +11,12 @@ import tempfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
-import vllm.v1.worker.cpu.shm  # noqa: F401  (stands in for CUDA events, as in vLLM's CPU worker)
+import vllm
+import vllm.v1.worker.cpu.shm  # Stands in for CUDA events, as in vLLM's CPU worker.
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     cleanup_dist_env_and_memory,
@@ -23,16 +25,18 @@ from vllm.distributed import (
 )
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from workers.checkpoint.tiny_model import write_tiny_model
 
+OLD = vllm.__version__.startswith("0.32.")
 VOCABULARY = 512
 # What shapes the cache is Flash's; the rest is small.
 FLASH = {
@@ -70,13 +74,23 @@ FLASH = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000,
     "compress_rope_theta": 160000,
-    "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 1024},
-    "max_position_embeddings": 2048,
+    "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 1024},
+    "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
 _NOISE = np.random.default_rng(0).integers(0, 256, 1 << 16, dtype=np.uint8)
 _layers = {}
+
+if not OLD:
+    # No kernel runs here, and only on x86 does this release refuse to start without triton-cpu.
+    _check_config = CpuPlatform.check_and_update_config
+
+    def _check_config_without_triton(config):
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            _check_config(config)
+
+    CpuPlatform.check_and_update_config = staticmethod(_check_config_without_triton)
 
 
 def write_flash(path):
@@ -87,18 +101,23 @@ def write_flash(path):
 
 
 def _cache_layers(config):
-    """vLLM's cache layers by name, each with its spec."""
+    """vLLM's cache layers by name, each with its spec, or from 0.35 on with its config."""
     if not _layers:
         with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             initialize_model_parallel()
             with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
                 initialize_model(config)
-            for name, layer in config.compilation_config.static_forward_context.items():
-                if isinstance(layer, AttentionLayerBase) and (spec := layer.get_kv_cache_spec(config)):
-                    _layers[name] = layer, spec
+            layers = config.compilation_config.static_forward_context
+            describe = attn_utils.get_kv_cache_spec if OLD else attn_utils.get_kv_cache_layer_configs
+            _layers.update({name: (layers[name], kept) for name, kept in describe(config).items()})
             cleanup_dist_env_and_memory()
     return _layers
+
+
+def _ratio_and_window(kept):
+    spec, policy = (kept, kept) if OLD else (kept.spec, kept.manager_config.params)
+    return spec.tokens_per_state, getattr(policy, "sliding_window", None)
 
 
 @dataclass
@@ -133,6 +152,8 @@ class ScriptedExecutor(Executor):
 
     def get_kv_cache_specs(self):
         return [{name: spec for name, (_, spec) in self.layers.items()}]
+
+    get_kv_cache_layer_configs = get_kv_cache_specs
 
     def get_supported_kv_cache_layouts(self):
         backends = list(dict.fromkeys(layer.get_attn_backend() for layer, _ in self.layers.values()))
@@ -176,7 +197,8 @@ class ScriptedExecutor(Executor):
         ]
         self.connector.get_transfer_results(plan.finished_req_ids)
         names = list(plan.num_scheduled_tokens)
-        return ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, sampled)
+        rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}} if OLD else {}
+        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **rows)
 
     def zero(self, block):
         self.zeroed += 1
@@ -186,13 +208,12 @@ class ScriptedExecutor(Executor):
     def _follow(self, plan):
         starts, running = {}, plan.scheduled_cached_reqs
         for new in plan.scheduled_new_reqs:
-            self._sequences[new.req_id] = _Sequence(
-                list(new.prompt_token_ids), [list(g) for g in new.block_ids]
-            )
+            tokens = new.prefill_token_ids or new.prompt_token_ids
+            self._sequences[new.req_id] = _Sequence(list(tokens), [list(g) for g in new.block_ids])
             starts[new.req_id] = new.num_computed_tokens
         for i, name in enumerate(running.req_ids):
             sequence, starts[name] = self._sequences[name], running.num_computed_tokens[i]
-            if name in running.resumed_req_ids:
+            if OLD and name in running.resumed_req_ids:
                 sequence.blocks = [[] for _ in self.groups]
             for held, more in zip(sequence.blocks, running.new_block_ids[i] or (), strict=False):
                 held += more
@@ -210,9 +231,8 @@ class ScriptedExecutor(Executor):
         return sequence.tokens[-1:]
 
     def _layer(self, layer, blocks, keys, start, end):
-        cache, spec = self.bytes[layer], self.layers[layer][1]
-        ratio, (_, slots, width) = spec.tokens_per_state, cache.shape
-        window = getattr(spec, "sliding_window", None)
+        cache, (ratio, window) = self.bytes[layer], _ratio_and_window(self.layers[layer][1])
+        _, slots, width = cache.shape
         rows = np.lib.stride_tricks.sliding_window_view(_NOISE, width)
 
         def states(first, last):
