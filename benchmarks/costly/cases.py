@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.costly import schemas
-from orchestrator.api.http.values import MAX_NON_INTEGERS, MAX_VALUES
 from orchestrator.api.replies.openai import MAX_ECHOED_IDS
+from orchestrator.api.requests.values import MAX_NON_INTEGERS, MAX_VALUES
 from orchestrator.config.api import ApiSettings
 
 CHAT = "/v1/chat/completions"

@@ -19,7 +19,7 @@ from orchestrator.api import metrics
 from orchestrator.api.completion.completion import prepare_completion
 from orchestrator.api.completion.monitor import ChatMonitor
 from orchestrator.api.errors import ApiError, as_api_error
-from orchestrator.api.http.body import parse_and_size, read_body
+from orchestrator.api.http.body import read_body
 from orchestrator.api.http.middleware import id_headers, new_id
 from orchestrator.api.http.open_requests import HungUp, OpenRequest, OpenRequests
 from orchestrator.api.http.sender import EventStream, ReplySender, json_response, send_in_slices
@@ -27,6 +27,7 @@ from orchestrator.api.http.threads import FairThreads
 from orchestrator.api.registry import Api, CompletionApi, TokenizerApi
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.requests.base import Body, SamplingBody
+from orchestrator.api.requests.parsing import parse_and_size
 from orchestrator.api.requests.validation import validate
 from orchestrator.chat.grammar.compiler import CompilerLimits, GrammarCompiler
 from orchestrator.chat.model import ServedModel

@@ -28,8 +28,8 @@ def render(
 
 
 def _prompt(line: bytes, profile: Profile) -> str:
-    from orchestrator.api.http.body import parse_json
     from orchestrator.api.registry import COMPLETIONS
+    from orchestrator.api.requests.parsing import parse_json
     from orchestrator.api.translate import conversation_for
     from orchestrator.chat.deepseek.encoder import encode
     from orchestrator.text.tokenizing import well_formed

@@ -9,9 +9,10 @@ from fastapi.responses import HTMLResponse
 from pydantic import TypeAdapter
 
 from orchestrator.api.errors import ApiError, as_api_error
-from orchestrator.api.http.body import parse_json, read_body
+from orchestrator.api.http.body import read_body
 from orchestrator.api.http.openapi import request_body
 from orchestrator.api.http.sender import json_response
+from orchestrator.api.requests.parsing import parse_json
 from orchestrator.api.requests.validation import Object, integer, invalid, validate
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.operations.dashboard import DashboardError

@@ -7,6 +7,7 @@ from functools import partial
 from orchestrator.api.completion.choice import CompletionChoice
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.grammar.response import response_spec
 from orchestrator.chat.grammar.spec import GrammarSpec
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.errors import InvalidRequest
@@ -85,7 +86,8 @@ def prepare_completion(
             _checked(encode(raw) if isinstance(raw, str) else raw, max_length, "prompt")
             for raw in source.prompts
         ]
-        grammar_spec, in_reasoning = None, False
+        grammar_spec = response_spec(source.response_format) if source.response_format else None
+        in_reasoning = False
     stop_tokens = (*(() if params.ignore_eos else model.stop_tokens), *params.stop_tokens)
     choices: list[CompletionChoice] = []
     for tokens in prompts:

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.conversation import Conversation, ResponseFormat
 from workers.api.request import Sampling
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that the choices of nearby seeds do not coincide.
@@ -17,6 +17,7 @@ class RawPrompts:
     prompts: Sequence[str | Sequence[int]]
     add_special_tokens: bool
     """Whether a text gets the tokenizer's own framing, such as Llama's BOS."""
+    response_format: ResponseFormat | None = None
 
 
 @dataclass(frozen=True)

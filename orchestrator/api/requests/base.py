@@ -11,6 +11,7 @@ from pydantic_core import PydanticCustomError
 from orchestrator.api.completion.params import CompletionParams, RawPrompts
 from orchestrator.api.requests.content import NO_TEMPLATE_ARGUMENTS, TemplateArguments
 from orchestrator.api.requests.extensions import UnsupportedExtensions
+from orchestrator.api.requests.structured import StructuredFields
 from orchestrator.api.requests.validation import (
     Array,
     Object,
@@ -40,7 +41,7 @@ class Body(Object):
     model: str = ""
 
 
-class ConversationBody(Body):
+class ConversationBody(Body, StructuredFields):
     """The fields that make the prompt. Counting or showing a prompt needs no others."""
 
     chat_template_kwargs: TemplateArguments = NO_TEMPLATE_ARGUMENTS

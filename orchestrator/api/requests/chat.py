@@ -12,8 +12,8 @@ from orchestrator.api.requests.content import (
     PART_SEPARATOR,
     PART_TYPE,
     AnyText,
+    ChatOutputFormat,
     EffortName,
-    JsonSchema,
     PlainFormat,
     RedactedThinking,
     Text,
@@ -32,7 +32,7 @@ from orchestrator.api.requests.validation import (
     not_supported,
     unsupported,
 )
-from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
 
 
 class CalledFunction(TypedDict):
@@ -112,12 +112,14 @@ class ChatNamedTool(Object):
     function: Needed[FunctionName]
 
 
-class ChatSchemaFormat(Object):
-    type: Literal["json_schema"]
-    json_schema: Needed[JsonSchema]
+class ChatAllowedTools(Object):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Array[ChatNamedTool]
 
-    def to_format(self) -> ResponseFormat:
-        return self.json_schema.to_format()
+
+class ChatAllowedChoice(Object):
+    type: Literal["allowed_tools"]
+    allowed_tools: Needed[ChatAllowedTools]
 
 
 class ChatThinking(Object):
@@ -136,9 +138,9 @@ class ChatConversation(ConversationBody):
         Field(min_length=1),
     ]
     tools: Array[ChatTool] = ()
-    tool_choice: Annotated[ToolMode | ChatNamedTool, OneOf()] = "auto"
+    tool_choice: Annotated[ToolMode | ChatNamedTool | ChatAllowedChoice, OneOf("type")] = "auto"
     parallel_tool_calls: bool = True
-    response_format: Annotated[PlainFormat | ChatSchemaFormat, OneOf("type")] = PlainFormat()
+    response_format: ChatOutputFormat = PlainFormat()
     reasoning_effort: EffortName = ""
     reasoning: ChatReasoning = ChatReasoning()
     thinking: ChatThinking = ChatThinking()
@@ -192,7 +194,7 @@ class ChatConversation(ConversationBody):
             messages=[_message(message) for message in self.messages],
             tools=tools,
             tool_choice=tool_choice,
-            response_format=self.response_format.to_format(),
+            response_format=self.only_format(self.response_format.to_format()),
             thinking=self._thinks(default=effort != "none"),
             effort=EFFORTS[effort],
             drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
@@ -203,6 +205,10 @@ class ChatConversation(ConversationBody):
     def _tool_choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, str):
             return ToolChoice(self.tool_choice or "auto", None, self.parallel_tool_calls)
+        if self.tool_choice.type == "allowed_tools":
+            allowed = self.tool_choice.allowed_tools
+            names = frozenset(tool.function.name for tool in allowed.tools)
+            return ToolChoice(allowed.mode, None, self.parallel_tool_calls, names)
         return ToolChoice("required", self.tool_choice.function.name, self.parallel_tool_calls)
 
     def _thinks(self, default: bool) -> bool:

@@ -13,6 +13,8 @@ from orchestrator.api.requests.base import (
     check_token_ids,
     without_overridden,
 )
+from orchestrator.api.requests.content import ChatOutputFormat, PlainFormat
+from orchestrator.api.requests.structured import StructuredFields
 from orchestrator.api.requests.validation import (
     Array,
     explained,
@@ -25,7 +27,7 @@ from orchestrator.api.requests.validation import (
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionsBody(ChoicesBody):
+class CompletionsBody(ChoicesBody, StructuredFields):
     prompt: Annotated[
         str | Array[int] | Array[str | Array[int]],
         explained("must be a string, an array of token ids, or an array of either"),
@@ -39,7 +41,7 @@ class CompletionsBody(ChoicesBody):
     echo: Annotated[None, unsupported(False)] = None
     suffix: Annotated[None, unsupported("")] = None
     prompt_embeds: Annotated[None, unsupported()] = None
-    response_format: Annotated[None, unsupported({"type": "text"})] = None
+    response_format: ChatOutputFormat = PlainFormat()
 
     @model_validator(mode="before")
     @staticmethod
@@ -49,8 +51,9 @@ class CompletionsBody(ChoicesBody):
     def to_params(self, vocab_size: int) -> CompletionParams:
         if self.best_of not in (None, self.n):
             raise not_supported("best_of")
+        response = self.only_format(self.response_format.to_format())
         return self._params(
-            RawPrompts(self._prompts(vocab_size), self.add_special_tokens),
+            RawPrompts(self._prompts(vocab_size), self.add_special_tokens, response),
             vocab_size,
             max_tokens=self.max_tokens or self.max_completion_tokens or _DEFAULT_MAX_TOKENS,
             stop=self.stop,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from orchestrator.api.requests.validation import Array, Object, OneOf, Verbatim
+from orchestrator.api.requests.validation import Array, Needed, Object, OneOf, Verbatim
 from orchestrator.chat.conversation import Effort, ResponseFormat
 
 T = TypeVar("T")
@@ -85,13 +85,23 @@ class PlainFormat(Object):
 
 class JsonSchema(Object):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
     def to_format(self) -> ResponseFormat:
-        return ResponseFormat(self.schema_)
+        return ResponseFormat(self.schema_, self.strict)
 
 
 class SchemaFormat(JsonSchema):
     type: Literal["json_schema"]
 
 
+class ChatSchemaFormat(Object):
+    type: Literal["json_schema"]
+    json_schema: Needed[JsonSchema]
+
+    def to_format(self) -> ResponseFormat:
+        return self.json_schema.to_format()
+
+
 OutputFormat = Annotated[PlainFormat | SchemaFormat, OneOf("type")]
+ChatOutputFormat = Annotated[PlainFormat | ChatSchemaFormat, OneOf("type")]

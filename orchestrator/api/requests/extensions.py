@@ -7,20 +7,16 @@ from typing import Annotated
 
 from orchestrator.api.requests.validation import Object, unsupported
 
-_NO_GRAMMAR = "is not supported. Leave it out, or ask a chat API for a JSON answer with a schema"
+_NO_GRAMMAR = "is not supported. Use `structured_outputs` or `tools`"
 
 
 class UnsupportedExtensions(Object):
     # Grammars.
-    structured_outputs: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
     structural_tag: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
     guided_json: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
     guided_regex: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
     guided_choice: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
     guided_grammar: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
-    json_schema: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
-    regex: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
-    ebnf: Annotated[None, unsupported("", _NO_GRAMMAR)] = None
 
     # Sampling.
     min_p: Annotated[None, unsupported(0)] = None

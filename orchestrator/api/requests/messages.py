@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any, Literal
@@ -132,11 +133,13 @@ class MessagesConversation(ConversationBody):
             self.tool_choice.to_tool_choice(),
         )
         check_tools(tools, tool_choice)
+        # This API has no `strict` here, and always keeps to the schema.
+        response = (self.output_config.format or self.output_format).to_format()
         return Conversation(
             messages=messages,
             tools=tools,
             tool_choice=tool_choice,
-            response_format=(self.output_config.format or self.output_format).to_format(),
+            response_format=self.only_format(response and replace(response, strict=True)),
             thinking=effort != "none" and (mode != "disabled" if mode else template.thinks(True)),
             effort=EFFORTS[effort],
             drop_thinking=template.drop_thinking,

@@ -98,6 +98,20 @@ class ResponsesNamedTool(Object):
     name: str
 
 
+class AllowedTool(Object):
+    """One without a name is hosted, and so never offered to the model."""
+
+    type: str = "function"
+    namespace: str = ""
+    name: str = ""
+
+
+class ResponsesAllowedTools(Object):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Array[AllowedTool]
+
+
 class ResponsesReasoning(Object):
     effort: EffortName = ""
 
@@ -117,7 +131,7 @@ class ResponsesConversation(ConversationBody):
     input: Annotated[str | Array[Annotated[Item, OneOf("type")]], OneOf()]
     instructions: str = ""
     tools: Array[Annotated[ResponsesTool | Namespace, OneOf("type")]] = ()
-    tool_choice: Annotated[ToolMode | ResponsesNamedTool, OneOf()] = "auto"
+    tool_choice: Annotated[ToolMode | ResponsesNamedTool | ResponsesAllowedTools, OneOf("type")] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ResponsesReasoning = ResponsesReasoning()
@@ -141,7 +155,7 @@ class ResponsesConversation(ConversationBody):
             messages=messages,
             tools=tools,
             tool_choice=tool_choice,
-            response_format=self.text.format.to_format(),
+            response_format=self.only_format(self.text.format.to_format()),
             thinking=effort != "none" and template.thinks(True),
             effort=EFFORTS[effort],
             drop_thinking=template.drop_thinking,
@@ -160,6 +174,10 @@ class ResponsesConversation(ConversationBody):
     def _tool_choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, str):
             return ToolChoice(self.tool_choice or "auto", None, self.parallel_tool_calls)
+        if self.tool_choice.type == "allowed_tools":
+            offered = [tool for tool in self.tool_choice.tools if tool.name and tool.type != "mcp"]
+            names = frozenset(_flat_name(tool.namespace, tool.name) for tool in offered)
+            return ToolChoice(self.tool_choice.mode, None, self.parallel_tool_calls, names)
         name = _flat_name(self.tool_choice.namespace, self.tool_choice.name)
         return ToolChoice("required", name, self.parallel_tool_calls)
 

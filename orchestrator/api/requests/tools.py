@@ -46,7 +46,8 @@ def check_tools(tools: Sequence[Tool], tool_choice: ToolChoice) -> None:
     for tool in tools:
         if names.setdefault(tool.name, tool) != tool:
             raise invalid("tools", f"has two different tools named {tool.name[:64]!r}")
-    if tool_choice.name is not None and tool_choice.name not in names:
-        raise invalid("tool_choice", f"names {tool_choice.name[:64]!r}, which is not in `tools`")
-    if tool_choice.mode == "required" and not tools:
-        raise invalid("tool_choice", "asks for a call, but there are no `tools`")
+    for name in (tool_choice.name, *sorted(tool_choice.allowed or ())):
+        if name is not None and name not in names:
+            raise invalid("tool_choice", f"names {name[:64]!r}, which is not in `tools`")
+    if tool_choice.mode == "required" and not any(map(tool_choice.allows, names)):
+        raise invalid("tool_choice", "asks for a call, but there are no `tools` that it allows")

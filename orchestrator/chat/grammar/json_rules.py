@@ -129,6 +129,8 @@ class JsonRules:
     def compiled(self, schema: Schema) -> str:
         """The rule that llguidance's compiler makes. Raises `Unenforceable`."""
         options = _OPTIONS | _unicode_escapes()
+        if schema.keys() - {"properties"} == {"type", "patternProperties"}:  # As in `members`.
+            schema = schema | {"additionalProperties": False}
         schema = self_contained(schema, self._root)
         body = "%json " + json.dumps(schema | {"x-guidance": options})
         self._lark.spend(body)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from llguidance.gbnf_to_lark import GbnfToLarkError, gbnf_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from orchestrator.chat.conversation import ResponseFormat
 from orchestrator.chat.grammar import cost
@@ -34,9 +34,10 @@ def response_rule(
         return lark.terminal(whole_match(response.regex))
     if response.ebnf is not None:
         try:
-            return lark.rule(f"%lark {{\n{gbnf_to_lark(response.ebnf)}}}")
-        except GbnfToLarkError as error:
-            raise Unenforceable(f"it is not valid GBNF ({str(error).splitlines()[0][:200]})") from None
+            rules = gbnf_to_lark(response.ebnf)
+        except Exception as error:  # The library raises nothing narrower.
+            raise Unenforceable(f"it is not valid GBNF ({' '.join(str(error).split())[:200]})") from None
+        return lark.rule(f"%lark {{\n{rules}}}")
     schema = {"type": "object"} if response.schema is None else response.schema
     return JsonRules(lark, schema, strict=response.strict, banned=banned, think=think).value(schema)
 

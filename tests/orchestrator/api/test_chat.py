@@ -195,6 +195,6 @@ def test_constraints_are_translated():
         ToolChoice("required", "read", False),
         False,
     )
-    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "array"}}}
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "array"}, "strict": True}}
     assert read(response_format=form).response_format == ResponseFormat({"type": "array"})
     assert read(response_format={"type": "json_object"}).response_format == ResponseFormat()

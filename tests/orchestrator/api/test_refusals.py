@@ -99,9 +99,7 @@ def test_a_bad_field_is_named_before_any_stream(http, backend, path, fields, nam
 
 
 EXTENSIONS = {
-    "regex": (None, "a+"),
-    "ebnf": (None, 'root ::= "a"'),
-    "json_schema": (None, "{}"),
+    "guided_regex": (None, "a+"),
     "structural_tag": (None, "{}"),
     "lora_path": (None, "adapter"),
     "min_new_tokens": (0, 5),

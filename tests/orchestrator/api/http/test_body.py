@@ -6,7 +6,8 @@ import pytest
 from starlette.requests import Request
 
 from orchestrator.api.errors import ApiError
-from orchestrator.api.http import body, values
+from orchestrator.api.http import body
+from orchestrator.api.requests import parsing, values
 from orchestrator.config.errors import InvalidRequest
 from tests.support.api import BODIES
 
@@ -38,23 +39,23 @@ def test_values_are_counted_exactly_wherever_a_slice_ends(monkeypatch, encoding)
         raw = json.dumps(sent, ensure_ascii=rng.random() < 0.5).encode(encoding)
         monkeypatch.setattr(values, "_SLICE_BYTES", rng.randint(1, 40))
         monkeypatch.setattr(values, "MAX_NON_INTEGERS", non_integers(sent))
-        assert body.parse_json(raw) == sent
+        assert parsing.parse_json(raw) == sent
         monkeypatch.setattr(values, "MAX_NON_INTEGERS", non_integers(sent) - 1)
         with pytest.raises(InvalidRequest, match="other than integers"):
-            body.parse_json(raw)
+            parsing.parse_json(raw)
 
 
 def test_lone_surrogates_are_repaired_at_any_depth_and_keys_keep_their_order():
-    parsed = body.parse_json(json.dumps({"a": [{"z\ud800": ["🎲\udc00"], "b": "\ud800"}]}).encode())
+    parsed = parsing.parse_json(json.dumps({"a": [{"z\ud800": ["🎲\udc00"], "b": "\ud800"}]}).encode())
     assert list(parsed["a"][0].items()) == [("z\ufffd", ["🎲\ufffd"]), ("b", "\ufffd")]
 
 
 def test_a_million_token_ids_pass_and_more_values_or_digits_do_not():
-    assert len(body.parse_json(b'{"prompt": [%b1]}' % (b"1," * (1 << 20)))["prompt"]) > 1 << 20
+    assert len(parsing.parse_json(b'{"prompt": [%b1]}' % (b"1," * (1 << 20)))["prompt"]) > 1 << 20
     with pytest.raises(InvalidRequest, match="2,000,000 values"):
-        body.parse_json(b'{"prompt": [%b1]}' % (b"1," * 2_000_000))
+        parsing.parse_json(b'{"prompt": [%b1]}' % (b"1," * 2_000_000))
     with pytest.raises(InvalidRequest, match="500 digits"):
-        body.parse_json(b'{"a": [%b1]}' % ((b"9" * 4000 + b",") * 300))
+        parsing.parse_json(b'{"a": [%b1]}' % ((b"9" * 4000 + b",") * 300))
 
 
 @pytest.mark.parametrize("path", [*BODIES, "/tokenize", "/v1/messages/count_tokens"])
