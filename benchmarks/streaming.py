@@ -187,7 +187,7 @@ def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
 
     worker = deployment(SyntheticWorker, "decode", 1, config, 0).bind(model, tokens, step_seconds)
     router = serve.run(
-        deployment(RouterReplica, "router", 1, config, 0).bind(config, 0, worker),
+        deployment(RouterReplica, "router", 1, config, 0).bind(config, {}, worker),
         name="baton",
         route_prefix=None,
     )

@@ -1,5 +1,6 @@
 """`baton layout`."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ import typer
 
 from transfer.pages.layout import Layout, Plane, Role
 from workers.api.config import DType, EngineConfig, IndexDType
+from workers.api.vllm_options import UnsupportedError
+from workers.api.vllm_requirements import check_heads
 from workers.checkpoint.files import Checkpoint, CheckpointError, locate, read_json
 
 
@@ -17,14 +20,25 @@ def layout(
     link_gbps: Annotated[float, typer.Option(min=0.001, help="The link's speed in Gbit/s.")] = 100.0,
     dtype: Annotated[DType, typer.Option(help="Of the state; auto is the checkpoint's.")] = "auto",
     index_dtype: Annotated[IndexDType, typer.Option(help="Of index-K; auto follows --dtype.")] = "auto",
+    decode_gpus_per_worker: Annotated[int, typer.Option(min=1, help="The ranks that pull the pages.")] = 1,
 ) -> None:
     """Print a model's planes, their sizes and the time of a handoff, from its config alone."""
     try:
-        found = _layout_of(_open(model), dtype, index_dtype)
-    except CheckpointError as error:
+        checkpoint = _open(model)
+        found = _layout_of(checkpoint, dtype, index_dtype)
+        if decode_gpus_per_worker > 1:
+            check_heads(checkpoint.config, [decode_gpus_per_worker])
+    except (CheckpointError, UnsupportedError) as error:
         typer.echo(f"error: cannot lay out {model}: {error}", err=True)
         raise typer.Exit(1) from None
-    typer.echo(_report(found, prompt_tokens, link_gbps))
+    typer.echo(_report(found, prompt_tokens, link_gbps, _copies(checkpoint, decode_gpus_per_worker)))
+
+
+def _copies(checkpoint: Checkpoint, ranks: int) -> int:
+    """How many ranks hold each KV head, and so pull it. MLA's cache is one head."""
+    config = checkpoint.config
+    heads = 1 if checkpoint.model_type.startswith("deepseek") else config.get("num_key_value_heads") or ranks
+    return ranks // math.gcd(ranks, heads)
 
 
 def _open(model: str) -> Checkpoint:
@@ -74,9 +88,9 @@ class _Cost:
         return [f"{size:,.0f}" if size else "-" for size in (self.token, self.sequence, self.handoff)]
 
 
-def _report(layout: Layout, prompt_tokens: int, link_gbps: float) -> str:
+def _report(layout: Layout, prompt_tokens: int, link_gbps: float, copies: int) -> str:
     manifest = layout.manifest(prompt_tokens - 1)  # decode computes the last token
-    costs = {plane: _Cost.of(plane, len(manifest[plane.name])) for plane in layout.planes}
+    costs = {plane: _Cost.of(plane, len(manifest[plane.name]) * copies) for plane in layout.planes}
     each = costs.values()
     total = _Cost(sum(c.token for c in each), sum(c.sequence for c in each), sum(c.handoff for c in each))
     index = sum(cost.token for plane, cost in costs.items() if plane.role is Role.INDEX_K)

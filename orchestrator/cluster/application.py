@@ -1,7 +1,5 @@
 """The Serve application. A Serve config imports it as `orchestrator.cluster.application:build`."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -9,6 +7,7 @@ from ray import serve
 
 from orchestrator.cluster.environment import REPLICA
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
+from orchestrator.cluster.resources import with_gpu_share, worker_gpus, worker_threads
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args
 
@@ -23,42 +22,15 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def bind(config: Config) -> serve.Application:
-    gpus, threads = shares(config, ray.cluster_resources())
-    config = with_gpu_share(config, gpus)
+    resources = ray.cluster_resources()
+    gpus = worker_gpus(config, resources)
     pools = [
-        deployment(WorkerReplica, role, count, config, gpus).bind(config, role, threads)
+        deployment(WorkerReplica, role, count, config, gpus[role]).bind(
+            with_gpu_share(config, role, gpus[role]), role, worker_threads(config, role, resources)
+        )
         for role, count in config.pools.items()
     ]
     return deployment(RouterReplica, "router", config.routers, config, 0).bind(config, gpus, *pools)
-
-
-def shares(config: Config, resources: Mapping[str, float]) -> tuple[float, int]:
-    """The GPUs and the CPU threads of each worker, in a cluster with these resources."""
-    workers = config.prefill + config.decode
-    threads = config.threads or max(1, int(resources.get("CPU", 1)) // workers)
-    if config.gpus_per_worker is not None:
-        return config.gpus_per_worker, threads
-    ranks = config.ranks
-    # With slots, an autoscaler may add the nodes that have GPUs only once a worker asks for them.
-    if config.device == "cpu" or not (resources.get("GPU") or (config.slots and ranks > 1)):
-        return 0, threads
-    if ranks > 1:
-        return ranks, threads
-    # Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must fit it.
-    return math.floor(1000 / math.ceil(workers / resources["GPU"])) / 1000, threads
-
-
-def with_gpu_share(config: Config, gpus: float) -> Config:
-    """Tell the engines of a shared GPU, whose memory Ray does not divide."""
-    if not 0 < gpus < 1:
-        return config
-    update: dict[str, Any] = {"gpus_per_worker": gpus}
-    if config.engine == "vllm":  # Left alone, the first vLLM would take nearly all of the memory.
-        update["vllm_options"] = {
-            "gpu_memory_utilization": round(0.9 * gpus, 3),
-            **(config.vllm_options or {}),
-        }
-    return config.model_copy(update=update)
 
 
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:

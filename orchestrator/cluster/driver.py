@@ -21,7 +21,9 @@ from orchestrator.cluster.application import bind
 from orchestrator.cluster.connect import join_ray, start_ray
 from orchestrator.cluster.progress import banner, progress, start_failure
 from orchestrator.cluster.ray_internals import begin_deleting
+from orchestrator.cluster.resources import check_gpus
 from orchestrator.cluster.supervisor import FAILURE_REPORTED, kill_session
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 
 POLL_SECONDS = 0.75
@@ -50,7 +52,7 @@ class Driver:
         try:
             self._serve()
         except Exception as error:
-            self._say(f"baton: {error if isinstance(error, DeploymentError) else repr(error)}")
+            self._say(f"baton: {error if isinstance(error, DeploymentError | ConfigError) else repr(error)}")
         finally:
             try:
                 if self._must_delete:
@@ -72,6 +74,7 @@ class Driver:
                 self._scratch, dashboard=config.dashboard, dashboard_port=config.dashboard_port
             )
             dashboard = addresses["webui_url"]
+            check_gpus(config, ray.cluster_resources())
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         # The routers listen for themselves. Serve's proxy would cost many times as much for each token.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})

@@ -15,6 +15,8 @@ from orchestrator.cluster.folders import ensure_ray_token
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import Config
+from workers.api.vllm_options import UnsupportedError
+from workers.api.vllm_requirements import check_heads, check_shared_memory
 from workers.checkpoint.files import locate, require_protected_code
 from workers.engines.torch.servable import check_servable
 
@@ -43,6 +45,8 @@ def preflight(config: Config) -> Config:
         check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
     elif config.engine == "vllm" and not config.address and find_spec("vllm") is None:
         raise ConfigError("--engine vllm needs vLLM; run pip install '.[vllm]' in a clone of Baton")
+    if config.engine == "vllm":
+        _check_ranks(config)
     name = load_model(api).name
     model = config.model
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
@@ -59,6 +63,15 @@ def listen(host: str, port: int, *, shared: bool) -> socket.socket:
     """A listening socket. With `shared`, the kernel spreads connections over all that ask for the port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, reuse_port=shared)
+
+
+def _check_ranks(config: Config) -> None:
+    try:
+        check_heads(locate(config.model, weights=False).config, config.pool_ranks)
+        if not config.address:
+            check_shared_memory([config.ranks(role) for role, n in config.pools.items() for _ in range(n)])
+    except UnsupportedError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _check_ray_token(config: Config) -> None:

@@ -56,9 +56,9 @@ class WorkerReplica:
 
 
 class RouterReplica:
-    async def __init__(self, config: Config, gpus: float, *pools: object) -> None:  # type: ignore[misc]
-        """`gpus` are each worker's. `pools` only makes the workers part of the application: no request goes
-        through Serve's handles."""
+    async def __init__(self, config: Config, gpus: dict[str, float], *pools: object) -> None:  # type: ignore[misc]
+        """`gpus` are a worker's, by pool. `pools` only makes the workers part of the application: no request
+        goes through Serve's handles."""
         from orchestrator.api.app import create_app
         from orchestrator.cluster.http import HttpServer, url_of
         from orchestrator.cluster.router_metrics import RouterMetrics

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from orchestrator.cluster.ray_internals import KeyValueStore, locate_dashboard
@@ -16,12 +16,14 @@ T = TypeVar("T")
 HEAD_SECONDS = 60.0
 
 
-def make_scaler(config: Config, application: str, gpus: float) -> Scaler:
-    """For an application whose workers take `gpus` each."""
+def make_scaler(config: Config, application: str, gpus: Mapping[str, float]) -> Scaler:
+    """For an application whose workers take so many `gpus` each, by pool."""
     targets = None
     if config.planner_gpus:
-        workers = int(config.planner_gpus / (gpus or 1))
-        targets = Targets(config.target_first_token_seconds, config.target_token_gap_seconds, workers)
+        costs = {role: each for role, each in gpus.items() if each}
+        targets = Targets(
+            config.target_first_token_seconds, config.target_token_gap_seconds, config.planner_gpus, costs
+        )
     dashboard = Dashboard(application, lambda: _ask_head(locate_dashboard))
     return Scaler(dashboard, _HeadNotes(application), targets)
 

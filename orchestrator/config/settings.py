@@ -65,8 +65,13 @@ class Config(BaseModel):
     gpus_per_worker: float | None = Field(
         default=None,
         ge=0,
-        le=1,
-        description="GPUs a worker; by default 1, or an equal share where there are too few.",
+        description="GPUs a worker; by default 1, or an equal share of too few. More are vLLM's ranks.",
+    )
+    prefill_gpus_per_worker: float | None = Field(
+        default=None, ge=0, description="The prefill pool's own --gpus-per-worker."
+    )
+    decode_gpus_per_worker: float | None = Field(
+        default=None, ge=0, description="The decode pool's own --gpus-per-worker."
     )
 
     engine: EngineName = Field(default="torch", description="What runs the model.")
@@ -226,6 +231,13 @@ class Config(BaseModel):
     def _read_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
+    @field_validator(*vllm_settings.GPU_KEYS)
+    @classmethod
+    def _is_a_share_or_whole(cls, gpus: float | None) -> float | None:
+        if gpus and gpus > 1 and gpus % 1:
+            raise ValueError("give a share of one GPU, or a whole number")
+        return gpus
+
     @field_validator(*SECRETS, mode="before")
     @classmethod
     def _read_secret(cls, value: Any, info: ValidationInfo) -> Any:
@@ -249,7 +261,8 @@ class Config(BaseModel):
                 raise ValueError(
                     "the planner scales through the dashboard; drop planner_gpus or turn that on"
                 )
-            if self.planner_gpus < (least := len(self.pools) * (self.gpus_per_worker or 1) * self.ranks):
+            least = sum(self.pool_gpus(role) or self.ranks(role) for role in self.pools)
+            if self.planner_gpus < least:
                 raise ValueError(
                     f"planner_gpus is {self.planner_gpus}, but one worker in each pool takes {least:g}"
                 )
@@ -260,10 +273,22 @@ class Config(BaseModel):
         """The size of each pool that exists: Serve has no deployments of no replicas."""
         return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
 
+    def ranks(self, role: str) -> int:
+        """The tensor-parallel size of a pool's workers."""
+        return tensor_parallel_size(self.pool_vllm_options(role))
+
     @property
-    def ranks(self) -> int:
-        """The tensor-parallel size of every worker."""
-        return tensor_parallel_size(self.pool_vllm_options("decode"))
+    def pool_ranks(self) -> tuple[int, ...]:
+        """As in `EngineConfig`."""
+        sizes = sorted(set(map(self.ranks, self.pools)))
+        return tuple(sizes) if len(sizes) > 1 else ()
+
+    def pool_gpus(self, role: str) -> float | None:
+        """The GPUs of a pool's workers, if the settings give them."""
+        own: float | None = getattr(self, f"{role}_gpus_per_worker")
+        gpus = self.gpus_per_worker if own is None else own
+        # A pool's own tensor_parallel_size overrides gpus_per_worker.
+        return self.ranks(role) if gpus and max(gpus, self.ranks(role)) > 1 else gpus
 
     def pool_vllm_options(self, role: str) -> dict[str, Any]:
         return vllm_settings.pool_options(self._given(), role)
@@ -309,7 +334,8 @@ class Config(BaseModel):
         """The settings of one worker, on the node at `host`."""
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
-        engine["gpu_share"] = self.gpus_per_worker or 1.0
+        engine["gpu_share"] = min(1.0, self.pool_gpus(role) or 1.0)
+        engine["pool_ranks"] = self.pool_ranks
         engine["vllm_options"] = self.pool_vllm_options(role)
         return WorkerConfig(
             role=role,

@@ -1,11 +1,13 @@
 """The vLLM options of each pool, from the settings that the user has `given`."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size
 
 KEYS = ("vllm_options", "prefill_vllm_options", "decode_vllm_options")
+GPU_KEYS = ("gpus_per_worker", "prefill_gpus_per_worker", "decode_gpus_per_worker")
 # Baton's defaults for these suit the torch engine, so vLLM keeps its own unless they are set.
 _RENAMED = {
     "page_tokens": "block_size",
@@ -22,10 +24,10 @@ def pool_options(given: Mapping[str, Any], role: str) -> dict[str, Any]:
     if "chunk_tokens" in given and "max_sequences" in given:
         # As on the torch engine, a step has a token for each sequence.
         options["max_num_batched_tokens"] = max(given["chunk_tokens"], given["max_sequences"])
-    for layer in (given.get("vllm_options"), given.get(f"{role}_vllm_options")):
-        options |= {
-            name.replace("-", "_"): value for name, value in (layer or {}).items() if value is not None
-        }
+    for scope in ("", f"{role}_"):
+        if (gpus := given.get(f"{scope}gpus_per_worker")) and (gpus > 1 or "tensor_parallel_size" in options):
+            options["tensor_parallel_size"] = math.ceil(gpus)
+        options |= _spelled_alike(given.get(f"{scope}vllm_options"))
     return options
 
 
@@ -34,6 +36,8 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
     if (engine := given.get("engine", "torch")) != "vllm":
         if key := next((key for key in KEYS if given.get(key)), None):
             raise ValueError(f"{key} is set, but the engine is {engine}; use --engine vllm")
+        if key := next((key for key in GPU_KEYS if (given.get(key) or 0) > 1), None):
+            raise ValueError(f"{key} is above 1, but the {engine} engine uses one GPU; use --engine vllm")
         return
     for ours, theirs in _TORCH_ONLY.items():
         if given.get(ours) not in (None, "auto"):
@@ -44,8 +48,19 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
             check_options(options)
         except UnsupportedError as error:
             raise ValueError(f"in the {role} pool, {error}") from None
-    if len({tensor_parallel_size(options) for options in pools.values()}) > 1:
-        sizes = " and ".join(f"{tensor_parallel_size(options)} for {role}" for role, options in pools.items())
-        raise ValueError(f"tensor_parallel_size is {sizes}; each rank reads its twin, so make them equal")
-    if tensor_parallel_size(pools["decode"]) > 1 and given.get("gpus_per_worker") is not None:
-        raise ValueError("tensor_parallel_size gives each worker its GPUs; remove gpus_per_worker")
+    for gpus_key, key in zip(GPU_KEYS, KEYS, strict=True):
+        gpus, size = given.get(gpus_key), _spelled_alike(given.get(key)).get("tensor_parallel_size")
+        if gpus and size and size != math.ceil(gpus):
+            raise ValueError(
+                f"{gpus_key} is {gpus:g}, but tensor_parallel_size is {size} in {key}; "
+                f"each rank takes one GPU, so remove {gpus_key} or the option"
+            )
+    if given.get("deterministic") and len({tensor_parallel_size(each) for each in pools.values()}) > 1:
+        raise ValueError(
+            "pools of unequal tensor_parallel_size round differently, so an answer would depend on which "
+            "computed its prompt; make the sizes equal, or drop deterministic"
+        )
+
+
+def _spelled_alike(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name.replace("-", "_"): value for name, value in (options or {}).items() if value is not None}

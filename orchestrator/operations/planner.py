@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 TICK_SECONDS = 5.0
 # The hysteresis: a pool grows soon above its target, and shrinks late and only far below it.
@@ -16,8 +16,15 @@ SPARE_BELOW = 0.7
 class Targets:
     first_token_seconds: float
     token_gap_seconds: float
-    workers: int
-    """The budget, for both pools together."""
+    budget: int
+    """For both pools together."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """What a worker of each pool takes of the budget, if not 1."""
+
+    def room(self, sizes: Mapping[str, int], role: str) -> int:
+        """How many more workers of `role` fit the budget. Negative if the pools are over it."""
+        spent = sum(size * self.costs.get(pool, 1) for pool, size in sizes.items())
+        return math.floor(round((self.budget - spent) / self.costs.get(role, 1), 6))
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,12 @@ def plan(seen: Observation, streaks: Streaks, targets: Targets) -> tuple[dict[st
         if runs[role] >= TICKS_TO_GROW:
             # With the budget spent, a pool that has a worker to spare gives it up early.
             for other in sizes:
-                full = sum(sizes.values()) >= targets.workers
+                full = targets.room(sizes, role) < 1
                 if full and -TICKS_TO_SHRINK < runs[other] <= -TICKS_TO_GROW:
                     sizes[other] -= 1
             wanted = max(sizes[role] + 1, math.ceil(sizes[role] * min(pressures[role] or 1, 2)))
-            sizes[role] += max(0, min(wanted - sizes[role], targets.workers - sum(sizes.values())))
-    while sum(sizes.values()) > targets.workers and max(sizes.values()) > 1:
+            sizes[role] += max(0, min(wanted - sizes[role], targets.room(sizes, role)))
+    while targets.room(sizes, "decode") < 0 and max(sizes.values()) > 1:
         sizes[min((role for role in sizes if sizes[role] > 1), key=lambda role: pressures[role] or 0)] -= 1
     return sizes, {role: runs[role] if sizes[role] == seen.pools[role].size else 0 for role in sizes}
 

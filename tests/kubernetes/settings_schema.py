@@ -4,10 +4,11 @@ import json
 
 from orchestrator.config.keys import SECRETS
 from orchestrator.config.settings import Config
+from orchestrator.config.vllm_settings import GPU_KEYS
 from tests.support.paths import ROOT
 
 SCHEMA = ROOT / "helm" / "baton" / "values.schema.json"
-FROM_VALUES = {"prefill", "decode", "routers", "gpus_per_worker", "drain_seconds", "tls_dir", *SECRETS}
+FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", *GPU_KEYS, *SECRETS}
 FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", "dashboard", "dashboard_port"}
 
 

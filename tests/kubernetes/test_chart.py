@@ -14,6 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 from orchestrator.api.app import create_app
 from orchestrator.cluster import application
 from orchestrator.cluster.environment import embedded_environment
+from orchestrator.cluster.resources import worker_gpus
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args, load_config, with_secrets
@@ -34,14 +35,29 @@ def release_of(file):
 def demands(release):
     """The Ray resources of one replica of each role, as built while the cluster has only its head."""
     config = config_from_args(release.args)
-    gpus, _ = application.shares(config, {})
+    gpus = worker_gpus(config, {})
     found = {}
     for role in ("router", *config.pools):
-        declared = application.deployment(dict, role, 1, config, 0 if role == "router" else gpus)
+        declared = application.deployment(dict, role, 1, config, gpus.get(role, 0))
         options = declared.ray_actor_options
         found[role] = options["resources"] | {"GPU": options["num_gpus"]}
         assert declared._replica_config.placement_group_bundles in (None, [found[role]])
     return found
+
+
+@pytest.mark.parametrize(("single", "pods"), [(False, {"prefill": 1, "decode": 2}), (True, {"workers": 5})])
+def test_each_pool_may_have_its_own_gpus_for_a_worker(single, pods):
+    pools = {"gpusPerWorker": 2, "prefill": {"gpusPerWorker": 1}, "decode": {"replicas": 2}}
+    release = Release({"settings": VLLM, "singlePod": single, **pools})
+    assert config_from_args(release.args).pool_ranks == (1, 2)
+    assert {role: each["GPU"] for role, each in demands(release).items()} == {
+        "router": 0,
+        "prefill": 1,
+        "decode": 2,
+    }
+    for name, gpus in pods.items():
+        (container,) = release.groups[name]["template"]["spec"]["containers"]
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == str(gpus)
 
 
 @pytest.mark.parametrize("file", VALUES_FILES)
@@ -196,8 +212,13 @@ def test_text_stays_text(text):
         ({"gpusPerWorker": 4, "settings": VLLM, "singlePod": True, "decode": {"replicas": 2}}, "needs 12"),
         (
             {"gpusPerWorker": 4, "settings": VLLM | {"decode_vllm_options": {"tensor-parallel-size": 2}}},
-            "both pools need that one size",
+            "set decode.gpusPerWorker",
         ),
+        ({"prefill": {"gpusPerWorker": 2}}, "the torch engine uses one GPU"),
+        ({"prefill": {"gpusPerWorker": 0}}, "0 for one pool only"),
+        ({"decode": {"gpusPerWorker": 16}, "settings": VLLM}, "group decode needs 16 GPUs"),
+        ({"decode": {"gpusPerWorker": 2}, "settings": VLLM | {"deterministic": True}}, "round differently"),
+        ({"router": {"gpusPerWorker": 1}}, "'gpusPerWorker' not allowed"),
         ({"settings": {"vllm_options": {"block_size": 16}}}, "settings.engine is not vllm"),
         ({"settings": VLLM | {"cache_tokens": 64}}, "is for the torch engine"),
         (

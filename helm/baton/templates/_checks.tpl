@@ -1,7 +1,7 @@
 {{/* What values.schema.json cannot say. */}}
 {{- define "baton.checks" -}}
 {{- $values := .Values }}
-{{- $gpus := int $values.gpusPerWorker }}
+{{- $pools := include "baton.gpus" . | fromJson }}
 {{- $vllm := eq (toString $values.settings.engine) "vllm" }}
 
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,45}[a-z0-9])?$" .Release.Name) }}
@@ -21,29 +21,40 @@
 {{- end }}
 
 {{- range include "baton.groups" . | fromJsonArray }}
-{{- if gt (mul .workers $gpus) (int $values.gpusPerNode) }}
-{{- fail (printf "a pod of the group %s needs %d GPUs (%d x gpusPerWorker), but gpusPerNode is %d" .name (mul .workers $gpus) (int .workers) (int $values.gpusPerNode)) }}
+{{- if gt (int .gpus) (int $values.gpusPerNode) }}
+{{- fail (printf "a pod of the group %s needs %d GPUs, the gpusPerWorker of its workers, but gpusPerNode is %d" .name (int .gpus) (int $values.gpusPerNode)) }}
 {{- end }}
 {{- end }}
 
+{{- range $role, $count := $pools }}
+{{- $gpus := int $count }}
 {{- if and (gt $gpus 1) (not $vllm) }}
 {{- fail "the torch engine uses one GPU a worker; set gpusPerWorker to 1, or settings.engine to vllm" }}
+{{- end }}
+{{- if ne (eq $gpus 0) (eq (int $pools.decode) 0) }}
+{{- fail "gpusPerWorker is 0 for one pool only, but pages cannot pass between CPUs and GPUs; put both on one kind" }}
+{{- end }}
+{{- if and $values.settings.deterministic (ne $gpus (int $pools.decode)) }}
+{{- fail "settings.deterministic needs the same gpusPerWorker in both pools, since unequal sizes round differently" }}
+{{- end }}
+{{- range $key := list "vllm_options" (print $role "_vllm_options") }}
+{{- range $name, $size := get $values.settings $key | default dict }}
+{{- if and (eq (replace "-" "_" $name) "tensor_parallel_size") (ne (int $size) (int (max 1 $gpus))) }}
+{{- fail (printf "settings.%s.%s is %v, but gpusPerWorker is %d for %s; remove the option, and set %s.gpusPerWorker" $key $name $size $gpus $role $role) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- if and $vllm $values.settings.cache_tokens }}
 {{- fail "settings.cache_tokens is for the torch engine; set kv_cache_memory_bytes in settings.vllm_options instead" }}
 {{- end }}
-{{- if and (eq $gpus 0) (eq (toString $values.settings.device) "cuda") }}
+{{- if and (eq (int $pools.decode) 0) (eq (toString $values.settings.device) "cuda") }}
 {{- fail "settings.device is cuda, but gpusPerWorker is 0" }}
 {{- end }}
 
 {{- range $key := list "vllm_options" "prefill_vllm_options" "decode_vllm_options" }}
 {{- if and (get $values.settings $key) (not $vllm) }}
 {{- fail (printf "settings.%s is set, but settings.engine is not vllm" $key) }}
-{{- end }}
-{{- range $name, $size := get $values.settings $key | default dict }}
-{{- if and (eq (replace "-" "_" $name) "tensor_parallel_size") (ne (int $size) (int (max 1 $gpus))) }}
-{{- fail (printf "settings.%s.%s is %v, but gpusPerWorker is %d; both pools need that one size, so remove the option" $key $name $size $gpus) }}
-{{- end }}
 {{- end }}
 {{- end }}
 

@@ -27,23 +27,33 @@ labels:
 {{ .Values.auth.existingSecret | default (printf "%s-keys" .Release.Name) }}
 {{- end }}
 
+{{/* The GPUs of a worker, as JSON, for each pool that has workers. */}}
+{{- define "baton.gpus" -}}
+{{- $gpus := dict }}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := get $.Values $role }}
+{{- if $pool.replicas }}
+{{- $_ := set $gpus $role (kindIs "invalid" $pool.gpusPerWorker | ternary $.Values.gpusPerWorker $pool.gpusPerWorker) }}
+{{- end }}
+{{- end }}
+{{- toJson $gpus }}
+{{- end }}
+
 {{/*
 The application's args. A change in them restarts every replica, so the sizes of the pools are not among them.
 */}}
 {{- define "baton.args" -}}
 {{- $args := deepCopy .Values.settings }}
-{{- $gpus := int .Values.gpusPerWorker }}
+{{- $gpus := include "baton.gpus" . | fromJson }}
 {{- $_ := mergeOverwrite $args (dict "host" "0.0.0.0" "port" 8000 "slots" true) }}
 {{- $_ = set $args "prefill" (min 1 (int .Values.prefill.replicas)) }}
 {{- $_ = set $args "drain_seconds" (int .Values.drainSeconds) }}
 {{- /* Not auto: a worker that cannot see its GPU must fail, not crawl. */}}
-{{- $_ = set $args "device" ($args.device | default (ternary "cuda" "cpu" (gt $gpus 0))) }}
+{{- $_ = set $args "device" ($args.device | default (ternary "cuda" "cpu" (gt (int $gpus.decode) 0))) }}
 {{- /* The application is built before any worker's pod exists, so it cannot count their cores. */}}
 {{- $_ = set $args "threads" ($args.threads | default (min (int .Values.prefill.cpus) (int .Values.decode.cpus))) }}
-{{- if gt $gpus 1 }}
-{{- $_ = set $args "vllm_options" (set ($args.vllm_options | default dict) "tensor_parallel_size" $gpus) }}
-{{- else }}
-{{- $_ = set $args "gpus_per_worker" $gpus }}
+{{- range $role, $count := $gpus }}
+{{- $_ = set $args (print $role "_gpus_per_worker") (int $count) }}
 {{- end }}
 {{- if .Values.auth.tlsSecret }}
 {{- $_ = set $args "tls_dir" "/etc/baton/tls" }}
@@ -52,16 +62,18 @@ The application's args. A change in them restarts every replica, so the sizes of
 {{- end }}
 
 {{/*
-The worker groups, as JSON. `slots` is how many replicas of each role a pod may hold, and `workers` how many
-workers it has GPUs for.
+The worker groups, as JSON. `slots` is how many replicas of each role a pod may hold, `workers` how many
+workers it has room for, and `gpus` what those take together.
 */}}
 {{- define "baton.groups" -}}
 {{- $prefill := .Values.prefill }}
 {{- $decode := .Values.decode }}
-{{- $groups := list (merge (dict "name" "router" "workers" 0 "slots" (dict "baton-router" 1)) .Values.router) }}
+{{- $gpus := include "baton.gpus" . | fromJson }}
+{{- $groups := list (merge (dict "name" "router" "workers" 0 "gpus" 0 "slots" (dict "baton-router" 1)) .Values.router) }}
 {{- if .Values.singlePod }}
 {{- $group := dict "name" "workers" "replicas" 1 "minReplicas" 1 "maxReplicas" 1 }}
 {{- $_ := set $group "workers" (add $prefill.replicas $decode.replicas) }}
+{{- $_ = set $group "gpus" (add (mul $prefill.replicas (int $gpus.prefill)) (mul $decode.replicas $gpus.decode)) }}
 {{- $_ = set $group "slots" (dict "baton-prefill" (int $prefill.maxReplicas) "baton-decode" (int $decode.maxReplicas)) }}
 {{- range list "cpus" "memoryGi" }}
 {{- $_ = set $group . (add (mul $prefill.replicas (get $prefill .)) (mul $decode.replicas (get $decode .))) }}
@@ -73,7 +85,7 @@ workers it has GPUs for.
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role }}
 {{- if $pool.replicas }}
-{{- $groups = append $groups (merge (dict "name" $role "workers" 1 "slots" (dict (print "baton-" $role) 1)) $pool) }}
+{{- $groups = append $groups (merge (dict "name" $role "workers" 1 "gpus" (get $gpus $role) "slots" (dict (print "baton-" $role) 1)) $pool) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- define "baton.node" -}}
 {{- $values := .root.Values }}
 {{- $group := .group }}
-{{- $gpus := mul $group.workers $values.gpusPerWorker }}
+{{- $gpus := int $group.gpus }}
 {{- $rdma := and $group.workers $values.rdma.resource }}
 {{- $head := eq $group.name "head" -}}
 rayStartParams:
@@ -115,7 +115,7 @@ template:
 {{- $env := .root.Files.Get "files/env.yaml" | fromYaml }}
 {{- /* On SIGTERM Ray waits this long for the node to empty. Serve begins the drain in time to end within it. */}}
 {{- $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add $values.drainSeconds 30) }}
-{{- if not (mul .group.workers $values.gpusPerWorker) }}
+{{- if not .group.gpus }}
 {{- /* An image that says `all` would show a pod without GPUs every GPU of its node. */}}
 {{- $_ = set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- end }}

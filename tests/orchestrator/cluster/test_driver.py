@@ -4,6 +4,7 @@ import pytest
 from ray.experimental import internal_kv
 
 from orchestrator.cluster import driver
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 
 
@@ -20,6 +21,14 @@ def test_an_application_resets_the_planner_of_its_name_and_no_other(monkeypatch)
     with pytest.raises(Deploying):
         driver.Driver(Config(address="127.0.0.1:1", name="a", planner_gpus=4), None)._serve()
     assert [namespace for namespace, _ in store] == [b"baton-planner-b"] * 2
+
+
+def test_a_host_with_too_few_gpus_is_refused_before_anything_is_deployed(monkeypatch, tmp_path):
+    monkeypatch.setattr(driver, "start_ray", lambda *_, **__: {"webui_url": ""})
+    monkeypatch.setattr(driver.ray, "cluster_resources", lambda: {"GPU": 1})
+    monkeypatch.setattr(driver, "serve", None)
+    with pytest.raises(ConfigError, match="need 2 GPUs"):
+        driver.Driver(Config(gpus_per_worker=1), tmp_path)._serve()
 
 
 def test_an_application_that_never_becomes_ready_is_given_up(monkeypatch):

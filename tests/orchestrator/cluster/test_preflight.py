@@ -32,6 +32,16 @@ def test_a_token_that_anyone_can_change_is_refused(check, tmp_path, monkeypatch,
         check(address=address)
 
 
+def test_ranks_that_the_model_or_the_host_cannot_take_are_refused(check, monkeypatch):
+    monkeypatch.setattr("orchestrator.cluster.preflight.find_spec", lambda name: name)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 30))
+    check(engine="vllm", decode_gpus_per_worker=2)
+    with pytest.raises(ConfigError, match="2 KV heads do not divide evenly among 3 ranks"):
+        check(engine="vllm", decode_gpus_per_worker=3)
+    with pytest.raises(ConfigError, match=r"/dev/shm has 1024 MiB free.* 1328 MiB"):
+        check(engine="vllm", gpus_per_worker=2)
+
+
 def test_a_models_code_that_anyone_can_change_is_refused(check, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     (tmp_path / "modeling.py").touch()

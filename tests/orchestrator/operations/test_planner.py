@@ -14,7 +14,7 @@ from orchestrator.operations.planner import (
     plan,
 )
 
-TARGETS = Targets(first_token_seconds=2, token_gap_seconds=0.05, workers=12)
+TARGETS = Targets(first_token_seconds=2, token_gap_seconds=0.05, budget=12)
 START_TICKS = 12
 
 
@@ -44,6 +44,14 @@ def test_each_pool_grows_for_its_own_target():
     assert run([(0.5, 3.5)] * 100)[-1] == (1, 4)
 
 
+def test_the_budget_counts_the_gpus_of_each_pools_workers():
+    targets = Targets(2, 0.05, budget=11, costs={"prefill": 1, "decode": 4})
+    assert run([(20, 0.5)] * 200, targets)[-1] == (7, 1)
+    assert run([(0.5, 20)] * 200, targets)[-1] == (1, 2)
+    assert run([(0.5, 20)] * 200, targets, start=(7, 1))[-1][1] == 2
+    assert all(p + 4 * d <= 11 for p, d in run([(20, 20)] * 200, targets, start=(3, 3))[1:])
+
+
 @pytest.mark.parametrize("demand", [1.0, 1.4, 2.0, 2.1, 2.8, 3.0])
 def test_steady_demand_never_flaps_even_on_a_boundary(demand):
     for sizes in zip(*run([(demand, demand)] * 2000), strict=True):
@@ -68,7 +76,7 @@ def test_a_spent_budget_moves_to_the_pool_that_needs_it():
 
 
 def test_pools_past_the_budget_are_cut_to_it():
-    assert sum(run([(9, 9)], start=(10, 10))[-1]) == TARGETS.workers
+    assert sum(run([(9, 9)], start=(10, 10))[-1]) == TARGETS.budget
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -78,7 +86,7 @@ def test_bursty_traces_keep_the_budget_and_change_seldom(seed):
         d for _ in range(40) for d in [(draw.expovariate(0.4), draw.expovariate(0.4))] * draw.randint(1, 60)
     ]
     history = run(trace, seed=seed)
-    assert all(min(sizes) >= 1 and sum(sizes) <= TARGETS.workers for sizes in history)
+    assert all(min(sizes) >= 1 and sum(sizes) <= TARGETS.budget for sizes in history)
     assert 0 < changes(history) < len(trace) / 15
 
 

@@ -36,7 +36,7 @@ class Head:
 
 
 def scaler_of(head):
-    return Scaler(head, head, Targets(2, 0.05, workers=20))
+    return Scaler(head, head, Targets(2, 0.05, budget=20))
 
 
 async def overload(scaler):

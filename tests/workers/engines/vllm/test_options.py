@@ -2,8 +2,9 @@
 
 import pytest
 
-from orchestrator.cluster.application import deployment, shares, with_gpu_share
+from orchestrator.cluster.application import deployment
 from orchestrator.cluster.replicas import WorkerReplica
+from orchestrator.cluster.resources import with_gpu_share, worker_gpus
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import load_config
@@ -36,8 +37,8 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
     ("flags", "message"),
     [
         (
-            {"prefill_vllm_options": {"tensor_parallel_size": 4}},
-            "tensor_parallel_size is 4 for prefill and 1 for decode",
+            {"prefill_vllm_options": {"tensor_parallel_size": 4}, "deterministic": True},
+            "unequal tensor_parallel_size.*drop deterministic",
         ),
         (
             {"decode_vllm_options": {"speculative_config": {"method": "mtp"}}},
@@ -75,7 +76,7 @@ def test_only_other_versions_get_a_warning():
 
 def test_each_flash_worker_takes_four_gpus_as_one_placement_group():
     config = load_config({}, {}, FLASH)
-    gpus, _ = shares(config, {"CPU": 64, "GPU": 8})
+    gpus = worker_gpus(config, {"CPU": 64, "GPU": 8})["decode"]
     declared = deployment(WorkerReplica, "decode", 1, config, gpus)
     assert config.pools == {"prefill": 1, "decode": 1}
     assert declared.ray_actor_options["num_gpus"] == 4
@@ -84,6 +85,6 @@ def test_each_flash_worker_takes_four_gpus_as_one_placement_group():
 
 def test_workers_that_share_a_gpu_share_its_memory():
     config = load_config({"engine": "vllm"}, {})
-    gpus, _ = shares(config, {"GPU": 1})
-    assert options(with_gpu_share(config, gpus), "decode") == {"gpu_memory_utilization": 0.45}
-    assert options(with_gpu_share(config, 1), "decode") == {}
+    gpus = worker_gpus(config, {"GPU": 1})["decode"]
+    assert options(with_gpu_share(config, "decode", gpus), "decode") == {"gpu_memory_utilization": 0.45}
+    assert options(with_gpu_share(config, "decode", 1), "decode") == {}
