@@ -14,7 +14,7 @@ from orchestrator.routing.timeouts import Timeouts
 from tests.support.paths import ROOT
 from transfer.rpc import channels
 from transfer.transports import nixl_agent
-from workers.api import checkup_client, client
+from workers.api import checkup_client, client, vllm_requirements
 from workers.engines.base import matchers
 from workers.server.probing import prober, runner
 
@@ -43,6 +43,7 @@ DEADLINES = {
     "Pages that are in quarantine, for a request": [CONFIG.silence_seconds],
     "The reads of a failed handoff": [CONFIG.quarantine_seconds],
     "Fetching and loading the model": [CONFIG.start_seconds],
+    "`nvcc` to tell its version": [vllm_requirements.NVCC_SECONDS],
     "The application to be ready": [CONFIG.start_seconds],
     "A replica's health check": [application.HEALTH_CHECK_SECONDS, REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOLD],
     "Requests and leases, in a drain": [CONFIG.drain_seconds],
