@@ -1,6 +1,7 @@
 """The router's routes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from orchestrator.api.endpoints import CompletionEndpoint, Service, TokenizerEnd
 from orchestrator.api.errors import ApiError, as_api_error
 from orchestrator.api.http import openapi
 from orchestrator.api.http.access import Access
+from orchestrator.api.http.cors import ListedOrigins
 from orchestrator.api.http.middleware import AccessMiddleware, error_shape, id_headers, new_id
 from orchestrator.api.http.sender import json_response
 from orchestrator.api.registry import ANTHROPIC_BASES, APIS, OPENAI_BASES, CompletionApi
@@ -24,6 +26,7 @@ from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import Backend, Unavailable
 
 Exposition = Callable[[], Awaitable[bytes]]
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
 
 async def _own_metrics() -> bytes:
@@ -39,6 +42,8 @@ def create_app(backend: Backend, settings: ApiSettings, *, routers: Exposition =
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service = service
     app.add_middleware(AccessMiddleware, Access(settings))
+    if settings.cors_origins:
+        app.add_middleware(ListedOrigins, settings.cors_origins)
     for api in APIS:
         endpoint = (
             CompletionEndpoint(service, api)
@@ -65,6 +70,9 @@ def _add_openapi_route(app: FastAPI) -> None:
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
     name, created = service.model.name, int(time.time())
+    # Benchmarks load the tokenizer from it, also on other hosts, which lack this one's hub cache.
+    cached = _HUB_SNAPSHOT.search(service.settings.model)
+    root = cached[1].replace("--", "/") if cached else service.settings.model
 
     def card() -> dict[str, Any]:
         """Both SDKs ask at the same path, so this has the fields of both."""
@@ -73,6 +81,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
             "object": "model",
             "created": created,
             "owned_by": "baton",
+            "root": root,
             "max_model_len": service.backend.max_length if service.backend.ready else None,
             "type": "model",
             "display_name": name,

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -48,6 +49,7 @@ _BYTES_PER_REQUEST = 64 * 1024
 """For its connection and headers, so that empty uploads are limited too."""
 _BYTES_PER_PROMPT_TOKEN = 4
 _ANY_BODY = TypeAdapter(Body)
+_MAX_ALIAS = 1024
 _HUNG_UP = 499
 _SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
 
@@ -82,7 +84,7 @@ class Service:
         def run() -> tuple[T, int]:
             sent, size = parse_and_size(raw, self.settings.max_json_depth)
             self.check_model(validate(_ANY_BODY, sent).model)
-            body = validate(schema, sent)
+            body = validate(schema, sent, self.settings)
             if not opened.size:  # It has been ended, so spare the tokenizing.
                 raise HungUp
             return work(body), size
@@ -125,9 +127,17 @@ class Service:
             await events.write()
 
     def check_model(self, name: str) -> None:
-        if name and name not in (self.model.name, self.settings.model):
-            message = f"The model {name[:128]!r} is not served here. Ask for {self.model.name!r}."
+        if name and name not in (self.model.name, self.settings.model) and not self._is_alias(name):
+            message = (
+                f"The model {name[:128]!r} is not served here. "
+                f"Ask for {self.model.name!r}, or have the operator add that name with --model-alias."
+            )
             raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _is_alias(self, name: str) -> bool:
+        # Only `*` is special: Claude's names may end in "[1m]".
+        patterns = (alias.replace("[", "[[]").replace("?", "[?]") for alias in self.settings.model_alias)
+        return len(name) <= _MAX_ALIAS and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 @dataclass(eq=False)

@@ -40,9 +40,11 @@ def _option(name: str, field: FieldInfo) -> Parameter:
         metavar = "|".join(get_args(kind))
     else:
         metavar = "N" if {kind, *get_args(kind)} & {int, float} else "TEXT"
-    default = "" if field.default is None else f" Default: {field.default}."
+    default = "" if field.default in (None, ()) else f" Default: {field.default}."
     option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch(field) else metavar)
-    annotation = Annotated[bool | None, option] if is_switch(field) else Annotated[str | None, option]
+    # A list's flag may be repeated.
+    given = bool if is_switch(field) else list[str] if get_origin(kind) is tuple else str
+    annotation = Annotated[given | None, option]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

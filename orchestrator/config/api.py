@@ -1,6 +1,7 @@
 """The HTTP side's settings, as plain data. The orchestrator's config validates and documents them."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -8,9 +9,16 @@ class ApiSettings:
     model: str
     """A hub name or a folder."""
     served_model_name: str | None = None
+    model_alias: tuple[str, ...] = ()
+    """Further names that requests may use, in which `*` stands for any text."""
     profile: str | None = None
     """None chooses the chat format from the checkpoint."""
     tool_format: str = "auto"
+    default_thinking: bool = True
+    default_effort: Literal["low", "high", "max"] | None = None
+    """None is the model's own."""
+    cors_origins: tuple[str, ...] = ()
+    """As browsers write them in `Origin`, or `*`."""
     max_body_bytes: int = 32 * 1024 * 1024
     max_json_depth: int = 64
     keep_alive_seconds: float = 10.0

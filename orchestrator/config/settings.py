@@ -19,6 +19,7 @@ from orchestrator.config import vllm_settings
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, read_secret, reveal
+from orchestrator.config.lists import ANY_ORIGIN, LISTS, read_list, read_origin
 from orchestrator.config.permissions import require_protected
 from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError, Tls, load_tls
@@ -46,12 +47,19 @@ class Config(BaseModel):
     served_model_name: str | None = Field(
         default=None, description="The model's name in the API; by default, --model."
     )
+    model_alias: tuple[str, ...] = Field(
+        default=(), description="Further names that requests may use, joined by commas; * is any text."
+    )
     profile: str | None = Field(
         default=None, description="DeepSeek's prompt format; by default, the model's own."
     )
     tool_format: str = Field(
         default=ApiSettings.tool_format,
         description="How the model writes tool calls, such as hermes; auto tells it from the checkpoint.",
+    )
+    default_thinking: bool = Field(default=True, description="Think, unless the request says otherwise.")
+    default_effort: Literal["low", "high", "max"] | None = Field(
+        default=None, description="The effort, low, high or max, of a request that names none."
     )
 
     prefill: int = Field(
@@ -118,6 +126,9 @@ class Config(BaseModel):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
     port: int = Field(default=8000, ge=1, le=65535, description="The API's port.")
+    cors_origins: tuple[str, ...] = Field(
+        default=(), description="The origins whose web pages may call the API, joined by commas."
+    )
     max_requests: int = Field(
         default=2048,
         ge=1,
@@ -238,6 +249,12 @@ class Config(BaseModel):
             raise ValueError("give a share of one GPU, or a whole number")
         return gpus
 
+    @field_validator(*LISTS, mode="before")
+    @classmethod
+    def _read_list(cls, value: Any, info: ValidationInfo) -> tuple[str, ...]:
+        items = read_list(value)
+        return tuple(map(read_origin, items)) if info.field_name == "cors_origins" else items
+
     @field_validator(*SECRETS, mode="before")
     @classmethod
     def _read_secret(cls, value: Any, info: ValidationInfo) -> Any:
@@ -303,6 +320,11 @@ class Config(BaseModel):
             raise ConfigError(
                 f"host is {self.host!r}, which others may reach, and there is no API key; "
                 f"set {PREFIX}API_KEYS, or pass --allow-unauthenticated"
+            )
+        if ANY_ORIGIN in self.cors_origins and not self.api_keys:
+            raise ConfigError(
+                f"cors_origins is {ANY_ORIGIN}, which would let every web site use this server; "
+                f"list the origins, or set {PREFIX}API_KEYS"
             )
         return ApiSettings(
             **self.model_dump(include=ApiSettings.__dataclass_fields__.keys() - SECRETS),

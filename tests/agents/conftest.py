@@ -3,21 +3,27 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 
 import pytest
 
+from orchestrator.config.lists import read_list
 from tests.support.network import is_isolated
 from tests.support.paths import ROOT
 from tests.support.scripted import scripted_router, write_v4_folder
 
 INSTALLED = ROOT / ".tools" / "agents" / "node_modules"
+PAGE = (ROOT / "docs/use/agents.md").read_text()
 
 
 @pytest.fixture(scope="session")
 def agents_router(tmp_path_factory):
-    with scripted_router(write_v4_folder(tmp_path_factory.mktemp("v4")), profile="v4") as router:
+    command = shlex.split(re.search(r"^baton serve .*", PAGE, re.MULTILINE)[0])
+    aliases = read_list(command[command.index("--model-alias") + 1])
+    folder = write_v4_folder(tmp_path_factory.mktemp("v4"))
+    with scripted_router(folder, profile="v4", model_alias=aliases) as router:
         yield router
 
 
@@ -30,8 +36,17 @@ def backend(agents_router):
 @pytest.fixture(scope="session")
 def documented(agents_router):
     """The page's code blocks in one language, pointed at the test's router."""
-    page = (ROOT / "docs/use/agents.md").read_text().replace("http://127.0.0.1:8000", agents_router.url)
+    page = PAGE.replace("http://127.0.0.1:8000", agents_router.url)
     return lambda language: re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def installed(pattern):
+    found = sorted(INSTALLED.glob(pattern), key=lambda path: len(str(path)))
+    if not found:
+        pytest.skip(
+            "the agents are not installed in .tools/agents: run `make install-tools` with npm at hand"
+        )
+    return found[0]
 
 
 class Machine:
@@ -43,11 +58,17 @@ class Machine:
         self.project.mkdir()
 
     def run(self, program, *arguments, **variables):
-        found = sorted(INSTALLED.glob(program), key=lambda path: len(str(path)))
-        if not found:
-            pytest.skip("the agents are not installed in .tools/agents: run `make install` with npm at hand")
+        return self._run([installed(program), *arguments], variables)
+
+    def run_script(self, source):
+        """JavaScript that may import the installed packages."""
+        (self.project / "node_modules").symlink_to(installed("ai").parent)
+        (self.project / "script.mjs").write_text(source)
+        return self._run(["node", "script.mjs"], {})
+
+    def _run(self, command, variables):
         with subprocess.Popen(
-            [found[0], *arguments],
+            command,
             cwd=self.project,
             env={"PATH": os.environ["PATH"], "HOME": str(self.home), **variables},
             stdin=subprocess.DEVNULL,

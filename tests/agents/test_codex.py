@@ -21,7 +21,7 @@ def test_the_second_turn_remembers_the_first_and_writes_the_file(codex, backend,
     assert "Saved it." in codex("resume", "--last", "to a file")
 
     first, second, third = backend.prompts
-    assert '"name": "view_image"' not in first
+    assert "[Tools that are not available here: web_search]" in first
     assert second.startswith(first + draft)
     assert third.startswith(second + write)
     assert (machine.project / "game.html").read_text() == "<table></table>\n", third[-600:]

@@ -3,6 +3,7 @@
 import json
 
 from orchestrator.config.keys import SECRETS
+from orchestrator.config.lists import LISTS
 from orchestrator.config.settings import Config
 from orchestrator.config.vllm_settings import GPU_KEYS
 from tests.support.paths import ROOT
@@ -19,7 +20,7 @@ def settings():
         if key not in FROM_VALUES | FIXED:
             rule = field.get("anyOf", [field])[0]
             rule = {name: rule[name] for name in rule if name not in ("title", "default", "description")}
-            rule["type"] = [rule["type"], "null"]
+            rule["type"] = [rule["type"], *["string"] * (key in LISTS), "null"]
             properties[key] = {"enum": [*rule["enum"], None]} if "enum" in rule else rule
     return properties
 

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 
 from orchestrator.api.errors import ApiError
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.lists import ANY_ORIGIN
 
 OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 """Anyone may read these. Every other path needs a key, whether or not it has a route."""
@@ -36,6 +37,8 @@ class Access:
         self._users = [Caller(f"key-{n}", _digest(key)) for n, key in enumerate(settings.api_keys, 1)]
         self._admins = [Caller("admin", _digest(settings.admin_key))] if settings.admin_key else []
         self._on_loopback = settings.on_loopback
+        # With `*`, a page still needs a key.
+        self._origins = frozenset(settings.cors_origins) - {ANY_ORIGIN}
 
     def admit(self, method: str, path: str, headers: Headers) -> Caller:
         """Raises `ApiError`, with 401 or 403."""
@@ -49,7 +52,8 @@ class Access:
         if self._users and (caller := _find([*self._users, *self._admins], offered)):
             return caller
         if not self._users or (reads and path in OPEN_PATHS):
-            _refuse_pages(method, headers)
+            if headers.get("origin") not in self._origins:
+                _refuse_pages(method, headers)
             return Caller()
         problem = "The API key is not valid. Send a valid one" if offered else "There is no API key. Send one"
         raise ApiError(401, f"{problem} {_HOW}.", code="invalid_api_key")
@@ -83,7 +87,10 @@ class Access:
 def _refuse_pages(method: str, headers: Headers) -> None:
     """For a call that needs no key. Other clients may use any name, as proxies and containers do."""
     if _is_cross_origin(headers):
-        message = "A page on another origin may not use this server without a key of BATON_API_KEYS."
+        message = (
+            "A page on another origin may not use this server without a key of BATON_API_KEYS, "
+            "unless --cors-origins lists it."
+        )
         raise ApiError(403, message, code="cross_origin")
     if _may_be_http_page(method, headers) and not _is_local(headers.get("host", "")):
         raise ApiError(

@@ -207,7 +207,7 @@ class ReplySender:
         if (
             fault
             and choice.finish_reason is FinishReason.MALFORMED
-            and not (fault.in_call and self._reply.shows_broken_calls)
+            and not (fault.in_call and self._reply.shows_broken(choice.parts[-1]))
         ):
             message = f"The model's answer was malformed ({fault.kind}). Retry the request."
             raise ApiError(500, message, code="server_error")

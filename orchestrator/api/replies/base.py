@@ -2,11 +2,11 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import orjson
 
-from orchestrator.api.completion.choice import CompletionChoice, Delta
+from orchestrator.api.completion.choice import CompletionChoice, Delta, Part
 from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError
 from orchestrator.api.requests.base import SamplingBody
@@ -14,9 +14,6 @@ from orchestrator.api.requests.base import SamplingBody
 
 class Reply(ABC):
     """A stream is `start`, a `delta` for each token, then `end` or `error`. Any other reply is `whole`."""
-
-    shows_broken_calls: ClassVar[bool] = True
-    """Whether clients notice arguments that do not parse, and tell the model. If not, they need an error."""
 
     def __init__(self, completion: Completion, body: SamplingBody) -> None:
         self.completion = completion
@@ -37,6 +34,10 @@ class Reply(ABC):
 
     @abstractmethod
     def error(self, error: ApiError) -> bytes: ...
+
+    def shows_broken(self, call: Part) -> bool:
+        """Whether clients notice that the call is broken, and tell the model. If not, they need an error."""
+        return True
 
     def pieces(self, events: bytes) -> list[bytes]:
         """What to send for the result of `start`, `end` or `error`."""

@@ -26,8 +26,9 @@ _SIGNATURE = "unsigned"
 
 
 class MessagesReply(BlocksReply):
-    # The anthropic SDK completes arguments that are cut short, and would have the call run.
-    shows_broken_calls = False
+    def shows_broken(self, call: Part) -> bool:
+        """The anthropic SDK completes arguments that are cut short, and would have the call run."""
+        return False
 
     def start(self) -> bytes:
         message = self._message([], {"stop_reason": None, "stop_sequence": None})

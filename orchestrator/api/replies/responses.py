@@ -1,6 +1,7 @@
 """OpenAI's Responses."""
 
 import json
+from dataclasses import dataclass
 from itertools import count, cycle
 from typing import Any
 
@@ -11,14 +12,33 @@ from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError
 from orchestrator.api.replies.base import named_event
 from orchestrator.api.replies.blocks import BlocksReply
+from orchestrator.api.replies.custom_input import CustomInput, custom_input
 from orchestrator.api.requests.responses import ResponsesBody
+from orchestrator.api.requests.responses_items import pack_reasoning
 
-_ID_PREFIXES = {REASONING: "rs", CONTENT: "msg", CALL: "fc"}
-_EVENTS = {
-    REASONING: "response.reasoning_text",
-    CONTENT: "response.output_text",
-    CALL: "response.function_call_arguments",
-}
+
+@dataclass(frozen=True)
+class _Form:
+    """How one kind of item is named and streamed."""
+
+    id_prefix: str
+    events: str
+    part_events: str = ""
+    index: str = ""
+    text_type: str = ""
+
+
+_MESSAGE = _Form("msg", "response.output_text", "response.content_part", "content_index", "output_text")
+_THOUGHT = _Form("rs", "response.reasoning_text", "response.content_part", "content_index", "reasoning_text")
+_SUMMARY = _Form(
+    "rs",
+    "response.reasoning_summary_text",
+    "response.reasoning_summary_part",
+    "summary_index",
+    "summary_text",
+)
+_FUNCTION = _Form("fc", "response.function_call_arguments")
+_CUSTOM = _Form("ctc", "response.custom_tool_call_input")
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: dict[str, Any] = {
     "instructions": None,
@@ -40,7 +60,10 @@ _GAP = b"\0"
 class ResponsesReply(BlocksReply):
     def __init__(self, completion: Completion, body: ResponsesBody) -> None:
         super().__init__(completion, body)
-        self._names = body.namespaced_names()
+        toolbox = body.toolbox()
+        self._names, self._custom = toolbox.namespaced, toolbox.custom
+        self._reasoning = _SUMMARY if body.reasoning.wants_summary() else _THOUGHT
+        self._packs_reasoning = body.wants_encrypted_reasoning()
         # Written by json, which unlike orjson takes integers of any size.
         echo = {
             key: json.dumps(body.sent.get(key, default), ensure_ascii=False).encode()
@@ -53,6 +76,12 @@ class ResponsesReply(BlocksReply):
         self._echo = {key: orjson.Fragment(_GAP if key in self._large else echo[key]) for key in echo}
         self._sequence = count()
         self._delta_head = b""
+        self._input: CustomInput | None = None
+        """While a call to a custom tool is open."""
+
+    def shows_broken(self, call: Part) -> bool:
+        """Free text that is cut short looks like any other."""
+        return call.name not in self._custom
 
     def start(self) -> bytes:
         response = self._response("in_progress")
@@ -61,28 +90,34 @@ class ResponsesReply(BlocksReply):
         )
 
     def open_part(self, part: Part) -> bytes:
-        name = f"{_EVENTS[part.kind]}.delta"
-        self._delta_head = named_event({"type": name, **self._place(part), **_no_logprobs(part)})[:-3]
+        form, place = self._form(part), self._place(part)
+        self._delta_head = named_event({"type": f"{form.events}.delta", **place, **_no_logprobs(part)})[:-3]
+        self._input = CustomInput() if form is _CUSTOM else None
         added = self._event(
             "response.output_item.added", output_index=part.index, item=self._item(part, False)
         )
         if part.kind is CALL:
             return added
-        return added + self._event(
-            "response.content_part.added", **self._place(part), part=_content(part, "")
-        )
+        return added + self._event(f"{form.part_events}.added", **place, part=_text(form, ""))
 
     def extend_part(self, part: Part, text: str) -> bytes:
-        values = (self._delta_head, orjson.dumps(text), next(self._sequence))
-        return b'%b,"delta":%b,"sequence_number":%d}\n\n' % values
+        if self._input and not (text := self._input.feed(text)):
+            return b""
+        return self._delta(text)
 
     def close_part(self, part: Part) -> bytes:
-        name, place, item = f"{_EVENTS[part.kind]}.done", self._place(part), self._item(part, True)
-        if part.kind is CALL:
+        if self._is_withheld(part):
+            return b""
+        form, place, item = self._form(part), self._place(part), self._item(part, True)
+        name = f"{form.events}.done"
+        if self._input:
+            rest = item["input"][self._input.length :]
+            events = (self._delta(rest) if rest else b"") + self._event(name, **place, input=item["input"])
+        elif part.kind is CALL:
             events = self._event(name, **place, name=item["name"], arguments=item["arguments"])
         else:
             events = self._event(name, **place, text=part.text, **_no_logprobs(part))
-            events += self._event("response.content_part.done", **place, part=item["content"][0])
+            events += self._event(f"{form.part_events}.done", **place, part=_text(form, part.text))
         return events + self._event("response.output_item.done", output_index=part.index, item=item)
 
     def end(self) -> bytes:
@@ -102,7 +137,7 @@ class ResponsesReply(BlocksReply):
         return self._response(
             "incomplete" if cut else "completed",
             incomplete_details={"reason": "max_output_tokens"} if cut else None,
-            output=[self._item(part, True) for part in self.choice.parts],
+            output=[self._item(part, True) for part in self.choice.parts if not self._is_withheld(part)],
             usage={
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -111,6 +146,19 @@ class ResponsesReply(BlocksReply):
                 "total_tokens": usage.prompt + usage.output,
             },
         )
+
+    def _is_withheld(self, part: Part) -> bool:
+        """Clients run any call that is done, so one that is cut off and does not show it never is."""
+        return part.open_call and not self.shows_broken(part)
+
+    def _form(self, part: Part) -> _Form:
+        if part.kind is CALL:
+            return _CUSTOM if part.name in self._custom else _FUNCTION
+        return self._reasoning if part.kind is REASONING else _MESSAGE
+
+    def _delta(self, text: str) -> bytes:
+        values = (self._delta_head, orjson.dumps(text), next(self._sequence))
+        return b'%b,"delta":%b,"sequence_number":%d}\n\n' % values
 
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         return named_event({"type": kind, **fields, "sequence_number": next(self._sequence)})
@@ -132,11 +180,11 @@ class ResponsesReply(BlocksReply):
         }
 
     def _item_id(self, part: Part) -> str:
-        return f"{_ID_PREFIXES[part.kind]}_{self.completion.id.partition('_')[2]}_{part.index}"
+        return f"{self._form(part).id_prefix}_{self.completion.id.partition('_')[2]}_{part.index}"
 
     def _place(self, part: Part) -> dict[str, Any]:
         place = {"item_id": self._item_id(part), "output_index": part.index}
-        return place if part.kind is CALL else {**place, "content_index": 0}
+        return place if part.kind is CALL else {**place, self._form(part).index: 0}
 
     def _item(self, part: Part, done: bool) -> dict[str, Any]:
         last = part is self.choice.parts[-1]
@@ -147,20 +195,24 @@ class ResponsesReply(BlocksReply):
             "id": self._item_id(part),
             "status": ("incomplete" if cut else "completed") if done else "in_progress",
         }
+        text = part.text if done else ""
         if part.kind is CALL:
-            names = self._names.get(part.name) or {"name": part.name}
-            arguments = part.text if done else ""
-            return {"type": "function_call", **item, "call_id": part.call_id, **names, "arguments": arguments}
-        content = [_content(part, part.text)] if done else []
-        if part.kind is REASONING:
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+            item |= {"call_id": part.call_id, **(self._names.get(part.name) or {"name": part.name})}
+            if part.name in self._custom:
+                return {"type": "custom_tool_call", **item, "input": custom_input(text)}
+            return {"type": "function_call", **item, "arguments": text}
+        if part.kind is CONTENT:
+            content = [_text(_MESSAGE, text)] if done else []
+            return {"type": "message", **item, "role": "assistant", "content": content}
+        if done and self._packs_reasoning:
+            item["encrypted_content"] = pack_reasoning(text)
+        summary = [_text(_SUMMARY, text)] if done and self._reasoning is _SUMMARY else []
+        content = [_text(_THOUGHT, text)] if done else []
+        return {"type": "reasoning", **item, "summary": summary, "content": content}
 
 
-def _content(part: Part, text: str) -> dict[str, Any]:
-    if part.kind is REASONING:
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": []}
+def _text(form: _Form, text: str) -> dict[str, Any]:
+    return {"type": form.text_type, "text": text, **({"annotations": []} if form is _MESSAGE else {})}
 
 
 def _no_logprobs(part: Part) -> dict[str, Any]:

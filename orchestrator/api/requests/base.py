@@ -1,15 +1,16 @@
 """What the bodies of all APIs share: the model's name, and how to sample and when to stop."""
 
 import hashlib
+import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from orchestrator.api.completion.params import CompletionParams, RawPrompts
-from orchestrator.api.requests.content import NO_TEMPLATE_ARGUMENTS, TemplateArguments
+from orchestrator.api.requests.content import EFFORTS, NO_TEMPLATE_ARGUMENTS, EffortName, TemplateArguments
 from orchestrator.api.requests.extensions import UnsupportedExtensions
 from orchestrator.api.requests.structured import StructuredFields
 from orchestrator.api.requests.validation import (
@@ -20,7 +21,8 @@ from orchestrator.api.requests.validation import (
     invalid,
     number,
 )
-from orchestrator.chat.conversation import Conversation
+from orchestrator.chat.conversation import Conversation, Effort
+from orchestrator.config.api import ApiSettings
 from workers.api.request import Sampling
 
 MAX_CHOICES = 128
@@ -29,7 +31,20 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 
-MaxTokens = Annotated[int, integer(1)]
+
+def _token_limit(limit: int) -> int:
+    """llama.cpp's clients write -1 for no limit but the context."""
+    if limit == 0:
+        raise ValueError
+    return sys.maxsize if limit == -1 else limit
+
+
+MaxTokens = Annotated[
+    int,
+    integer(-1),
+    AfterValidator(_token_limit),
+    explained("must be a positive integer, or -1 for no limit"),
+]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[
     _Stop | Annotated[Array[_Stop], Field(max_length=MAX_STOPS)],
@@ -45,10 +60,21 @@ class ConversationBody(Body, StructuredFields):
     """The fields that make the prompt. Counting or showing a prompt needs no others."""
 
     chat_template_kwargs: TemplateArguments = NO_TEMPLATE_ARGUMENTS
+    _settings: ApiSettings | None = None
+
+    def model_post_init(self, context: ApiSettings | None) -> None:
+        self._settings = context
 
     @abstractmethod
     def to_conversation(self) -> Conversation:
         """Raises `InvalidRequest`."""
+
+    def _thinking(self, switch: bool | None, effort: EffortName) -> tuple[bool, Effort | None]:
+        """Whether to think, and how hard. The operator's defaults settle what the request leaves open."""
+        defaults = self._settings or ApiSettings
+        if switch is None:
+            switch = effort != "none" if effort else defaults.default_thinking
+        return switch, EFFORTS[effort] or defaults.default_effort
 
 
 class SamplingBody(Body, UnsupportedExtensions):

@@ -8,9 +8,7 @@ from typing_extensions import TypedDict
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.api.requests.base import MAX_LOGPROBS, ChoicesBody, ConversationBody, without_overridden
 from orchestrator.api.requests.content import (
-    EFFORTS,
     PART_SEPARATOR,
-    PART_TYPE,
     AnyText,
     ChatOutputFormat,
     EffortName,
@@ -20,7 +18,20 @@ from orchestrator.api.requests.content import (
     parts_of,
     text_of,
 )
-from orchestrator.api.requests.tools import OpenAiFunction, ToolMode, arguments_text, check_tools
+from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
+from orchestrator.api.requests.system import note_unavailable, system_text
+from orchestrator.api.requests.tools import (
+    FORCED_TOOL_CURE,
+    CustomTool,
+    OpenAiFunction,
+    ToolMode,
+    UnavailableTool,
+    arguments_text,
+    check_tools,
+    custom_call,
+    split_tools,
+    tool_result,
+)
 from orchestrator.api.requests.validation import (
     Array,
     Maybe,
@@ -32,7 +43,7 @@ from orchestrator.api.requests.validation import (
     not_supported,
     unsupported,
 )
-from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 
 
 class CalledFunction(TypedDict):
@@ -41,9 +52,20 @@ class CalledFunction(TypedDict):
 
 
 class ChatToolCall(TypedDict):
-    type: Maybe[Literal["function", ""]]
+    type: Annotated[Literal["function", "", None], Field(default="function")]
     id: Maybe[str]
     function: Needed[CalledFunction]
+
+
+class CalledCustomTool(TypedDict):
+    name: str
+    input: Maybe[str]
+
+
+class ChatCustomCall(TypedDict):
+    type: Literal["custom"]
+    id: Maybe[str]
+    custom: Needed[CalledCustomTool]
 
 
 class ThinkingPart(TypedDict):
@@ -66,19 +88,20 @@ class ReasoningBlock(TypedDict):
 
 class ChatMessage(TypedDict):
     role: Literal["system", "developer", "user", "latest_reminder"]
-    content: Maybe[Text]
+    content: Maybe[Content]
     prefix: Maybe[bool]
     tools: Annotated[None, unsupported([], "is not supported. Put them in `tools`"), Field(default=None)]
 
 
 class ChatToolMessage(TypedDict):
     role: Literal["tool"]
-    content: Maybe[Text]
+    content: Maybe[Content]
     tool_call_id: Maybe[str]
+    is_error: Maybe[bool]
     prefix: Maybe[bool]
 
 
-AssistantPart = Annotated[AnyText | ThinkingPart | RedactedThinking, PART_TYPE]
+AssistantPart = Annotated[AnyText | ThinkingPart | RedactedThinking, PART]
 
 
 class ChatAssistantMessage(TypedDict):
@@ -89,7 +112,7 @@ class ChatAssistantMessage(TypedDict):
     reasoning: Maybe[str]
     reasoning_details: Maybe[Array[ReasoningDetail]]
     thinking_blocks: Maybe[Array[ReasoningBlock]]
-    tool_calls: Maybe[Array[ChatToolCall]]
+    tool_calls: Maybe[Array[Annotated[ChatToolCall | ChatCustomCall, OneOf("type")]]]
     prefix: Maybe[bool]
     function_call: Annotated[None, unsupported(), Field(default=None)]
     audio: Annotated[None, unsupported(), Field(default=None)]
@@ -106,15 +129,39 @@ class ChatTool(Object):
     type: Literal["function", ""] = "function"
     function: Needed[OpenAiFunction]
 
+    def to_tool(self) -> Tool:
+        return self.function.to_tool()
+
+
+class ChatCustomTool(Object):
+    type: Literal["custom"]
+    custom: Needed[CustomTool]
+
+    def to_tool(self) -> Tool:
+        return self.custom.to_tool()
+
 
 class ChatNamedTool(Object):
     type: Literal["function", ""] = "function"
     function: Needed[FunctionName]
 
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class ChatNamedCustomTool(Object):
+    type: Literal["custom"]
+    custom: Needed[FunctionName]
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
 
 class ChatAllowedTools(Object):
     mode: Literal["auto", "required"] = "auto"
-    tools: Array[ChatNamedTool]
+    tools: Array[Annotated[ChatNamedTool | ChatNamedCustomTool, OneOf("type")]]
 
 
 class ChatAllowedChoice(Object):
@@ -137,8 +184,10 @@ class ChatConversation(ConversationBody):
         Array[Annotated[AnyMessage, OneOf("role")]],
         Field(min_length=1),
     ]
-    tools: Array[ChatTool] = ()
-    tool_choice: Annotated[ToolMode | ChatNamedTool | ChatAllowedChoice, OneOf("type")] = "auto"
+    tools: Array[Annotated[ChatTool | ChatCustomTool, OneOf("type", other=UnavailableTool)]] = ()
+    tool_choice: Annotated[
+        ToolMode | ChatNamedTool | ChatNamedCustomTool | ChatAllowedChoice, OneOf("type", FORCED_TOOL_CURE)
+    ] = "auto"
     parallel_tool_calls: bool = True
     response_format: ChatOutputFormat = PlainFormat()
     reasoning_effort: EffortName = ""
@@ -152,7 +201,7 @@ class ChatConversation(ConversationBody):
     function_call: Annotated[None, unsupported("none")] = None
     audio: Annotated[None, unsupported()] = None
     modalities: Annotated[None, unsupported(["text"])] = None
-    web_search_options: Annotated[None, unsupported()] = None
+    web_search_options: dict[str, Any] | None = None
     chat_template: Annotated[None, unsupported()] = None
     documents: Annotated[None, unsupported([])] = None
     echo: Annotated[None, unsupported(False)] = None
@@ -186,37 +235,46 @@ class ChatConversation(ConversationBody):
         return sent
 
     def to_conversation(self) -> Conversation:
-        tools, tool_choice = [tool.function.to_tool() for tool in self.tools], self._tool_choice()
-        check_tools(tools, tool_choice)
+        refuse_unreadable_question("messages", self.messages)
+        tools, unavailable = split_tools(self.tools)
+        if self.web_search_options is not None:
+            unavailable.append("web_search")
+        tool_choice = self._tool_choice()
+        check_tools(tools, tool_choice, unavailable)
         template = self.chat_template_kwargs
-        effort = self.reasoning_effort or self.reasoning.effort or template.reasoning_effort
+        thinking, effort = self._thinking(
+            self._thinks(), self.reasoning_effort or self.reasoning.effort or template.reasoning_effort
+        )
         return Conversation(
-            messages=[_message(message) for message in self.messages],
+            messages=note_unavailable([_message(message) for message in self.messages], unavailable),
             tools=tools,
             tool_choice=tool_choice,
             response_format=self.only_format(self.response_format.to_format()),
-            thinking=self._thinks(default=effort != "none"),
-            effort=EFFORTS[effort],
+            thinking=thinking,
+            effort=effort,
             drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
             continue_last=self._continues(),
             template_arguments=template.other_names(),
         )
+
+    def custom_names(self) -> frozenset[str]:
+        return frozenset(tool.custom.name for tool in self.tools if isinstance(tool, ChatCustomTool))
 
     def _tool_choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, str):
             return ToolChoice(self.tool_choice or "auto", None, self.parallel_tool_calls)
         if self.tool_choice.type == "allowed_tools":
             allowed = self.tool_choice.allowed_tools
-            names = frozenset(tool.function.name for tool in allowed.tools)
+            names = frozenset(tool.name for tool in allowed.tools)
             return ToolChoice(allowed.mode, None, self.parallel_tool_calls, names)
-        return ToolChoice("required", self.tool_choice.function.name, self.parallel_tool_calls)
+        return ToolChoice("required", self.tool_choice.name, self.parallel_tool_calls)
 
-    def _thinks(self, default: bool) -> bool:
+    def _thinks(self) -> bool | None:
         if self.thinking.type:
             return self.thinking.type != "disabled"
         template = self.chat_template_kwargs
         switches = template.thinking, template.enable_thinking, self.enable_thinking, self.reasoning.enabled
-        return next((switch for switch in switches if switch is not None), default)
+        return next((switch for switch in switches if switch is not None), None)
 
     def _continues(self) -> bool:
         last = self.messages[-1]
@@ -267,8 +325,16 @@ def _message(entry: AnyMessage) -> Message:
     if entry["role"] == "assistant":
         return _assistant_turn(entry)
     if entry["role"] == "tool":
-        return Message("tool", text_of(entry["content"]), call_id=entry["tool_call_id"] or "")
-    return Message("system" if entry["role"] == "developer" else entry["role"], text_of(entry["content"]))
+        return tool_result(entry["tool_call_id"], text_of(entry["content"]), failed=entry["is_error"])
+    if entry["role"] == "system" or entry["role"] == "developer":
+        return Message("system", system_text(entry["content"]))
+    return Message(entry["role"], text_of(entry["content"]))
+
+
+def _call(call: ChatToolCall | ChatCustomCall) -> ToolCall:
+    if call["type"] == "custom":
+        return custom_call(call["id"], call["custom"]["name"], call["custom"]["input"])
+    return ToolCall(call["id"] or "", call["function"]["name"], arguments_text(call["function"]["arguments"]))
 
 
 def _assistant_turn(entry: ChatAssistantMessage) -> Message:
@@ -281,10 +347,7 @@ def _assistant_turn(entry: ChatAssistantMessage) -> Message:
             thoughts.append(text_of(part["thinking"]) or part["text"] or "")
         elif part["type"] != "redacted_thinking":
             texts.append(part)
-    calls = [
-        ToolCall(call["id"] or "", call["function"]["name"], arguments_text(call["function"]["arguments"]))
-        for call in entry["tool_calls"] or ()
-    ]
+    calls = [_call(call) for call in entry["tool_calls"] or ()]
     return Message("assistant", text_of(texts) or entry["refusal"] or "", _reasoning(entry, thoughts), calls)
 
 

@@ -12,9 +12,8 @@ from orchestrator.chat.conversation import Effort, ResponseFormat
 T = TypeVar("T")
 
 PART_SEPARATOR = "\n\n"
-PART_TYPE = OneOf("type", "Send text only")
 
-EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", ""]
+EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", ""]
 EFFORTS: dict[EffortName, Effort | None] = {
     "": None,
     "none": None,
@@ -22,8 +21,9 @@ EFFORTS: dict[EffortName, Effort | None] = {
     "low": "low",
     "medium": "high",
     "high": "high",
-    "xhigh": "max",
+    "xhigh": "high",
     "max": "max",
+    "ultra": "max",
 }
 
 
@@ -44,7 +44,7 @@ class RedactedThinking(TypedDict):
 
 
 AnyText = str | TextPart | RefusalPart
-Text = Annotated[str | Array[Annotated[AnyText, PART_TYPE]], OneOf()]
+Text = Annotated[str | Array[Annotated[AnyText, OneOf("type", "Send text only")]], OneOf()]
 """A string, or an array of parts. Any part but text, such as an image, is refused."""
 
 
@@ -66,8 +66,8 @@ class TemplateArguments(Verbatim):
     reasoning_effort: EffortName = ""
     drop_thinking: bool = True
 
-    def thinks(self, default: bool) -> bool:
-        return next((on for on in (self.thinking, self.enable_thinking) if on is not None), default)
+    def thinks(self) -> bool | None:
+        return self.enable_thinking if self.thinking is None else self.thinking
 
     def other_names(self) -> frozenset[str]:
         return frozenset(self.sent) - frozenset(type(self).model_fields)

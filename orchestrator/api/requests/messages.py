@@ -1,6 +1,6 @@
 """Anthropic's Messages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -12,9 +12,7 @@ from typing_extensions import TypedDict
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
 from orchestrator.api.requests.content import (
-    EFFORTS,
     PART_SEPARATOR,
-    PART_TYPE,
     AnyText,
     EffortName,
     OutputFormat,
@@ -24,7 +22,16 @@ from orchestrator.api.requests.content import (
     parts_of,
     text_of,
 )
-from orchestrator.api.requests.tools import Function, arguments_text, check_tools
+from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
+from orchestrator.api.requests.system import as_reminder, note_unavailable, system_text
+from orchestrator.api.requests.tools import (
+    Function,
+    UnavailableTool,
+    arguments_text,
+    check_tools,
+    split_tools,
+    tool_result,
+)
 from orchestrator.api.requests.validation import Array, Maybe, Object, OneOf, unsupported
 from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
 
@@ -46,7 +53,8 @@ class ToolUseBlock(TypedDict):
 class ToolResultBlock(TypedDict):
     type: Literal["tool_result"]
     tool_use_id: Maybe[str]
-    content: Maybe[Text]
+    content: Maybe[Content]
+    is_error: Maybe[bool]
 
 
 UserBlock = AnyText | ToolResultBlock
@@ -55,22 +63,24 @@ AssistantBlock = AnyText | ThinkingBlock | RedactedThinking | ToolUseBlock
 
 class UserMessage(TypedDict):
     role: Literal["user"]
-    content: Maybe[Annotated[str | Array[Annotated[UserBlock, PART_TYPE]], OneOf()]]
+    content: Maybe[Annotated[str | Array[Annotated[UserBlock, PART]], OneOf()]]
 
 
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: Maybe[Annotated[str | Array[Annotated[AssistantBlock, PART_TYPE]], OneOf()]]
+    content: Maybe[Annotated[str | Array[Annotated[AssistantBlock, PART]], OneOf()]]
 
 
 class SystemMessage(TypedDict):
     role: Literal["system"]
-    content: Maybe[Text]
+    content: Maybe[Content]
 
 
 class MessagesTool(Function):
     type: Literal["custom", ""] = "custom"
     input_schema: dict[str, Any] | None = None
+
+    keys = _TOOL_KEYS
 
 
 class MessagesToolMode(Object):
@@ -105,7 +115,7 @@ class MessagesConversation(ConversationBody):
         Array[Annotated[UserMessage | AssistantMessage | SystemMessage, OneOf("role")]], Field(min_length=1)
     ]
     system: Text = ""
-    tools: Array[Annotated[MessagesTool, OneOf("type")]] = ()
+    tools: Array[Annotated[MessagesTool, OneOf("type", other=UnavailableTool)]] = ()
     tool_choice: Annotated[MessagesToolMode | MessagesNamedTool, OneOf("type")] = MessagesToolMode()
     thinking: MessagesThinking = MessagesThinking()
     output_config: OutputConfig = OutputConfig()
@@ -127,12 +137,13 @@ class MessagesConversation(ConversationBody):
 
     def to_conversation(self) -> Conversation:
         template, mode = self.chat_template_kwargs, self.thinking.type
-        messages, effort = list(self._history()), self.output_config.effort or template.reasoning_effort
-        tools, tool_choice = (
-            [tool.to_tool(_TOOL_KEYS) for tool in self.tools],
-            self.tool_choice.to_tool_choice(),
-        )
-        check_tools(tools, tool_choice)
+        refuse_unreadable_question("messages", self.messages)
+        (tools, unavailable), tool_choice = split_tools(self.tools), self.tool_choice.to_tool_choice()
+        check_tools(tools, tool_choice, unavailable)
+        messages = note_unavailable(list(self._history()), unavailable)
+        asked = self.output_config.effort or template.reasoning_effort
+        switch = mode != "disabled" if mode else template.thinks()
+        thinking, effort = self._thinking(asked != "none" and switch, asked)
         # This API has no `strict` here, and always keeps to the schema.
         response = (self.output_config.format or self.output_format).to_format()
         return Conversation(
@@ -140,24 +151,28 @@ class MessagesConversation(ConversationBody):
             tools=tools,
             tool_choice=tool_choice,
             response_format=self.only_format(response and replace(response, strict=True)),
-            thinking=effort != "none" and (mode != "disabled" if mode else template.thinks(True)),
-            effort=EFFORTS[effort],
+            thinking=thinking,
+            effort=effort,
             drop_thinking=template.drop_thinking,
             template_arguments=template.other_names(),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 
     def _history(self) -> Iterator[Message]:
-        if system := text_of(self.system):
+        if system := system_text(self.system):
             yield Message("system", system)
+        later: list[tuple[bool, Sequence[Any]]] = []
+        for message in self.messages:
+            if message["role"] != "system":
+                later.append((message["role"] == "assistant", parts_of(message["content"])))
+            elif not later:
+                yield Message("system", system_text(message["content"]))
+            elif text := system_text(message["content"]):
+                later.append((False, [as_reminder(text)]))
         # In this API, neighbouring messages of one role are one turn.
-        for role, turn in groupby(self.messages, itemgetter("role")):
-            contents: list[Any] = [message["content"] for message in turn]
-            if role == "system":
-                yield from (Message("system", text_of(content)) for content in contents)
-            else:
-                blocks = [block for content in contents for block in parts_of(content)]
-                yield from [_assistant_turn(blocks)] if role == "assistant" else _user_turn(blocks)
+        for answers, turn in groupby(later, itemgetter(0)):
+            blocks = [block for _, content in turn for block in content]
+            yield from [_assistant_turn(blocks)] if answers else _user_turn(blocks)
 
 
 class MessagesBody(MessagesConversation, SamplingBody):
@@ -180,7 +195,9 @@ def _user_turn(blocks: Iterable[UserBlock]) -> list[Message]:
         if texts:
             messages.append(Message("user", text_of(texts)))
             texts = []
-        messages.append(Message("tool", text_of(block["content"]), call_id=block["tool_use_id"] or ""))
+        messages.append(
+            tool_result(block["tool_use_id"], text_of(block["content"]), failed=block["is_error"])
+        )
     if texts or not messages:
         messages.append(Message("user", text_of(texts)))
     return messages

@@ -25,6 +25,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema
 
+from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -143,17 +144,24 @@ class OneOf:
     key: str = ""
     advice: str = ""
     """For a `key` that no variant has. By default, the values that they have."""
+    other: Any = None
+    """The variant for an object whose `key` is a string that no variant has, which is otherwise refused."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         key = self.key
         variants = {variant_tag(index): variant for index, variant in enumerate(get_args(source) or [source])}
         tags = {case: tag for tag, variant in variants.items() for case in self._cases(variant)}
+        other = None if self.other is None else variant_tag("other")
+        if other:
+            variants[other] = self.other
 
         def pick(value: Any) -> str | None:
             if not key or type(value) is not dict:
                 return tags.get(type(value))
             kind = value.get(key)
-            return tags.get(kind) if kind is None or type(kind) is str else None
+            if type(kind) is str:
+                return tags.get(kind, other)
+            return tags.get(None) if kind is None else None
 
         kinds = " or ".join(case for case in tags if case and isinstance(case, str))
         types = " or ".join(name for case, name in _JSON_TYPES.items() if case in tags)
@@ -178,10 +186,10 @@ class OneOf:
         return [*get_args(field.annotation), *([] if field.is_required() else [None])]
 
 
-def validate(schema: TypeAdapter[T], sent: Mapping[str, Any]) -> T:
-    """Raises `InvalidRequest`, for the first field that is wrong."""
+def validate(schema: TypeAdapter[T], sent: Mapping[str, Any], settings: ApiSettings | None = None) -> T:
+    """Raises `InvalidRequest`, for the first field that is wrong. `settings` has the operator's defaults."""
     try:
-        return schema.validate_python(sent)
+        return schema.validate_python(sent, context=settings)
     except ValidationError as errors:
         raise _refusal(errors.errors(include_url=False)[0]) from None
 

@@ -76,16 +76,11 @@ def user(*parts):
         (CHAT, {"tools": [*CHAT_TOOLS, {"function": {"name": "read"}}]}, "two different"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
         (MESSAGES, {"messages": user({"type": "image", "source": {}})}, "image"),
-        (
-            MESSAGES,
-            {"messages": user({"type": "tool_result", "content": [{"type": "document"}]})},
-            "document",
-        ),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search"),
+        (MESSAGES, {"messages": user({"type": "document"})}, "document"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": user({"type": "input_image"})}, "input_image"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "summary"),
         (RESPONSES, {"tools": [{"type": "namespace", "name": "n" * 257}]}, "tools[0].name"),
         (RESPONSES, {"background": True}, "background"),
     ],
@@ -292,6 +287,9 @@ FULL_BODIES = {
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {}}]},
             *user({"type": "tool_result", "tool_use_id": "1", "content": "a"}),
+            *user(
+                {"type": "document", "title": "a", "source": {"type": "content", "content": [{"text": "a"}]}}
+            ),
         ],
         "tools": [{"name": "read", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "read"},
@@ -301,6 +299,9 @@ FULL_BODIES = {
             {"type": "reasoning", "content": [{"text": "a"}]},
             {"type": "function_call", "name": "read", "namespace": "n", "arguments": "{}"},
             {"type": "function_call_output", "output": "a"},
+            {"type": "custom_tool_call", "name": "run", "input": "a"},
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "run", "format": {}}]},
+            *user({"type": "input_file", "file_data": "data:text/plain;base64,YQ=="}),
         ],
         "tools": [{"type": "namespace", "name": "n", "description": "d", "tools": [FLAT_TOOL]}],
         "tool_choice": {"type": "function", "name": "read", "namespace": "n"},

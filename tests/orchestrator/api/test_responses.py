@@ -106,3 +106,33 @@ def test_items_are_gathered_into_turns():
         ("assistant", None, "b", 0),
         ("assistant", "r2", "c", 2),
     ]
+
+
+@pytest.mark.parametrize("asked", [{"include": ["reasoning.encrypted_content"]}, {"store": False}])
+def test_encrypted_content_alone_brings_the_reasoning_back(ask, backend, asked):
+    thought, *rest = (item.to_dict() for item in ask("Café? " + CALL, **asked).output)
+    packed = thought["encrypted_content"]
+    for kept in (
+        {"content": thought["content"]},
+        {"encrypted_content": packed, "summary": [{"type": "summary_text", "text": "Short."}]},
+        {},
+        {"encrypted_content": "gAAAAABpb3RoZXI="},
+        {"encrypted_content": packed[:-3]},
+    ):
+        ask("</think>Done.", input=[{"role": "user", "content": "Hi"}, {"type": "reasoning", **kept}, *rest])
+    _, from_text, from_packed, without, foreign, damaged = backend.prompts
+    assert "Café? Look first." in from_text
+    assert from_text == from_packed != without == foreign == damaged
+
+
+def test_a_summary_that_is_asked_for_is_the_reasoning_and_streams_once(http, backend):
+    backend.say(CALL, CALL, CALL)
+    request = REQUEST | {"reasoning": {"summary": "auto"}}
+    stream = events(http.post(PATH, json=request | {"stream": True}))
+    TypeAdapter(list[ResponseStreamEvent]).validate_python(stream)
+    for reply in (stream[-1]["response"], http.post(PATH, json=request).json()):
+        assert reply["output"][0]["summary"] == [{"type": "summary_text", "text": "Look first."}]
+    deltas = [event for event in stream if "delta" in event and event["output_index"] == 0]
+    assert {event["type"] for event in deltas} == {"response.reasoning_summary_text.delta"}
+    assert "".join(event["delta"] for event in deltas) == "Look first."
+    assert http.post(PATH, json=REQUEST).json()["output"][0]["summary"] == []

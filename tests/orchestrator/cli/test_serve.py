@@ -28,3 +28,15 @@ def test_two_models_are_refused():
     result = CliRunner().invoke(app, ["serve", "a/b", "--model", "c/d"])
     assert result.exit_code == 2
     assert "'a/b' and as 'c/d'" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [([], ("env-*",)), (["--model-alias", "a-*, b", "--model-alias", "c"], ("a-*", "b", "c"))],
+)
+def test_a_lists_flag_may_be_repeated(arguments, expected, monkeypatch):
+    served = []
+    monkeypatch.setattr("orchestrator.cluster.preflight.preflight", served.append)
+    monkeypatch.setattr("orchestrator.cluster.supervisor.supervise", lambda config: 0)
+    CliRunner().invoke(app, ["serve", *arguments], env={"BATON_MODEL_ALIAS": "env-*"})
+    assert [config.api().model_alias for config in served] == [expected]

@@ -1,0 +1,64 @@
+import base64
+import re
+
+import pytest
+
+from tests.support.scripted import call_block
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGPg0lgAAAESANNX1wmqAAAAAElFTkSuQmCC"
+
+
+@pytest.fixture
+def claude(machine, documented, backend):
+    """Runs one turn, in which the model gives these answers. Returns the prompts that they answered."""
+    variables = dict(re.findall(r"^export (\w+)=(.*)", "".join(documented("sh")), re.MULTILINE))
+
+    def turn(*arguments, answers, **more):
+        prompts = []
+
+        def answer(prompt):
+            if "<｜DSML｜" not in prompt:  # A side job, such as a title.
+                return "</think>A title"
+            prompts.append(prompt)
+            return answers[len(prompts) - 1]
+
+        backend.answer = answer
+        program = "@anthropic-ai/claude-code-linux-*/claude"
+        output = machine.run(
+            program, "--permission-mode", "acceptEdits", "-p", *arguments, **variables | more
+        )
+        assert len(prompts) == len(answers)
+        assert answers[-1].partition("</think>")[2] in output
+        return prompts
+
+    return turn
+
+
+def test_a_session_outlives_an_image_and_shares_its_prefix_with_the_next(claude, machine):
+    chart, page = machine.project / "chart.png", machine.project / "game.html"
+    chart.write_bytes(base64.b64decode(PIXEL))
+    look = "Look first.</think>" + call_block("Read", file_path=chart)
+    draft = "A 3x3 grid will do.</think>Here it is: <table></table>"
+    first, second = claude("Make a page like chart.png", answers=[look, draft])
+    write = "They mean the page.</think>" + call_block("Write", file_path=page, content="<table></table>")
+    third, fourth = claude("-c", "to a file", answers=[write, "It is written.</think>Saved it."])
+
+    assert second.startswith(first + look)
+    assert "[Unsupported Image]" in second.removeprefix(first)
+    assert third.startswith(second + draft)
+    assert fourth.startswith(third + write)
+    assert page.read_text() == "<table></table>"
+
+    [other] = claude("Something else entirely", answers=["Hm.</think>Done."])
+    assert other.partition("<｜User｜>")[0] == first.partition("<｜User｜>")[0]
+
+
+@pytest.mark.full
+def test_it_finds_a_tool_by_search(claude):
+    search = "Find it.</think>" + call_block("ToolSearch", query="select:NotebookEdit")
+    first, second = claude(
+        "Edit a notebook", answers=[search, "So.</think>Found."], ENABLE_TOOL_SEARCH="true"
+    )
+    assert '{"name": "NotebookEdit"' not in first
+    assert '{"name": "NotebookEdit"' in second
+    assert "<tool_result>NotebookEdit" in second
