@@ -1,7 +1,7 @@
 """The one form of a chat request, into which every API translates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -90,5 +90,5 @@ class Conversation:
     """Whether reasoning before the last user turn is left out, where the format allows that."""
     continue_last: bool = False
     """Continue the last message, an assistant's, rather than open a new answer."""
-    template_arguments: frozenset[str] = frozenset()
-    """The names of the caller's other variables for a chat template. A template that reads one refuses it."""
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's variables for a chat template."""

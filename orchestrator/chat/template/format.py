@@ -1,167 +1,179 @@
-"""The chat format of models that ship a Jinja chat template: text and reasoning, but no tools."""
+"""The chat format of models that ship a Jinja chat template."""
 
-import json
-import re
+import logging
 from collections.abc import Iterator, Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import TemplateError, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+from jinja2 import TemplateError
 
 from orchestrator.chat.conversation import Conversation
-from orchestrator.chat.format import ChatFormat
+from orchestrator.chat.format import ChatFormat, OutputParser
 from orchestrator.chat.grammar.response import response_spec
 from orchestrator.chat.grammar.spec import GrammarSpec
+from orchestrator.chat.template.abilities import abilities_of
+from orchestrator.chat.template.jinja import JinjaTemplate
+from orchestrator.chat.template.messages import template_messages, template_tools
 from orchestrator.chat.template.parser import ThinkParser
+from orchestrator.chat.template.stand_ins import StandIns
 from orchestrator.chat.think import THINK_CLOSE, THINK_OPEN, THINK_TAGS
+from orchestrator.chat.tool_formats.answer_grammar import answer_spec
+from orchestrator.chat.tool_formats.base import ToolFormat
+from orchestrator.chat.tool_formats.registry import AUTO, choose_tool_format, no_tool_format
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.prompt import Prompt
-from orchestrator.text.tokenizing import Markup, PromptTokenizer, well_formed
+from orchestrator.text.tokenizing import Markup, PromptTokenizer
 from workers.checkpoint.files import Checkpoint, CheckpointError
 
-# Well-formed text holds no surrogates, so they can stand in for characters while the template runs.
-_FIRST_STAND_IN = 0xD800
+log = logging.getLogger(__name__)
+
+# A surrogate, which no well-formed text holds.
 _END_OF_PREFIX = "\udfff"
-# transformers' own tag, which encloses the spans to train on and renders nothing.
-_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+_OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 
 
 class TemplateFormat(ChatFormat):
     name = "template"
-    markers = THINK_TAGS
 
     def __init__(
-        self, source: str, variables: Mapping[str, str], tokenizer: Tokenizer, prompts: PromptTokenizer
+        self,
+        source: str,
+        tokens: Mapping[str, str],
+        prompts: PromptTokenizer,
+        *,
+        tool_source: str | None = None,
+        tool_format: str = AUTO,
     ) -> None:
-        """`variables` are those that name tokens, such as `bos_token`. Raises `TemplateError`."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        parsed = environment.parse(_GENERATION_TAG.sub(r"\1\2with\3", source))
-        self._variables = meta.find_undeclared_variables(parsed)
-        self._template = environment.from_string(parsed, {**variables, **functions})
-        self._prompts = prompts
-        markers = [entry.content for entry in tokenizer.get_added_tokens_decoder().values()]
-        self._thinks = THINK_CLOSE in markers
-        # With these hidden, no marker can begin in a message, whatever the template puts next to it.
-        initials = sorted({marker[0] for marker in markers if not marker[0].isspace()})
-        self._stand_ins = {char: chr(_FIRST_STAND_IN + rank) for rank, char in enumerate(initials)}
+        """`tool_source` is a second template, for requests with tools. Raises `TemplateError`."""
+        self._prompts, self._tokens = prompts, tokens
+        initials = {marker[0] for marker in (*prompts.marker_ids, THINK_OPEN) if not marker[0].isspace()}
+        self._stand_ins = StandIns(initials, prompts.markers)
+        plain = JinjaTemplate(source, tokens, self._stand_ins)
+        self._plain = self._for_tools = plain, abilities_of(plain)
+        if tool_source:
+            for_tools = JinjaTemplate(tool_source, tokens, self._stand_ins)
+            self._for_tools = for_tools, abilities_of(for_tools)
+        self.tool_format = choose_tool_format(tool_format, tool_source or source)
+        self.markers = self.tool_format.markers if self.tool_format else THINK_TAGS
+        self._knows_think_tags = any(tag in source for tag in THINK_TAGS)
 
     def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
-        _refuse_tools(conversation)
-        if names := conversation.template_arguments & self._variables:
-            param = f"chat_template_kwargs.{min(names)}"
+        try:
+            text = self._render(conversation)
+        except (TemplateError, RecursionError) as error:
+            cause = self._stand_ins.reveal(str(error)[:512]).replace(_END_OF_PREFIX, "")
             raise InvalidRequest(
-                f"`{param}` is not supported. Leave it out.", param=param, code="unsupported_parameter"
-            )
-        text = self._render(conversation)
-        in_reasoning = self._thinks and text.rstrip().endswith(THINK_OPEN)
+                f"The model's chat template refuses these messages: {cause}", param="messages"
+            ) from error
+        in_reasoning = text.rstrip().endswith(THINK_OPEN)
         if in_reasoning and not _may_think(conversation):  # Some templates open the block regardless.
             text, in_reasoning = f"{text}{THINK_CLOSE}\n\n", False
         return self._prompts.prompt(self._pieces(text), tenant, in_reasoning=in_reasoning)
 
     def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
-        response = conversation.response_format
-        return response_spec(response) if response else None
+        if not _uses_tools(conversation):
+            response = conversation.response_format
+            return response_spec(response) if response else None
+        decided = conversation.continue_last or prompt.text.rstrip().endswith(THINK_TAGS)
+        return answer_spec(
+            conversation,
+            self._usable_tool_format(),
+            in_reasoning=prompt.in_reasoning,
+            may_open=self._knows_think_tags and _may_think(conversation) and not decided,
+            marker_ids=self._prompts.marker_ids,
+        )
 
-    def parser(self, conversation: Conversation, prompt: Prompt) -> ThinkParser:
-        return ThinkParser(may_open=self._thinks, in_reasoning=prompt.in_reasoning)
+    def parser(self, conversation: Conversation, prompt: Prompt) -> OutputParser:
+        if _uses_tools(conversation):
+            return self._usable_tool_format().parser(
+                conversation.tools, conversation.tool_choice, in_reasoning=prompt.in_reasoning
+            )
+        may_open = self._knows_think_tags or THINK_CLOSE in self._prompts.marker_ids
+        return ThinkParser(may_open=may_open, in_reasoning=prompt.in_reasoning)
+
+    def _usable_tool_format(self) -> ToolFormat:
+        if self.tool_format is None:
+            raise no_tool_format()
+        if not self._for_tools[1].tools:
+            raise InvalidRequest(
+                "The model's chat template does not write tools, their calls and their results, so the model "
+                "would not see them. Leave them out, or add a chat_template.jinja that does to the model.",
+                param="tools",
+                code="unsupported_parameter",
+            )
+        return self.tool_format
 
     def _render(self, conversation: Conversation) -> str:
-        messages = [
-            {
-                "role": "system" if message.role == "latest_reminder" else message.role,
-                "content": self._hide(message.content),
-                **({"reasoning_content": self._hide(message.reasoning)} if message.reasoning else {}),
-            }
-            for message in conversation.messages
-        ]
+        tool_format = self._usable_tool_format() if _uses_tools(conversation) else None
+        template, can = self._for_tools if tool_format else self._plain
+        named_ids = tool_format is not None and tool_format.name == "kimi-k2"
+        tools = () if conversation.tool_choice.mode == "none" else conversation.tools
+        variables = {
+            **self._callers_variables(conversation, template),
+            "messages": template_messages(conversation.messages, can, named_ids=named_ids),
+            "tools": template_tools(tools, can),
+            "add_generation_prompt": not conversation.continue_last,
+        }
+        hidden = {name: self._stand_ins.hide_in(value) for name, value in variables.items()}
         if conversation.continue_last:
-            messages[-1]["content"] += _END_OF_PREFIX
-        try:
-            text = self._template.render(
-                messages=messages,
-                tools=None,
-                add_generation_prompt=not conversation.continue_last,
-                enable_thinking=_may_think(conversation),
-            )
-        except TemplateError as error:
+            hidden["messages"][-1]["content"] += _END_OF_PREFIX
+        return template.render(hidden).partition(_END_OF_PREFIX)[0]
+
+    def _callers_variables(self, conversation: Conversation, template: JinjaTemplate) -> dict[str, Any]:
+        sent = conversation.template_arguments
+        variables = {name: sent[name] for name in template.variables if name in sent}
+        if names := variables.keys() & {*_OWN_VARIABLES, *self._tokens}:
+            param = f"chat_template_kwargs.{min(names)}"
             raise InvalidRequest(
-                f"The model's chat template refuses these messages: {error}", param="messages"
-            ) from error
-        return text.partition(_END_OF_PREFIX)[0]
-
-    def _hide(self, text: str) -> str:
-        text = well_formed(text)
-        for char, stand_in in self._stand_ins.items():
-            text = text.replace(char, stand_in)
-        return text
-
-    def _reveal(self, text: str) -> str:
-        for char, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, char)
-        return text
+                f"`{param}` is set by the server. Leave it out.", param=param, code="unsupported_parameter"
+            )
+        thinks = _may_think(conversation)
+        # The templates that call the switch `thinking` have it off by default, and keep that default.
+        if "thinking" in variables or not thinks:
+            variables["thinking"] = thinks
+        return variables | {"enable_thinking": thinks}
 
     def _pieces(self, text: str) -> Iterator[str]:
         start = 0
         for marker in self._prompts.markers.finditer(text):
-            yield self._reveal(text[start : marker.start()])
+            yield self._stand_ins.reveal(text[start : marker.start()])
             yield Markup(marker[0])
             start = marker.end()
-        yield self._reveal(text[start:])
+        yield self._stand_ins.reveal(text[start:])
 
 
 def template_format(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, prompts: PromptTokenizer
+    checkpoint: Checkpoint, prompts: PromptTokenizer, tool_format: str
 ) -> TemplateFormat | None:
     """The checkpoint's own chat format, or None for a model that ships no template."""
-    file, config_file = checkpoint.path / "chat_template.jinja", checkpoint.path / "tokenizer_config.json"
     try:
-        config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
-        source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        variables = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        return TemplateFormat(source, variables, tokenizer, prompts) if source else None
+        sources = _sources(checkpoint)
+        if not (source := sources.get("default")):
+            return None
+        tokens, tool_source = checkpoint.named_tokens, sources.get("tool_use")
+        chat = TemplateFormat(source, tokens, prompts, tool_source=tool_source, tool_format=tool_format)
     except (TemplateError, ValueError) as error:
         raise CheckpointError(
             f"The chat template of {checkpoint.path} cannot be read ({error}). "
-            f"Repair its {file.name} or {config_file.name}."
+            "Repair its chat_template.jinja or tokenizer_config.json."
         ) from error
+    log.info("Chat template with the tool format %s.", chat.tool_format.name if chat.tool_format else "none")
+    return chat
+
+
+def _sources(checkpoint: Checkpoint) -> dict[str, str]:
+    """The templates by name. Files come before the tokenizer's config, as in transformers."""
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    paths = {name: checkpoint.path / file for name, file in files.items()}
+    if found := {name: path.read_text("utf-8-sig") for name, path in paths.items() if path.exists()}:
+        return found
+    listed = checkpoint.tokenizer_config.get("chat_template") or []
+    return {"default": listed} if isinstance(listed, str) else {e["name"]: e["template"] for e in listed}
+
+
+def _uses_tools(conversation: Conversation) -> bool:
+    return bool(conversation.tools) or any(m.calls or m.role == "tool" for m in conversation.messages)
 
 
 def _may_think(conversation: Conversation) -> bool:
     """A response format binds the answer from its first token, which leaves no room for reasoning."""
     return conversation.thinking and conversation.response_format is None
-
-
-def _refuse_tools(conversation: Conversation) -> None:
-    if conversation.tools:
-        raise InvalidRequest(
-            "This model has no tool format, so `tools` cannot be honoured. "
-            "Leave them out, or serve a DeepSeek model.",
-            param="tools",
-            code="unsupported_parameter",
-        )
-    if any(message.calls or message.role == "tool" for message in conversation.messages):
-        raise InvalidRequest(
-            "This model has no tool format, so `messages` cannot hold tool calls or their results.",
-            param="messages",
-        )
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, **{**options, "ensure_ascii": False})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from orchestrator.chat.deepseek.profiles import PROFILES
 from orchestrator.cli.render import render
 from tests.support.paths import ROOT, shared
+from tests.support.templates import CHATML, write_template_folder
 
 app = typer.Typer()
 app.command()(render)
@@ -24,8 +25,8 @@ def prompt(content):
     return {"prompt": f"<｜begin▁of▁sentence｜><｜User｜>{content}<｜Assistant｜><think>"}
 
 
-def run(data, profile="v4"):
-    done = CliRunner().invoke(app, ["--profile", profile], input=data, catch_exceptions=False)
+def run(data, flags=("--profile", "v4")):
+    done = CliRunner().invoke(app, flags, input=data, catch_exceptions=False)
     assert done.exit_code == 0
     return [json.loads(row) for row in done.stdout_bytes.splitlines()]
 
@@ -33,7 +34,9 @@ def run(data, profile="v4"):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_clients_request_is_rendered(profile):
     data = shared("data", "requests", "shapes.jsonl").read_bytes()
-    for record, row in zip(map(json.loads, data.splitlines()), run(data, profile), strict=True):
+    for record, row in zip(
+        map(json.loads, data.splitlines()), run(data, ["--profile", profile]), strict=True
+    ):
         endings = {"variant-deepseek-prefix": "</think>1.", "variant-vllm-bench-completions": "Some filler."}
         assert row.get("prompt", "").endswith(endings.get(record["id"], "think>")), (record["id"], row)
 
@@ -63,6 +66,20 @@ def test_a_bad_line_gives_an_error_and_the_rest_go_on(bad):
     first, second = run(bad + b"\n" + line())
     assert list(first) == ["error"] and first["error"]
     assert second == prompt("Hi")
+
+
+def test_a_model_without_weights_gives_its_template_or_profile(tmp_path):
+    model = ["--model", str(write_template_folder(tmp_path, CHATML))]
+    assert run(line(), model) == [{"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"}]
+    assert run(line(), [*model, "--profile", "v4"]) == [prompt("Hi")]
+    write_template_folder(tmp_path, None)
+    assert "has no chat template" in run(line(), model)[0]["error"]
+
+
+@pytest.mark.parametrize(("flags", "cause"), [([], "--model"), (["--model", "./absent"], "folder")])
+def test_a_model_or_a_profile_is_needed(flags, cause):
+    done = CliRunner().invoke(app, flags)
+    assert done.exit_code == 2 and cause in done.output
 
 
 def test_an_unknown_profile_is_refused():

@@ -26,7 +26,7 @@ def as_response(schema):
 
 def with_template(schema):
     tokenizer = small().tokenizer
-    return TemplateFormat("a", {}, tokenizer, PromptTokenizer(tokenizer)), as_response(schema)[1]
+    return TemplateFormat("a", {}, PromptTokenizer(tokenizer)), as_response(schema)[1]
 
 
 def grammar(chat, conversation):

@@ -4,13 +4,16 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.chat.conversation import Conversation, Message, ResponseFormat, Tool
+from orchestrator.api.translate import conversation_for
+from orchestrator.chat.conversation import Conversation, Message, ResponseFormat
+from orchestrator.chat.events import Content, Reasoning
 from orchestrator.chat.model import load_model
 from orchestrator.chat.template.format import TemplateFormat
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import InvalidRequest
 from orchestrator.text.tokenizing import PromptTokenizer
 from tests.support.grammars import compiled_grammar
+from tests.support.templates import chat_of, markers_in, prompt_for, say, write_template_folder
 from workers.checkpoint.files import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +35,7 @@ def small_format(source):
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_tokens(["[END]", "<think>", "</think>"])
-    return TemplateFormat(source, {"eos_token": "[END]"}, tokenizer, PromptTokenizer(tokenizer))
+    return TemplateFormat(source, {"eos_token": "[END]"}, PromptTokenizer(tokenizer))
 
 
 @pytest.mark.parametrize("continues", [False, True])
@@ -64,7 +67,11 @@ def test_no_marker_forms_across_messages():
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("{{ raise_exception('Roles must alternate') }}", "alternate"), ("{{ messages.pop() }}", "unsafe")],
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "alternate"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{{ messages[0].content + 1 }}", "TypeError"),
+    ],
 )
 def test_a_template_may_refuse_and_is_sandboxed(source, cause):
     with pytest.raises(InvalidRequest, match=cause):
@@ -76,18 +83,69 @@ def test_transformers_own_tags_and_filters():
     assert chat.prompt(Conversation([Message("user", "<é>")]), "").text == '"<é>"'
 
 
-def test_a_callers_variable_is_refused_only_if_the_template_reads_it():
-    chat = small_format("{{ date_string }}{{ messages[0].content }}")
-    assert chat.prompt(Conversation(HI, template_arguments=frozenset(["other"])), "").text == "Hi"
-    with pytest.raises(InvalidRequest, match=r"`chat_template_kwargs\.date_string`"):
-        chat.prompt(Conversation(HI, template_arguments=frozenset(["other", "date_string"])), "")
+def test_a_callers_variables_reach_the_template_as_text():
+    chat = small_format(
+        "{{ crew.names | join }} {{ thinking }} {{ reasoning_effort }} {{ messages[0].content }}"
+    )
+    sent = {"crew": {"names": ["[END]"]}, "thinking": True, "reasoning_effort": "medium", "namespace": 1}
+    prompt = prompt_for(chat, [say("user", "Hi")], chat_template_kwargs=sent)
+    assert (prompt.text, markers_in(prompt)) == ("[END] True medium Hi", [])
 
 
-def test_tools_are_refused_by_name(smol):
-    with pytest.raises(InvalidRequest, match="`tools`"):
-        smol.chat.prompt(Conversation(HI, [Tool({"name": "read"})]), "")
-    with pytest.raises(InvalidRequest, match="tool calls"):
-        smol.chat.prompt(Conversation([Message("tool", "ok")]), "")
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_every_api_passes_variables_on(path):
+    body = {"messages": [say("user", "Hi")], "input": "Hi", "chat_template_kwargs": {"language": "Gaelic"}}
+    assert small_format("{{ language }}").prompt(conversation_for(path, body), "").text == "Gaelic"
+
+
+def test_a_switch_named_thinking_keeps_its_default_until_thinking_is_off():
+    chat = small_format("{{ thinking | default('unset') }}")
+    assert [chat.prompt(Conversation(HI, thinking=on), "").text for on in (True, False)] == ["unset", "False"]
+
+
+@pytest.mark.parametrize("name", ["messages", "eos_token"])
+def test_the_servers_own_variables_are_refused(name):
+    with pytest.raises(InvalidRequest, match=f"`chat_template_kwargs.{name}`"):
+        small_format("{{ messages }}{{ eos_token }}").prompt(
+            Conversation(HI, template_arguments={name: ""}), ""
+        )
+
+
+@pytest.mark.parametrize(
+    ("expression", "text"),
+    [
+        ("c.split('</think>')[-1]", "[END]"),
+        ("c.split('</think>', 1)[-1]", "b</think>[END]"),
+        ("c.partition('</think>') | join", "<think>a</think>b</think>[END]"),
+        ("c.replace('</think>', '') | replace('<think>', '')", "ab[END]"),
+        ("'<think>' in c, '<think>' not in c, 'x' in c", "(True, False, False)"),
+        ("c.startswith(('x', '<think>')), c.find('</think>')", "(True, 8)"),
+        ("[c[:7]]", "['<think>']"),
+        (
+            "{c[:7]: 'é', 'a': 1} | tojson(ensure_ascii=true, sort_keys=true)",
+            '{"<think>": "\\u00e9", "a": 1}',
+        ),
+    ],
+)
+def test_a_template_finds_the_markers_in_a_message_and_they_stay_text(expression, text):
+    chat = small_format("{% set c = messages[0].content %}{{ " + expression + " }}")
+    prompt = chat.prompt(Conversation([Message("user", "<think>a</think>b</think>[END]")]), "")
+    assert (prompt.text, markers_in(prompt)) == (text, [])
+
+
+def test_a_marker_that_is_a_word_stays_text_and_spoils_no_key(tmp_path):
+    chat = chat_of(write_template_folder(tmp_path, "{{ messages[0].content }}", ["code", "reply"]))
+    for text in ("code", "a reply"):
+        prompt = chat.prompt(Conversation([Message("user", text)]), "")
+        assert (prompt.text, markers_in(prompt)) == (text, [])
+
+
+@pytest.mark.parametrize(("ending", "output"), [("<think>", ""), ("{# <think> #}", "<think>")])
+def test_think_tags_need_not_be_tokens(tmp_path, ending, output):
+    chat = chat_of(write_template_folder(tmp_path, "{{ messages[0].content }}" + ending, ["[END]"]))
+    conversation = Conversation([Message("user", "Explain <think>")])
+    parser = chat.parser(conversation, chat.prompt(conversation, ""))
+    assert parser.feed(output + "Why</think>So") == [Reasoning("Why"), Content("So")]
 
 
 def test_a_response_format_admits_only_what_fits(smol, tokenizer):
