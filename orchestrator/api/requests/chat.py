@@ -254,7 +254,7 @@ class ChatConversation(ConversationBody):
             effort=effort,
             drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
             continue_last=self._continues(),
-            template_arguments=template.other_names(),
+            template_arguments=template.sent,
         )
 
     def custom_names(self) -> frozenset[str]:

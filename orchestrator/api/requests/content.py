@@ -69,9 +69,6 @@ class TemplateArguments(Verbatim):
     def thinks(self) -> bool | None:
         return self.enable_thinking if self.thinking is None else self.thinking
 
-    def other_names(self) -> frozenset[str]:
-        return frozenset(self.sent) - frozenset(type(self).model_fields)
-
 
 NO_TEMPLATE_ARGUMENTS = TemplateArguments.model_validate({})
 

@@ -154,7 +154,7 @@ class MessagesConversation(ConversationBody):
             thinking=thinking,
             effort=effort,
             drop_thinking=template.drop_thinking,
-            template_arguments=template.other_names(),
+            template_arguments=template.sent,
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 

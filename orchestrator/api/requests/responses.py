@@ -103,7 +103,7 @@ class ResponsesConversation(ConversationBody):
             thinking=thinking,
             effort=effort,
             drop_thinking=template.drop_thinking,
-            template_arguments=template.other_names(),
+            template_arguments=template.sent,
         )
 
     def toolbox(self) -> Toolbox:
