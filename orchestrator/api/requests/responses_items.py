@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
@@ -149,7 +149,7 @@ def history(items: Iterable[Item]) -> Iterator[Message]:
             turn.calls.append(
                 custom_call(item["call_id"], flat_name(item["namespace"], item["name"]), item["input"])
             )
-        elif "role" in item and item["role"] == "assistant":
+        elif _is_answer(item):
             if turn.texts and not turn.calls:
                 yield from turn.end()
             turn.texts.append(text_of(item["content"]))
@@ -159,6 +159,10 @@ def history(items: Iterable[Item]) -> Iterator[Message]:
             yield from turn.end()
             yield _given(item)
     yield from turn.end()
+
+
+def _is_answer(item: Item) -> TypeGuard[MessageItem]:
+    return item.get("role") == "assistant"
 
 
 def _given(item: Any) -> Message:
