@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 import sysconfig
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ from workers.api.config import EngineConfig
 from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
 from workers.api.vllm_requirements import check_heads, check_ninja, check_nvcc, check_shared_memory
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
+from workers.engines.vllm.kernel_cache import choose_kernel_cache
+from workers.engines.vllm.warm_up import warm_up_batches
 from workers.permissions import temp_folder_problem
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # By default each worker would take all of the cores.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Its own 300 s would end a step that compiles. --start-seconds and --hang-seconds limit steps.
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",
 }
 _CPU_CACHE_BYTES = 1 << 30
 
@@ -70,6 +75,9 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     except BaseException:
         thread.submit(core.shutdown).result()
         raise
+    if _compiles_kernels(vllm_config):
+        step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        engine.warm_up_batches = warm_up_batches(engine.max_length, step_tokens)
     return engine, engine.shards
 
 
@@ -79,6 +87,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
 
     from workers.engines.vllm.sampling import uses_v1_runner
 
@@ -107,6 +116,8 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         "model": str(checkpoint.path),
         "skip_tokenizer_init": True,
         "scheduling_policy": "priority",
+        # It is for requests that have none. With one seed for all, workers would repeat each other's draws.
+        "seed": secrets.randbits(31),
         "swa_bounded_replay": False,
         "kv_transfer_config": KVTransferConfig(
             kv_connector="BatonConnector",
@@ -115,7 +126,8 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
             kv_connector_extra_config={"pool_ranks": list(config.pool_ranks)},
         ),
     }
-    vllm_config = EngineArgs(**options).create_engine_config()
+    # The context gives the limits of a step that `vllm serve` would choose for this device.
+    vllm_config = EngineArgs(**options).create_engine_config(UsageContext.OPENAI_API_SERVER)
     # A checkpoint can bring a drafter of its own.
     check_options({"speculative_config": vllm_config.speculative_config})
     if uses_v1_runner(vllm_config):
@@ -126,6 +138,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
 def _prepare_environment(config: EngineConfig) -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    choose_kernel_cache()
     if config.deterministic and torch.cuda.device_count():
         os.environ["VLLM_BATCH_INVARIANT"] = "1"
     if not torch.cuda.device_count():
@@ -152,6 +165,12 @@ def _check_compilers(checkpoint: Checkpoint) -> None:
             check_nvcc(os.environ)
         if lacks_flashinfer:
             check_ninja(os.environ)
+
+
+def _compiles_kernels(vllm_config: Any) -> bool:
+    from vllm.triton_utils import HAS_TRITON
+
+    return bool(HAS_TRITON or vllm_config.device_config.device_type != "cpu")
 
 
 def _start_core(vllm_config: Any, threads: int) -> Any:
