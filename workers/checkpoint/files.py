@@ -47,6 +47,14 @@ class Checkpoint:
         return max(stated, int(original * factor)) if stated < 2 * original else stated
 
     @property
+    def context_override(self) -> dict[str, Any]:
+        """What the config must say for an engine that takes `max_position_embeddings` as the context."""
+        key = "max_position_embeddings"
+        if self._setting(key) is None or self.max_length == self._setting(key):
+            return {}
+        return {key: self.max_length} if key in self.config else {"text_config": {key: self.max_length}}
+
+    @property
     def vocab_size(self) -> int:
         return self._count("vocab_size")
 

@@ -70,7 +70,9 @@ def test_yarn_extends_a_context_that_does_not_count_it(
 ):
     rope = kind | {"factor": factor, "original_max_position_embeddings": original}
     model = folder(tmp_path, max_position_embeddings=stated, **{key: rope})
-    assert locate(model, weights=False).max_length == context
+    checkpoint = locate(model, weights=False)
+    assert checkpoint.max_length == context
+    assert checkpoint.context_override == ({} if context == stated else {"max_position_embeddings": context})
 
 
 @pytest.mark.parametrize(

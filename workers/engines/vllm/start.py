@@ -112,6 +112,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
         options["distributed_executor_backend"] = "mp"
     options |= config.vllm_options
+    options["hf_overrides"] = checkpoint.context_override | options.get("hf_overrides", {})
     options |= {
         "model": str(checkpoint.path),
         "skip_tokenizer_init": True,
