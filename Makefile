@@ -15,7 +15,7 @@ TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm lint test test-slow test-vllm test-install test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-install test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -26,6 +26,8 @@ install: .venv/.test .venv/.model
 install-tools: $(TOOLS)
 
 install-vllm: .venv-vllm/.serve .venv-vllm/.model
+
+install-lm-eval: .tools/lm-eval/.installed
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -46,7 +48,7 @@ test-vllm: install-vllm
 test-install: install
 	tests/project/install.sh wheel $(ARGS)
 
-test-full: install install-tools install-vllm
+test-full: install install-tools install-vllm install-lm-eval
 	$(BIN)/pytest
 	$(MAKE) test-vllm test-install
 	tests/project/install.sh lowest
@@ -87,6 +89,11 @@ protos:
 .tools/agents/.installed: tests/agents/package.json
 	mkdir -p $(@D) && cp $< $(@D)/
 	npm install --prefix $(@D) --ignore-scripts --no-package-lock --no-audit --no-fund
+	touch $@
+
+.tools/lm-eval/.installed: tests/evaluation/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 .tools/kubernetes/.installed: tests/kubernetes/install.sh

@@ -218,6 +218,7 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
         session = next(filter(None, map(request.headers.get, _SESSION_HEADERS)), "")
 
         def prepare(body: SamplingBody) -> Reply:
+            body = body.with_defaults(service.model.sampling_defaults)
             caller, params = request.user, body.to_params(service.model.vocab_size)
             params = replace(params, salt=caller.salt(params.salt), session=session or params.session)
             completion = prepare_completion(

@@ -13,13 +13,13 @@ from orchestrator.api.replies.chat import ChatReply
 from orchestrator.api.replies.completions import CompletionsReply
 from orchestrator.api.replies.messages import MessagesReply
 from orchestrator.api.replies.responses import ResponsesReply
-from orchestrator.api.replies.tokenize import count_tokens, tokenize
+from orchestrator.api.replies.tokenize import count_tokens, detokenize, tokenize
 from orchestrator.api.requests.base import Body, ConversationBody, SamplingBody
 from orchestrator.api.requests.chat import ChatBody, ChatConversation
 from orchestrator.api.requests.completions import CompletionsBody
 from orchestrator.api.requests.messages import MessagesBody, MessagesConversation
 from orchestrator.api.requests.responses import ResponsesBody, ResponsesConversation
-from orchestrator.api.requests.tokenize import TokenizeBody
+from orchestrator.api.requests.tokenize import DetokenizeBody, TokenizeBody
 from orchestrator.chat.model import ServedModel
 
 B = TypeVar("B", bound=Body)
@@ -111,5 +111,12 @@ APIS: Sequence[CompletionApi[Any] | TokenizerApi[Any]] = (
         body=TypeAdapter(TokenizeBody),
         conversation=ChatConversation,
         reply=tokenize,
+    ),
+    TokenizerApi(
+        name="detokenize",
+        summary="Show the text of some tokens",
+        paths=["/detokenize"],
+        body=TypeAdapter(DetokenizeBody),
+        reply=detokenize,
     ),
 )

@@ -1,8 +1,8 @@
 """What a router knows of the model that it serves: all but the weights."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
@@ -12,6 +12,7 @@ from orchestrator.chat.template.format import template_format
 from orchestrator.chat.think import THINK_TAGS
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import InvalidRequest
+from orchestrator.config.sampling import recommended_sampling
 from orchestrator.text.detokenizer import Vocabulary
 from orchestrator.text.tokenizing import Markup, PromptTokenizer
 from workers.checkpoint.files import CheckpointError, locate
@@ -28,6 +29,8 @@ class ServedModel:
     """None for a base model, which only completes text."""
     stop_tokens: tuple[int, ...]
     vocab_size: int
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    """For the fields that a request leaves out."""
 
     def encode_raw(self, text: str, tenant: str, *, add_special_tokens: bool) -> Sequence[int]:
         """The caller writes a raw prompt whole, so its markers are meant."""
@@ -65,6 +68,7 @@ def load_model(settings: ApiSettings) -> ServedModel:
         chat=chat,
         stop_tokens=checkpoint.stop_tokens,
         vocab_size=checkpoint.vocab_size,
+        sampling_defaults=recommended_sampling(checkpoint) if settings.checkpoint_sampling else {},
     )
 
 

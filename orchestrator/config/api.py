@@ -19,6 +19,8 @@ class ApiSettings:
     """None is the model's own."""
     cors_origins: tuple[str, ...] = ()
     """As browsers write them in `Origin`, or `*`."""
+    checkpoint_sampling: bool = False
+    """Take the sampling fields that a request leaves out from the checkpoint's generation config."""
     max_body_bytes: int = 32 * 1024 * 1024
     max_json_depth: int = 64
     keep_alive_seconds: float = 10.0

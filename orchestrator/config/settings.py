@@ -61,6 +61,9 @@ class Config(BaseModel):
     default_effort: Literal["low", "high", "max"] | None = Field(
         default=None, description="The effort, low, high or max, of a request that names none."
     )
+    checkpoint_sampling: bool = Field(
+        default=False, description="Take the defaults for sampling from the model's generation_config.json."
+    )
 
     prefill: int = Field(
         default=1, ge=0, description="Prefill workers. With 0, decode workers compute the prompts."

@@ -2,7 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 from tokenizers import Tokenizer
 
@@ -38,6 +39,19 @@ class Vocabulary:
         """What a `Detokenizer` makes of the tokens."""
         kept = (self.bytes_of(token) for token in tokens if token not in self.special)
         return b"".join(kept).decode(errors="replace")
+
+    def text_of(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        """The tokenizer's own reading of a whole text."""
+        # Unlike `decode`, this releases the GIL.
+        text: str = self._tokenizer.decode_batch([list(tokens)], skip_special_tokens=not special)[0]
+        return text
+
+    def spell_out(self, tokens: Sequence[int]) -> tuple[str, list[int]]:
+        """The tokens' text, with special ones, and the character in which each token starts."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        pieces = [decoder.decode(self.bytes_of(token)) for token in tokens]
+        starts = list(accumulate(map(len, pieces), initial=0))[:-1]
+        return "".join(pieces) + decoder.decode(b"", final=True), starts
 
     def _look_up(self, token: int) -> bytes:
         spelling = self._tokenizer.id_to_token(token)

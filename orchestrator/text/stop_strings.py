@@ -6,23 +6,32 @@ from collections.abc import Sequence
 class StopStrings:
     """Passes text on up to the stop string that is completed first, however the text is split."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
+        """With `keep`, the stop string itself is passed on too."""
+        self._keep = keep
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.found: str | None = None
 
-    def feed(self, text: str) -> str:
-        """The text that is now known to come before any stop string."""
-        text = self._held + text
+    def feed(self, text: str, *, may_stop: bool = True) -> str:
+        """The text that is now known to come before any stop string.
+
+        Without `may_stop`, a stop string that ends in this piece does not count.
+        """
+        seen, text = len(self._held), self._held + text
         if self._initials.isdisjoint(text):
             return text
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
         if matches:
             end, start, self.found = min(matches)
             self._held = text[end:]
-            return text[:start]
+            return text[: end if self._keep else start]
         start = self._start_of_partial(text)
         self._held = text[start:]
         return text[:start]

@@ -36,6 +36,14 @@ def test_workers_of_two_releases_hand_over(request, deploy, model, pair, transpo
     assert baton.metric("baton_transfer_bytes_total", plane="index_k", transport=transport) > 0
 
 
+def test_a_released_worker_is_not_asked_for_what_it_would_ignore(deploy, released, today):
+    baton = deploy(today, today, released, transport="grpc")
+    fields = {"min_p": 0.5, "min_tokens": 2, "thinking_budget": 1, "prompt_logprobs": 0}
+    for name, value in fields.items():
+        reply = baton.http.post("/v1/completions", json={"prompt": "a", name: value})
+        assert (reply.status_code, name in reply.text) == (503, True)
+
+
 async def test_a_pair_that_differs_refuses_by_name_and_decode_computes_the_prompt(deploy, model, pair, today):
     baton = deploy(today, *pair, transport="grpc", prefill_settings={"index_dtype": "bfloat16"})
     assert computed_by_decode(baton, model) == sum(map(len, PROMPTS))

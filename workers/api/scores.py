@@ -30,8 +30,9 @@ class PromptScores:
         self.top_tokens.frombytes(top_tokens)
         self.top_logprobs.frombytes(top_logprobs)
 
-    def rows(self) -> Iterator[Score]:
+    def rows(self, alternatives: int) -> Iterator[Score]:
+        """With that many of the best at most."""
         width = len(self.top_tokens) // max(1, len(self.logprobs))
         for row, (logprob, rank) in enumerate(zip(self.logprobs, self.ranks, strict=True)):
-            best = slice(row * width, (row + 1) * width)
+            best = slice(row * width, row * width + min(width, alternatives))
             yield Score(logprob, rank, list(zip(self.top_tokens[best], self.top_logprobs[best], strict=True)))

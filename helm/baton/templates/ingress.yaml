@@ -22,7 +22,7 @@ spec:
         paths:
           {{- /* Every route but /metrics, which needs no key. An Ingress has no way to leave a path out. */}}
           {{- $types := dict "/" "Exact" }}
-          {{- range list "v1" "beta" "anthropic" "chat" "completions" "responses" "models" "tokenize" "health" "status" "admin" }}
+          {{- range list "v1" "beta" "anthropic" "chat" "completions" "responses" "models" "tokenize" "detokenize" "health" "status" "admin" }}
           {{- $_ := set $types (print "/" .) "Prefix" }}
           {{- end }}
           {{- /* Some controllers refuse a dot in a path of the other types. */}}

@@ -1,10 +1,11 @@
 """One of a completion's answers as it grows: a worker's tokens in, parts of text out."""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from orchestrator.api.completion.echo import Echo
+from orchestrator.api.completion.params import CompletionParams
 from orchestrator.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Malformed, Reasoning
 from orchestrator.chat.format import OutputParser
 from orchestrator.text.detokenizer import Detokenizer, Vocabulary
@@ -60,10 +61,12 @@ class CompletionChoice:
         request: Request,
         vocabulary: Vocabulary,
         parser: OutputParser | None,
-        stop: Sequence[str],
+        params: CompletionParams,
+        echo: Echo | None = None,
     ) -> None:
         self.index = index
         self.request = request
+        self.echo = echo
         self.parts: list[Part] = []
         self.tokens: list[int] = []
         self.scored: list[tuple[Output, int]] = []
@@ -75,19 +78,26 @@ class CompletionChoice:
         self.fault: Malformed | None = None
         self._detokenizer = Detokenizer(vocabulary)
         self._parser = parser
-        self._stops = StopStrings(stop) if stop else None
+        self._stops = StopStrings(params.stop, keep=params.keep_stop) if params.stop else None
+        self._params = params
         self._calls = 0
-        self._length = 0
+        self._length = len(echo.text) if echo else 0
 
     def take(self, token: int, output: Output) -> list[Delta]:
         """Read one more token. Afterwards `finish_reason` says whether the answer is over."""
         if not self.tokens:
             self.cached_tokens = output.cached_tokens
+            if self.echo and not self.index % self._params.n:
+                self.echo.scores = output.prompt_scores
+                self.echo.scored.set()
+            if self._params.max_tokens == 0:  # A worker always gives a token.
+                self.finish_reason = FinishReason.LENGTH
+                return []
         self.tokens.append(token)
         if self.request.sampling.logprobs is not None:
             self.scored.append((output, self._length))
         finish = output.finish
-        silent = finish is Finish.STOP and token in self.request.stop_tokens
+        silent = finish is Finish.STOP and token in self.request.stop_tokens and not self._params.keep_stop
         text = "" if silent else self._detokenizer.feed(token)
         if finish:
             text += self._detokenizer.flush()
@@ -108,7 +118,10 @@ class CompletionChoice:
         for event in events:
             if type(event) is Content:
                 # Stop strings apply to content alone: inside reasoning or a call they would break the answer.
-                self._add(CONTENT, self._stops.feed(event.text) if self._stops else event.text, deltas)
+                text = event.text
+                if self._stops:
+                    text = self._stops.feed(text, may_stop=len(self.tokens) > self._params.min_tokens)
+                self._add(CONTENT, text, deltas)
                 if self._stops and self._stops.found:
                     self.stop_string = self._stops.found
                     return

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from orchestrator.api.completion.choice import CompletionChoice
-from orchestrator.api.completion.params import CompletionParams
+from orchestrator.api.completion.echo import Echo, echoed_values
+from orchestrator.api.completion.params import CompletionParams, RawPrompts
+from orchestrator.api.completion.thinking import ends_in_reasoning, thinking_budget
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.grammar.response import response_spec
 from orchestrator.chat.grammar.spec import GrammarSpec
@@ -35,6 +37,8 @@ class Completion:
     """`n` for each prompt, in order."""
     in_reasoning: bool
     grammar_spec: GrammarSpec | None
+    echoed_values: int = 0
+    """The tokens of prompts, and their alternatives, that the reply lists."""
 
     @property
     def copied_ids(self) -> int:
@@ -90,12 +94,21 @@ def prepare_completion(
         in_reasoning = False
     stop_tokens = (*(() if params.ignore_eos else model.stop_tokens), *params.stop_tokens)
     choices: list[CompletionChoice] = []
-    for tokens in prompts:
+    echoed, alternatives = 0, params.prompt_alternatives
+    if params.echo or alternatives is not None:
+        echoed = echoed_values(prompts, params.n, alternatives, "echo" if params.echo else "prompt_logprobs")
+    for number, tokens in enumerate(prompts):
+        wanted = max_length if params.max_tokens is None else max(1, params.max_tokens)
+        max_tokens, budget = min(wanted, max_length - len(tokens)), None
+        if params.thinking_budget is not None and params.thinking_budget < max_tokens:
+            opened = ends_in_reasoning(tokens, model) if isinstance(source, RawPrompts) else in_reasoning
+            budget = thinking_budget(params.thinking_budget, model, tenant, in_reasoning=opened)
+        echo = Echo(tokens, _echoed_text(params, number, model)) if echoed else None
         for draw in range(params.n):
             request = Request(
                 id=f"{request_id}-{len(choices)}",
                 prompt=tokens,
-                max_tokens=min(params.max_tokens or max_length, max_length - len(tokens)),
+                max_tokens=max_tokens,
                 sampling=replace(params.sampling, seed=params.seed_for(draw), unseeded=params.seed is None),
                 stop_tokens=stop_tokens,
                 salt=params.salt,
@@ -103,10 +116,13 @@ def prepare_completion(
                 tenant=tenant,
                 traceparent=traceparent,
                 session=params.session,
+                min_tokens=min(params.min_tokens, max_tokens) if stop_tokens else 0,
+                thinking_budget=budget,
+                prompt_logprobs=None if draw else alternatives,
             )
             parser = chat.parser(source, prompt) if isinstance(source, Conversation) else None
-            choices.append(CompletionChoice(len(choices), request, model.vocabulary, parser, params.stop))
-    completion = Completion(request_id, model, params, choices, in_reasoning, grammar_spec)
+            choices.append(CompletionChoice(len(choices), request, model.vocabulary, parser, params, echo))
+    completion = Completion(request_id, model, params, choices, in_reasoning, grammar_spec, echoed)
     if completion.copied_ids > MAX_COPIED_IDS:
         raise InvalidRequest(
             f"Each choice needs a copy of its prompt: {completion.copied_ids} tokens in all, over the limit "
@@ -114,6 +130,13 @@ def prepare_completion(
             param="n",
         )
     return completion
+
+
+def _echoed_text(params: CompletionParams, number: int, model: ServedModel) -> str:
+    if not (params.echo and isinstance(params.source, RawPrompts)):
+        return ""
+    sent = params.source.prompts[number]
+    return sent if isinstance(sent, str) else model.vocabulary.text_of(sent)
 
 
 def _checked(tokens: Sequence[int], max_length: int, param: str) -> Sequence[int]:

@@ -28,12 +28,26 @@ class CompletionParams:
     seed: int | None
     n: int
     max_tokens: int | None
+    """With 0, only the prompt is wanted."""
     stop: Sequence[str]
     stop_tokens: Sequence[int]
     ignore_eos: bool
     salt: bytes
     priority: int
     session: str
+    min_tokens: int = 0
+    keep_stop: bool = False
+    """Whether the text ends with the stop string or token that ended it."""
+    thinking_budget: int | None = None
+    echo: bool = False
+    """Whether each answer follows its prompt. With logprobs, so do the prompt's."""
+    prompt_logprobs: int | None = None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many of the best tokens a worker must list at each position of the prompt, if it scores it."""
+        wanted = self.prompt_logprobs, self.sampling.logprobs if self.echo else None
+        return max((count for count in wanted if count is not None), default=None)
 
     def seed_for(self, choice: int) -> int:
         """The first choice has the caller's own seed, so its answer does not depend on `n`."""

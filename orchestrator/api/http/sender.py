@@ -182,6 +182,9 @@ class ReplySender:
                 _count_first_token(choice, now - previous)
                 if reply.streams:
                     self._start()
+                    if choice.echo:
+                        await choice.echo.scored.wait()
+                        unsent.append(await asyncio.to_thread(reply.echo, choice))
             previous = now
             metrics.OUTPUT_TOKENS.inc()
             if output.overruled:

@@ -25,6 +25,10 @@ class Reply(ABC):
     @abstractmethod
     def start(self) -> bytes: ...
 
+    def echo(self, choice: CompletionChoice) -> bytes:
+        """What goes before the first delta of a choice that has an `echo`. It may take long."""
+        return b""
+
     @abstractmethod
     def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         """What the choice's latest token adds. This is the hot path."""

@@ -54,6 +54,9 @@ class ChatReply(ChoicesReply):
             chunks.append(self.chunk(choice, {"delta": {}}, token=False, last=True))
         return b"".join(chunks)
 
+    def whole(self) -> dict[str, Any]:
+        return super().whole() | self.prompt_logprobs(self.completion.choices[0].echo)
+
     def answer(self, choice: CompletionChoice) -> dict[str, Any]:
         calls = [
             _custom_call(part) if part.name in self._custom else _call(part, part.text)

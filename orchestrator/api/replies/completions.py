@@ -6,6 +6,8 @@ from typing import Any
 import orjson
 
 from orchestrator.api.completion.choice import CONTENT, CompletionChoice, Delta
+from orchestrator.api.completion.echo import Echo
+from orchestrator.api.replies.base import data_line
 from orchestrator.api.replies.openai import ChoicesReply, finite
 from workers.api.request import Output
 
@@ -17,6 +19,15 @@ class CompletionsReply(ChoicesReply):
 
     def start(self) -> bytes:
         return b""
+
+    def echo(self, choice: CompletionChoice) -> bytes:
+        assert choice.echo
+        entry = {
+            "index": choice.index,
+            "text": choice.echo.text,
+            "logprobs": self._echoed_logprobs(choice.echo),
+        }
+        return data_line({**self._envelope(self.chunk_object), "choices": [entry | {"finish_reason": None}]})
 
     def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
         text = "".join([text for _, text in deltas])
@@ -34,8 +45,37 @@ class CompletionsReply(ChoicesReply):
             "tokens": [self.spell(token) for token, _ in chosen],
             "token_logprobs": [logprob for _, logprob in chosen],
             "top_logprobs": [
-                {self.spell(token): finite(logprob) for token, logprob in (*output.top_logprobs, own)}
+                self._spelled(*output.top_logprobs, own)
                 for (output, _), own in zip(scored, chosen, strict=True)
             ],
             "text_offset": [offset for _, offset in scored],
         }
+
+    def _entry(self, choice: CompletionChoice) -> dict[str, Any]:
+        entry = super()._entry(choice)
+        if echo := choice.echo:
+            entry["text"] = echo.text + entry["text"]
+            if before := self._echoed_logprobs(echo):
+                entry["logprobs"] = {key: column + entry["logprobs"][key] for key, column in before.items()}
+        return entry | self.prompt_logprobs(echo)
+
+    def _echoed_logprobs(self, echo: Echo) -> dict[str, list[Any]] | None:
+        params = self.completion.params
+        if not params.echo or params.sampling.logprobs is None:
+            return None
+        own: list[float | None] = [None]
+        best: list[orjson.Fragment | None] = [None]
+        for token, score in echo.rows(params.sampling.logprobs):
+            own.append(finite(score.logprob))
+            best.append(
+                orjson.Fragment(orjson.dumps(self._spelled(*score.top_logprobs, (token, score.logprob))))
+            )
+        return {
+            "tokens": [self.spell(token) for token in echo.tokens],
+            "token_logprobs": own,
+            "top_logprobs": best,
+            "text_offset": echo.offsets(self.completion.model.vocabulary),
+        }
+
+    def _spelled(self, *scores: tuple[int, float]) -> dict[str, float]:
+        return {self.spell(token): finite(logprob) for token, logprob in scores}

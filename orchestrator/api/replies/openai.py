@@ -11,6 +11,7 @@ from orchestrator.api.completion.choice import (
     FinishReason,
 )
 from orchestrator.api.completion.completion import Completion
+from orchestrator.api.completion.echo import Echo
 from orchestrator.api.errors import ApiError, openai_error
 from orchestrator.api.replies.base import Reply, data_line
 from orchestrator.api.requests.base import ChoicesBody
@@ -27,6 +28,7 @@ FINISH_REASONS: dict[FinishReason | None, str | None] = {
 }
 MAX_ECHOED_IDS = 1 << 21
 """Of the prompts, over the choices of a whole reply that has several."""
+_BYTES_PER_ECHOED_VALUE = 400
 _DONE = b"data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -42,6 +44,8 @@ class ChoicesReply(Reply):
         self._token_ids = body.return_token_ids
         if self._token_ids and not self.streams:
             _check_echoed_ids(completion)
+        texts = sum(len(choice.echo.text) for choice in completion.choices if choice.echo)
+        self.echo_bytes = _BYTES_PER_ECHOED_VALUE * completion.echoed_values + 4 * texts
         self._scores = completion.params.sampling.logprobs is not None
         self.detailed = self._running_usage or self._token_ids or self._scores
         """Whether each token needs a chunk with more than its text."""
@@ -96,6 +100,22 @@ class ChoicesReply(Reply):
         if self._token_ids:
             entry |= {"token_ids": choice.tokens, "prompt_token_ids": list(choice.request.prompt)}
         return entry
+
+    def prompt_logprobs(self, echo: Echo | None) -> dict[str, Any]:
+        """vLLM's field, if it was asked for: at each position, the prompt's token and then the best."""
+        if not echo or (alternatives := self.completion.params.prompt_logprobs) is None:
+            return {}
+
+        def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
+            return {"logprob": finite(logprob), "rank": rank, "decoded_token": self.spell(token)}
+
+        rows: list[Any] = [None]
+        for token, score in echo.rows(alternatives):
+            row = {str(token): entry(token, score.logprob, score.rank)}
+            for rank, (other, logprob) in enumerate(score.top_logprobs, 1):
+                row[str(other)] = entry(other, logprob, rank)
+            rows.append(orjson.Fragment(orjson.dumps(row)))
+        return {"prompt_logprobs": rows}
 
     def spell(self, token: int) -> str:
         """A token that is only part of a character is spelled as its bytes, so that no two look alike."""

@@ -4,7 +4,7 @@ import hashlib
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator
 from pydantic_core import PydanticCustomError
@@ -12,6 +12,7 @@ from pydantic_core import PydanticCustomError
 from orchestrator.api.completion.params import CompletionParams, RawPrompts
 from orchestrator.api.requests.content import EFFORTS, NO_TEMPLATE_ARGUMENTS, EffortName, TemplateArguments
 from orchestrator.api.requests.extensions import UnsupportedExtensions
+from orchestrator.api.requests.limits import LimitFields
 from orchestrator.api.requests.structured import StructuredFields
 from orchestrator.api.requests.validation import (
     Array,
@@ -19,10 +20,12 @@ from orchestrator.api.requests.validation import (
     explained,
     integer,
     invalid,
+    not_supported,
     number,
 )
 from orchestrator.chat.conversation import Conversation, Effort
 from orchestrator.config.api import ApiSettings
+from orchestrator.config.sampling import RANGES
 from workers.api.request import Sampling
 
 MAX_CHOICES = 128
@@ -77,16 +80,17 @@ class ConversationBody(Body, StructuredFields):
         return switch, EFFORTS[effort] or defaults.default_effort
 
 
-class SamplingBody(Body, UnsupportedExtensions):
+class SamplingBody(Body, LimitFields, UnsupportedExtensions):
     """A body that asks the workers for tokens."""
 
     stream: bool = False
-    temperature: Annotated[float, number(0, 2)] = 1.0
-    top_p: Annotated[float, number(0, 1)] = 1.0
+    temperature: Annotated[float, number(*RANGES["temperature"])] = 1.0
+    top_p: Annotated[float, number(*RANGES["top_p"])] = 1.0
     top_k: Annotated[int, integer(-1)] = 0
-    presence_penalty: Annotated[float, number(-2, 2)] = 0.0
-    frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
-    repetition_penalty: Annotated[float, number(0.01, 10)] = 1.0
+    min_p: Annotated[float, number(*RANGES["min_p"])] = 0.0
+    presence_penalty: Annotated[float, number(*RANGES["presence_penalty"])] = 0.0
+    frequency_penalty: Annotated[float, number(*RANGES["frequency_penalty"])] = 0.0
+    repetition_penalty: Annotated[float, number(*RANGES["repetition_penalty"])] = 1.0
     logit_bias: Mapping[str, Annotated[float, number(-100, 100)] | None] = {}
     seed: Annotated[int, integer()] | None = None
     stop_token_ids: Annotated[
@@ -98,6 +102,7 @@ class SamplingBody(Body, UnsupportedExtensions):
     cache_salt: str = ""
     priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
     prompt_cache_key: str = ""
+    prompt_logprobs: Annotated[int, integer(0, MAX_LOGPROBS)] | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -111,6 +116,11 @@ class SamplingBody(Body, UnsupportedExtensions):
     def to_params(self, vocab_size: int) -> CompletionParams:
         """Raises `InvalidRequest`."""
 
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """The same, with these values for the fields that the caller left out."""
+        unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_copy(update=unset) if unset else self
+
     def _params(
         self,
         source: Conversation | RawPrompts,
@@ -120,8 +130,14 @@ class SamplingBody(Body, UnsupportedExtensions):
         stop: str | Sequence[str],
         n: int = 1,
         logprobs: int | None = None,
+        budgets: Sequence[int] = (),
+        echo: bool = False,
     ) -> CompletionParams:
         """The keywords are what the APIs spell differently."""
+        if self.prompt_logprobs is not None and not isinstance(self, ChoicesBody):
+            raise not_supported("prompt_logprobs")
+        if self.prompt_logprobs is not None and self.stream:
+            raise invalid("prompt_logprobs", "has no place in a stream. Set `stream` to false")
         biased = [int(key) if key.isdecimal() and len(key) < 20 else -1 for key in self.logit_bias]
         check_token_ids("logit_bias", biased, vocab_size)
         check_token_ids("stop_token_ids", self.stop_token_ids, vocab_size)
@@ -137,6 +153,7 @@ class SamplingBody(Body, UnsupportedExtensions):
                 repetition_penalty=self.repetition_penalty,
                 logit_bias={t: bias or 0.0 for t, bias in zip(biased, self.logit_bias.values(), strict=True)},
                 logprobs=logprobs,
+                min_p=self.min_p,
             ),
             seed=self.seed,
             n=n,
@@ -147,6 +164,11 @@ class SamplingBody(Body, UnsupportedExtensions):
             salt=hashlib.sha256(self.cache_salt.encode()).digest() if self.cache_salt else b"",
             priority=self.priority,
             session=self.prompt_cache_key,
+            min_tokens=self.least_tokens(max_tokens),
+            keep_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            thinking_budget=self.smallest_budget(*budgets),
+            echo=echo,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
 

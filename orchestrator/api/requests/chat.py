@@ -18,6 +18,7 @@ from orchestrator.api.requests.content import (
     parts_of,
     text_of,
 )
+from orchestrator.api.requests.limits import NO_BUDGET, Budget
 from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
 from orchestrator.api.requests.system import note_unavailable, system_text
 from orchestrator.api.requests.tools import (
@@ -171,11 +172,13 @@ class ChatAllowedChoice(Object):
 
 class ChatThinking(Object):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: Budget = NO_BUDGET
 
 
 class ChatReasoning(Object):
     effort: EffortName = ""
     enabled: bool | None = None
+    max_tokens: Budget = NO_BUDGET
     reasoning_effort: Annotated[None, unsupported("", "is not supported. Call it `effort`")] = None
 
 
@@ -310,6 +313,7 @@ class ChatBody(ChatConversation, ChoicesBody):
             stop=self.stop,
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
+            budgets=(self.thinking.budget_tokens, self.reasoning.max_tokens),
         )
 
 

@@ -10,6 +10,7 @@ from orchestrator.api.requests.base import (
     MAX_CHOICES,
     MAX_LOGPROBS,
     ChoicesBody,
+    MaxTokens,
     check_token_ids,
     without_overridden,
 )
@@ -25,6 +26,9 @@ from orchestrator.api.requests.validation import (
 )
 
 _DEFAULT_MAX_TOKENS = 16
+_MaxTokensOrZero = Annotated[
+    MaxTokens | Annotated[int, integer(0, 0)], explained("must be a count of tokens, or -1 for no limit")
+]
 
 
 class CompletionsBody(ChoicesBody, StructuredFields):
@@ -38,7 +42,8 @@ class CompletionsBody(ChoicesBody, StructuredFields):
         explained(f"must be an integer from 0 to {MAX_LOGPROBS}"),
     ] = False
     best_of: Any = None
-    echo: Annotated[None, unsupported(False)] = None
+    max_tokens: _MaxTokensOrZero | None = None
+    echo: bool = False
     suffix: Annotated[None, unsupported("")] = None
     prompt_embeds: Annotated[None, unsupported()] = None
     response_format: ChatOutputFormat = PlainFormat()
@@ -55,11 +60,18 @@ class CompletionsBody(ChoicesBody, StructuredFields):
         return self._params(
             RawPrompts(self._prompts(vocab_size), self.add_special_tokens, response),
             vocab_size,
-            max_tokens=self.max_tokens or self.max_completion_tokens or _DEFAULT_MAX_TOKENS,
+            max_tokens=self._limit(),
             stop=self.stop,
             n=self.n,
             logprobs=None if self.logprobs is False else self.logprobs,
+            echo=self.echo,
         )
+
+    def _limit(self) -> int:
+        if self.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            raise invalid("max_tokens", "must be at least 1, unless `echo` or `prompt_logprobs` is set")
+        default = self.max_completion_tokens or _DEFAULT_MAX_TOKENS
+        return default if self.max_tokens is None else self.max_tokens
 
     def _prompts(self, vocab_size: int) -> Sequence[str | Sequence[int]]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)

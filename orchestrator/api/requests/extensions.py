@@ -19,7 +19,6 @@ class UnsupportedExtensions(Object):
     guided_grammar: Annotated[None, unsupported(problem=_NO_GRAMMAR)] = None
 
     # Sampling.
-    min_p: Annotated[None, unsupported(0)] = None
     use_beam_search: Annotated[None, unsupported(False)] = None
     allowed_token_ids: Annotated[None, unsupported()] = None
     bad_words: Annotated[None, unsupported([])] = None
@@ -32,11 +31,8 @@ class UnsupportedExtensions(Object):
     lora_path: Annotated[None, unsupported("")] = None
 
     # When to stop.
-    min_tokens: Annotated[None, unsupported(0)] = None
-    min_new_tokens: Annotated[None, unsupported(0)] = None
     stop_regex: Annotated[None, unsupported([])] = None
     repetition_detection: Annotated[None, unsupported({})] = None
-    thinking_token_budget: Annotated[None, unsupported(-1)] = None
 
     # The prompt.
     truncate_prompt_tokens: Annotated[None, unsupported()] = None
@@ -46,11 +42,8 @@ class UnsupportedExtensions(Object):
     task: Annotated[None, unsupported("")] = None
 
     # The answer's text and logprobs.
-    include_stop_str_in_output: Annotated[None, unsupported(False)] = None
-    no_stop_trim: Annotated[None, unsupported(False)] = None
     skip_special_tokens: Annotated[None, unsupported(True)] = None
     separate_reasoning: Annotated[None, unsupported(True)] = None
     include_reasoning: Annotated[None, unsupported(True)] = None
-    prompt_logprobs: Annotated[None, unsupported()] = None
     logprob_token_ids: Annotated[None, unsupported([])] = None
     return_tokens_as_token_ids: Annotated[None, unsupported(False)] = None

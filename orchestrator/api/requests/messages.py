@@ -22,6 +22,7 @@ from orchestrator.api.requests.content import (
     parts_of,
     text_of,
 )
+from orchestrator.api.requests.limits import NO_BUDGET, Budget
 from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
 from orchestrator.api.requests.system import as_reminder, note_unavailable, system_text
 from orchestrator.api.requests.tools import (
@@ -103,6 +104,7 @@ class MessagesNamedTool(Object):
 
 class MessagesThinking(Object):
     type: Literal["enabled", "adaptive", "between_tools", "disabled", ""] = ""
+    budget_tokens: Budget = NO_BUDGET
 
 
 class OutputConfig(Object):
@@ -181,7 +183,11 @@ class MessagesBody(MessagesConversation, SamplingBody):
 
     def to_params(self, vocab_size: int) -> CompletionParams:
         return self._params(
-            self.to_conversation(), vocab_size, max_tokens=self.max_tokens, stop=self.stop_sequences
+            self.to_conversation(),
+            vocab_size,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            budgets=[self.thinking.budget_tokens],
         )
 
 

@@ -1,4 +1,4 @@
-"""The body of `/tokenize`: a raw prompt, or else a conversation as Chat Completions takes it."""
+"""The bodies of `/detokenize` and `/tokenize`, which takes a raw prompt or Chat Completions' messages."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ from pydantic import Discriminator, Tag
 
 from orchestrator.api.requests.base import Body
 from orchestrator.api.requests.chat import ChatConversation
-from orchestrator.api.requests.validation import variant_tag
+from orchestrator.api.requests.validation import Array, variant_tag
 
 _RAW, _CHAT = variant_tag("raw"), variant_tag("chat")
 
@@ -14,6 +14,11 @@ _RAW, _CHAT = variant_tag("raw"), variant_tag("chat")
 class RawText(Body):
     prompt: str
     add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: Array[int]
+    skip_special_tokens: bool = False
 
 
 def _variant(sent: dict[str, Any]) -> str:

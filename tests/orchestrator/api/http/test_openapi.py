@@ -75,7 +75,7 @@ def test_what_real_clients_send_fits_its_schema(document):
     [
         (COMPLETIONS, {"temperature": 2}, {"temperature": 2.1}),
         (COMPLETIONS, {"prompt": [[1], "a"]}, {"prompt": [1.5]}),
-        (COMPLETIONS, {"min_p": 0}, {"min_p": 0.1}),
+        (COMPLETIONS, {"use_beam_search": False}, {"use_beam_search": True}),
         (CHAT, {"n": 128}, {"n": 129}),
         (CHAT, {"stop": ["a"] * 32}, {"stop": ["a"] * 33}),
         (CHAT, {"messages": HI}, {"messages": [{"role": "robot"}]}),

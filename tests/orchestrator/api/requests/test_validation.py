@@ -36,7 +36,7 @@ def saying(content, role="user", **fields):
         (CHAT, {"top_p": True}, "top_p", "must be a number from 0 to 1", None),
         (CHAT, {"stream": 1}, "stream", "must be true or false", None),
         (CHAT, {"stop": ["a", 1]}, "stop", "at most 32 strings", None),
-        (COMPLETIONS, {"min_p": 1}, "min_p", "Leave it out", "unsupported_parameter"),
+        (COMPLETIONS, {"suffix": "a"}, "suffix", "Leave it out", "unsupported_parameter"),
         (
             RESPONSES,
             {"tools": [{"type": "namespace", "name": "n", "tools": [{}]}]},
