@@ -16,6 +16,7 @@ from orchestrator.chat.grammar.lark import (
     regex,
 )
 from orchestrator.chat.grammar.schema_shapes import OBJECT_KEYWORDS, Schema, is_plain_object
+from orchestrator.chat.tool_formats.tagged.patterns import after_value
 from orchestrator.chat.tool_formats.tagged.syntax import JsonCall, Parameters, Syntax
 from orchestrator.chat.tool_formats.tagged.value_rules import NO_CHARACTER, ValueRules
 from orchestrator.chat.tool_formats.value_types import ValueTypes
@@ -38,7 +39,9 @@ class TaggedFrame:
         self._syntax = syntax
         self._tokens = tokens
         close = syntax.parameters.value.close if syntax.parameters else None
-        quotable = [token for tag, token in tokens.items() if tag != close]
+        # A model that writes one of these in a raw value has forgotten to close it.
+        endings = [close, *after_value(syntax)] if close else []
+        quotable = [token for tag, token in tokens.items() if tag not in endings]
         self._quotable = lark.rule(either(quotable)) if quotable else None
         self._banned = Banned(re.escape(close) if close else r"\x00", NO_CHARACTER)
         self._any_json = self._json_rules({}, strict=False)

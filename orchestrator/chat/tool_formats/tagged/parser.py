@@ -98,16 +98,20 @@ class TaggedParser:
 
     def _reasoning(self) -> Reading[bool]:
         """Reads all that comes before the content. Returns whether a call has cut the think block short."""
-        reader = self._reader
+        reader, has_reasoned = self._reader, False
         while True:
             if tag := (yield from self._peek(self._patterns.think)):
                 reader.at += len(tag)
                 self._in_reasoning = tag.endswith(THINK_OPEN)
+                if self._in_reasoning and has_reasoned:
+                    self._say("\n")  # Or the two blocks could join into a tag.
                 yield from reader.run(_LINE_BREAKS)
             elif not self._in_reasoning:
                 return False
             elif (end := (yield from self._prose(self._patterns.reasoning_end))) != THINK_CLOSE:
                 return bool(end)
+            else:
+                has_reasoned = True
 
     def _prose(self, end: Pattern) -> Reading[str]:
         """Returns the markup that ends it, if any does."""

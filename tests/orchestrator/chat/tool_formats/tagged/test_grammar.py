@@ -3,7 +3,7 @@ import pytest
 from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
 from orchestrator.config.errors import InvalidRequest
-from tests.support.grammars import REQUIRED, SCHEMAS, request, shape, string, validate
+from tests.support.grammars import REQUIRED, SCHEMAS, real, request, shape, string, validate
 from tests.support.tagged import IN_TAGS, NAMES, model, read, written
 
 TWO = {"a": shape(n={"type": "integer"}), "b": {}}
@@ -130,6 +130,22 @@ def test_what_tags_cannot_hold_is_refused_only_for_a_strict_tool(name, schema, c
     assert admits(name, "added", request({"a": schema}, REQUIRED), written(name, [A]))
     with pytest.raises(InvalidRequest, match=cause):
         admits(name, "added", request({"a": schema}, strict=True), "")
+
+
+@pytest.mark.full
+@every_format
+def test_long_texts_in_a_real_vocabulary_stay_within_the_lexers_limits(name):
+    page = "<html>\n<p>hello world, é</p> <tool_cal </thin\n</html>\n" * 50
+    strings = {
+        "free": string(),
+        "some": string(minLength=1),
+        "bounded": string(minLength=3, maxLength=20_000),
+    }
+    strings |= {"maybe": string(maxLength=20_000) | {"type": ["string", "null"]}}
+    text = f"{page}</think>" + written(name, [("t", dict.fromkeys(strings, page))], page)
+    assert real().admits(
+        request({"t": shape(**strings)}, strict=True, thinking=True), text, TOOL_FORMATS[name]
+    )
 
 
 def test_qwen3_coder_may_leave_out_the_opening_wrapper():

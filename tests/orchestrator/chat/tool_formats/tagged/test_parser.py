@@ -8,10 +8,18 @@ from orchestrator.chat.tool_formats.recording import reading
 from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
 from orchestrator.chat.tool_formats.tagged.arguments import Arguments
 from tests.support.dsml import recording
-from tests.support.tagged import IN_TAGS, NAMES, events_of, read, written
+from tests.support.tagged import (
+    IN_TAGS,
+    NAMES,
+    TOOLS,
+    WORDS,
+    events_of,
+    random_calls,
+    random_text,
+    read,
+    written,
+)
 
-TYPES = {"s": "string", "n": "integer", "on": "boolean", "a": "array", "maybe": ["string", "null"]}
-TOOLS = {"f": {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}, "g": {}}
 X, G = ("f", {"s": "x"}), ("g", {})
 KIMI = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
 
@@ -194,35 +202,8 @@ def test_a_bug_in_the_parser_is_a_malformed_answer(monkeypatch):
     assert events[-1] == Malformed("internal", in_call=True)
 
 
-WORDS = [
-    *'<>/|"\\\n\r\t {}[],:;a港🌙',
-    "\n\n",
-    "</",
-    "word",
-    "</thin",
-    "<tool_",
-    "true",
-    "-5",
-    "</parameter>.",
-]
-
-
-def random_text(rng):
-    return "".join(rng.choices(WORDS, k=rng.randrange(10)))
-
-
 def random_answer(rng, name):
-    def arguments():
-        values = {
-            "s": random_text(rng),
-            "n": rng.choice([0, -5, 2**70]),
-            "on": rng.random() < 0.5,
-            "a": [{random_text(rng): random_text(rng)}, 1e-7, None][: rng.randrange(4)],
-            "maybe": rng.choice([None, random_text(rng), "long " * 30]),
-        }
-        return dict(rng.sample(list(values.items()), rng.randrange(5)))
-
-    calls = [("f", arguments()) for _ in range(rng.randint(1, 3))]
+    calls = random_calls(rng)
     reasoning, content = random_text(rng), rng.choice(["", f"a{random_text(rng)}."])
     expect = {"content": content, "reasoning": f"a{reasoning}", "outcome": "ok"}
     expect["calls"] = [{"name": tool, "arguments": values} for tool, values in calls]
