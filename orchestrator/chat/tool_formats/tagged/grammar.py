@@ -130,7 +130,8 @@ class TaggedFrame:
     def _object(self, rules: JsonRules, types: ValueTypes, schema: Schema) -> str:
         tags = self._syntax.parameters
         if not tags:
-            return rules.value(schema)
+            # `value` would take empty `properties` for any arguments, where a tool means none.
+            return rules.object(schema) if is_plain_object(schema) else rules.value(schema)
         if not rules.strict:
             schema = {key: schema[key] for key in OBJECT_KEYWORDS & schema.keys()}
         if not is_plain_object(schema):

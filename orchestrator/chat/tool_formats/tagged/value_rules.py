@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.json_rules import JsonRules
 from orchestrator.chat.grammar.lark import (
     ANYTHING,
@@ -18,7 +19,7 @@ from orchestrator.chat.grammar.lark import (
     regex,
 )
 from orchestrator.chat.grammar.schema_shapes import Schema
-from orchestrator.chat.grammar.string_rules import STRING_KEYWORDS, bounds, constraints
+from orchestrator.chat.grammar.string_rules import bounds, constraints
 from orchestrator.chat.tool_formats.tagged.arguments import PYTHON_CONSTANTS
 from orchestrator.chat.tool_formats.tagged.patterns import after_value
 from orchestrator.chat.tool_formats.tagged.syntax import Syntax
@@ -27,6 +28,7 @@ from orchestrator.chat.tool_formats.value_types import Types, ValueTypes, exact_
 NO_CHARACTER = "\x00"
 """For `Banned.character`, where a string of a bounded length may hold any."""
 
+_COMBINING = {"enum", "const", "$ref", "$dynamicRef", "anyOf", "oneOf", "not", "if"}
 _SMALL_COUNT = 8
 _SPACE = r"[ \t\r\n]*"
 _SCALARS = {
@@ -116,28 +118,38 @@ class ValueRules:
 
     def _string(self, schema: Schema, distinct: list[str], *, strict: bool) -> str:
         try:
-            if others := schema.keys() - STRING_KEYWORDS - {"type"}:
+            also = schema.get("allOf", [])
+            parts = [schema]
+            # Zod writes each further pattern as a part.
+            for part in also if isinstance(also, list) else [None]:
+                if not isinstance(part, Mapping) or not part.keys() <= {"type", "pattern"}:
+                    raise Unenforceable("a string in tags can be held only to an `allOf` of patterns")
+                parts.append(dict(part))
+            if cause := cost.excess(schema):
+                raise Unenforceable(cause)
+            if others := schema.keys() & _COMBINING:
                 raise Unenforceable(f"a string in tags cannot be held to `{min(others)}`")
-            if constraints(schema, Banned("", NO_CHARACTER)):
-                return self._constrained(schema, distinct)
+            if any(constraints(part, Banned("", NO_CHARACTER)) for part in parts):
+                return self._constrained(schema, parts, distinct)
         except Unenforceable:
             if strict:
                 raise
         return self._free_string(self._lark.terminal(" & ".join([self._raw, *distinct])))
 
-    def _constrained(self, schema: Schema, distinct: list[str]) -> str:
+    def _constrained(self, schema: Schema, parts: list[Schema], distinct: list[str]) -> str:
         """The closing tag must be kept out of the string, and llguidance cannot both count and lack."""
         low, high = bounds(schema, "minLength", "maxLength")
         counted = high is not None or low > _SMALL_COUNT
-        lazy = counted and not schema.keys() & {"pattern", "format"}
-        terminals = constraints(schema, Banned("", "<" if counted and not lazy else NO_CHARACTER))
+        lazy = counted and not schema.keys() & {"pattern", "format", "allOf"}
+        banned = Banned("", "<" if counted and not lazy else NO_CHARACTER)
+        terminals = [terminal for part in parts for terminal in constraints(part, banned)]
+        check(f"start: VALUE\nVALUE: {' & '.join(terminals)}", schema)
         if not counted:
             terminals.append(self._raw)
         elif lazy and low:
             early = regex(f"(?s:.{{0,{low - 1}}})")
             terminals.append(f"~({early} {literal(self._close)} {ANYTHING})")
         text = f"({' & '.join([*terminals, *distinct])})"
-        check(f"start: VALUE\nVALUE: {' & '.join(t for t in terminals if t != self._raw)}", schema)
         if not lazy:
             return self._closed(text)
         # A lazy lexeme ends at its first match, which is the first closing tag.

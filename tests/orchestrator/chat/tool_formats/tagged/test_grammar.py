@@ -1,8 +1,13 @@
+import json
+
+import jsonschema
 import pytest
+from pydantic import create_model
 
 from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from orchestrator.chat.tool_formats.registry import TOOL_FORMATS
 from orchestrator.config.errors import InvalidRequest
+from tests.orchestrator.chat.grammar.test_spellings import PYDANTIC, ZOD, without_nullable
 from tests.support.grammars import REQUIRED, SCHEMAS, real, request, shape, string, validate
 from tests.support.tagged import IN_TAGS, NAMES, model, read, written
 
@@ -42,6 +47,7 @@ def test_what_is_admitted_and_what_is_not(name, markers):
         (request(TWO, REQUIRED), calls(A), calls(LACKING)),
         (request(TWO, REQUIRED), "\n" + calls(B), calls(B, content="Hi")),
         (request(TWO, ToolChoice("required", "a")), calls(A), calls(B)),
+        (request(TWO, REQUIRED), calls(B), calls(("b", {"n": 1}))),
         (request(TWO, ToolChoice("none")), "Hi", calls(A)),
         (request(TWO, one), calls(A), calls(A, B)),
         (request(TWO, thinking=True), "Hm</think>\n\n" + calls(A), "Hm</think>\n\n"),
@@ -89,6 +95,30 @@ def test_a_random_model_writes_calls_that_fit(name, markers, rounds):
                 assert result["outcome"] == "ok", text
                 [(_, arguments)] = result["calls"]
                 validate(arguments, schema)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["hermes", *IN_TAGS])
+def test_a_random_model_keeps_to_schemas_from_pydantic_and_zod(name):
+    def answers(schema):
+        for seed in range(6):
+            conversation = request({"a": schema}, ToolChoice("required", "a"), strict=seed % 2 == 0)
+            walker = model(name, "added")
+            result = read(
+                name, walker.walk(walker.matcher(conversation, TOOL_FORMATS[name]), seed), {"a": schema}
+            )
+            if result["outcome"] != "duplicate_parameter":
+                [(_, arguments)] = result["calls"]
+                yield arguments
+
+    for kind in PYDANTIC.values():
+        declared = create_model("Arguments", p=kind)
+        for arguments in answers(declared.model_json_schema()):
+            declared.model_validate_json(json.dumps(arguments))
+    for case in ZOD:
+        draft = jsonschema.validators.validator_for(case["schema"], jsonschema.Draft4Validator)
+        for arguments in answers(case["schema"]):
+            draft(without_nullable(case["schema"])).validate(arguments)
 
 
 @every_format
