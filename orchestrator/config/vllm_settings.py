@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size
+from workers.api.vllm_options import UnsupportedError, cached_drafter, check_options, tensor_parallel_size
 
 KEYS = ("vllm_options", "prefill_vllm_options", "decode_vllm_options")
 GPU_KEYS = ("gpus_per_worker", "prefill_gpus_per_worker", "decode_gpus_per_worker")
@@ -48,6 +48,12 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
             check_options(options)
         except UnsupportedError as error:
             raise ValueError(f"in the {role} pool, {error}") from None
+    if len(set((drafters := {role: cached_drafter(each) for role, each in pools.items()}).values())) > 1:
+        named = " and ".join(f"{drafter or 'none'} for {role}" for role, drafter in drafters.items())
+        raise ValueError(
+            f"the drafter with a cache is {named}; prefill computes that cache too, "
+            "so give speculative_config in vllm_options, for both pools"
+        )
     for gpus_key, key in zip(GPU_KEYS, KEYS, strict=True):
         gpus, size = given.get(gpus_key), _spelled_alike(given.get(key)).get("tensor_parallel_size")
         if gpus and size and size != math.ceil(gpus):

@@ -18,7 +18,8 @@ from transfer.protocol.settings import HandoffSettings
 from workers.api.client import WorkerClient
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.api.request import Finish
-from workers.server.worker import start_worker
+from workers.engines.registry import load_engine
+from workers.server.worker import Worker, start_worker
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM: run `make test-vllm`")
 
@@ -52,6 +53,20 @@ async def stop_here(worker, engine):
     """Wait for vLLM to shut down too: it destroys this process's groups, even those of the next engine."""
     await worker.stop()
     await asyncio.to_thread(engine._executor._thread.shutdown)
+
+
+@contextlib.asynccontextmanager
+async def worker_here(config):
+    """A worker in this process, which can have one at a time. Gives its `Remote` and its engine."""
+    engine, shards = await asyncio.to_thread(load_engine, config)
+    worker = Worker(config, engine, shards)
+    await worker.start()
+    remote = Remote(worker.address)
+    try:
+        yield remote, engine
+    finally:
+        await remote.client.close()
+        await stop_here(worker, engine)
 
 
 class Tap:

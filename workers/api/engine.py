@@ -28,6 +28,8 @@ class EngineStats:
     """Since the start."""
     damaged_pages: int = 0
     """Pages that no longer matched the digest of their first seal."""
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
 
 class Engine(ABC):

@@ -1,13 +1,13 @@
 """Which of vLLM's options a pool may set. Imports neither vLLM nor torch."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 SUPPORTED_VERSIONS = ("0.32", "0.35")
 
-_SPECULATION = "a drafter's state is not in the handoff"
 _REFUSED = {
-    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), _SPECULATION),
     "enable_lora": "an adapter is not part of a page's identity",
     "kv_sharing_fast_prefill": "it leaves some layers' state uncomputed",
     "kv_offloading_size": "it installs a second KV connector",
@@ -28,6 +28,12 @@ _ONE_ONLY = (
     "prefill_context_parallel_size",
     "nnodes",
 )
+_SPECULATION_SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+_CACHELESS_DRAFTERS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "medusa")
 
 
 class UnsupportedError(Exception):
@@ -44,11 +50,53 @@ def check_options(options: Mapping[str, Any]) -> None:
                 f"vLLM's option {name} must be 1, since a worker's ranks are tensor-parallel on one node; "
                 "raise tensor_parallel_size or add workers"
             )
+    check_speculation(speculation(options))
     backend = options.get("distributed_executor_backend")
     if isinstance(backend, str) and backend not in ("uni", "mp"):
         raise UnsupportedError(f"vLLM's option distributed_executor_backend is {backend!r}; use uni or mp")
     if type(size := tensor_parallel_size(options)) is not int or size < 1:
         raise UnsupportedError(f"vLLM's option tensor_parallel_size is {size!r}; give a whole number from 1")
+
+
+def speculation(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`speculative_config`, also if it is JSON text as on vLLM's command line, with its shorthands."""
+    given = options.get("speculative_config") or {}
+    with suppress(TypeError, ValueError):
+        given = json.loads(given)
+    if not isinstance(given, Mapping):
+        raise UnsupportedError(f"vLLM's option speculative_config is {given!r}; give a JSON object")
+    merged = {str(name).replace("-", "_"): value for name, value in given.items()}
+    for shorthand, name in _SPECULATION_SHORTHANDS.items():
+        if (value := options.get(shorthand)) is not None and merged.setdefault(name, value) != value:
+            raise UnsupportedError(f"vLLM's option {shorthand} contradicts speculative_config; remove one")
+    return merged
+
+
+def with_speculation(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with all of theirs about speculation as one `speculative_config`, which vLLM may change."""
+    others = {name: value for name, value in options.items() if name not in _SPECULATION_SHORTHANDS}
+    return others | {"speculative_config": speculation(options) or None}
+
+
+def check_speculation(settings: Mapping[str, Any]) -> None:
+    if (method := settings.get("rejection_sample_method")) in ("synthetic", "fly"):
+        raise UnsupportedError(
+            f"speculative_config's rejection_sample_method {method} is refused, "
+            "since it accepts tokens that the model would not give; remove it"
+        )
+    if settings.get("method") == "extract_hidden_states":
+        raise UnsupportedError(
+            "speculative_config's method extract_hidden_states is refused, "
+            "since it needs a KV connector of its own; use vLLM alone"
+        )
+
+
+def cached_drafter(options: Mapping[str, Any]) -> str | None:
+    """The drafter's name, if it has a cache, which is then part of the pages."""
+    settings = speculation(options)
+    if not settings or any(settings.get(key) in _CACHELESS_DRAFTERS for key in ("method", "model")):
+        return None
+    return str(settings.get("model") or settings.get("method") or "the checkpoint's")
 
 
 def tensor_parallel_size(options: Mapping[str, Any]) -> int:

@@ -29,6 +29,10 @@ class WorkerMetrics(Collector):
         stats = self._engine.stats()
         yield CounterMetricFamily("baton_prompt_tokens", "Prompt tokens computed.", stats.prompt_tokens)
         yield CounterMetricFamily("baton_generated_tokens", "Tokens sampled.", stats.generated_tokens)
+        drafted = CounterMetricFamily("baton_drafted_tokens", "Drafted tokens verified.", labels=["outcome"])
+        drafted.add_metric(["accepted"], stats.accepted_drafts)
+        drafted.add_metric(["rejected"], stats.rejected_drafts)
+        yield drafted
         yield CounterMetricFamily("baton_preemptions", "Sequences that lost their pages.", stats.preemptions)
         yield CounterMetricFamily(
             "baton_damaged_pages", "Cached pages that no longer matched their digests.", stats.damaged_pages

@@ -101,10 +101,9 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_handshake_metadata(self) -> RankGreeting:
         return RankGreeting(self._rank.info)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, None]:
-        """The one hook that ends every step, with or without a forward pass."""
+    def wait_for_save(self) -> None:
+        """The one hook that ends every step, with or without a forward pass, and after the drafter's."""
         self._rank.record(self._get_connector_metadata().number)
-        return None, None
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Handoffs run beside the steps, so no step starts or waits for one."""
@@ -112,8 +111,6 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def wait_for_layer_load(self, layer_name: str) -> None: ...
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None: ...
-
-    def wait_for_save(self) -> None: ...
 
 
 def _kernel(layer: Any, cache: torch.Tensor) -> str:

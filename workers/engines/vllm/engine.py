@@ -21,6 +21,7 @@ from workers.engines.base.loop import StepLoop
 from workers.engines.base.matchers import Matchers
 from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
+from workers.engines.vllm.drafts import Drafts
 from workers.engines.vllm.integrity import Integrity
 from workers.engines.vllm.planes import map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
@@ -45,7 +46,11 @@ class VllmEngine(BaseEngine[VllmSequence]):
         manager, self._connector = self._scheduler.kv_cache_manager, self._scheduler.get_kv_connector()
         ranks, groups = self._connector.ranks, manager.kv_cache_config.kv_cache_groups
         cache = map_cache(groups, manager.coordinator.single_type_managers, ranks[0].layers)
+        if config.num_prefill_lookahead_tokens:
+            cache = replace(cache, layout=replace(cache.layout, lookahead=True))
         self.layout, self.identity = cache.layout, identity
+        self._drafts = Drafts(config, self._scheduler)
+        self.least_computed = 1 + self._drafts.dropped_tokens
         self._step_loop = StepLoop()
         self._blocks = Blocks(manager.block_pool, on_free=self._wake)
         self.pins = {plane.name: self._blocks for plane in self.layout.planes}
@@ -80,6 +85,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
             step_seconds=self._step_loop.step_seconds,
             work=self._step_loop.work,
             damaged_pages=self.seals.damaged_pages,
+            accepted_drafts=self._drafts.accepted,
+            rejected_drafts=self._drafts.rejected,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -167,13 +174,16 @@ class VllmEngine(BaseEngine[VllmSequence]):
 
     async def _launch(self) -> bool:
         """Schedule a step and queue it. Returns whether it computes anything."""
+        self._drafts.limit()
         schedule, sequences = self._adapter.schedule(), self._adapter.sequences
         step = QueuedStep(self._connector.steps, schedule)
+        step.drafts = self._drafts.proposed(schedule, sequences, self._adapter.admitted)
         for name, count in schedule.num_scheduled_tokens.items():
             sequence = sequences[name]
             step.spans.append((count, sequence.native.num_computed_tokens))
+            count -= len(schedule.scheduled_spec_decode_tokens.get(name, ()))
             if sequence.job:
-                step.ends[name] = sequence.native.num_computed_tokens
+                step.ends[name] = min(sequence.native.num_computed_tokens, len(sequence.job.prefix))
             elif not sequence.native.is_prefill_chunk:
                 if sequence.state is State.DECODING:
                     count -= 1
@@ -191,13 +201,16 @@ class VllmEngine(BaseEngine[VllmSequence]):
             # A job's pins would outlive it, and two half-pinned jobs could wait for each other's blocks.
             if (preempted := sequences.get(name)) and preempted.job:
                 self._fail_job(preempted, Busy("its pages were needed for other sequences"))
-        self._integrity.begin(step.number, schedule, sequences, self._adapter.admitted)
+        self._integrity.begin(
+            step.number, schedule, sequences, self._adapter.admitted, self._drafts.late_tokens
+        )
         await self._executor.forward(step)
         if schedule.total_num_scheduled_tokens:
             # A grammar's next mask depends on its last token.
             while any(step.matchers.keys() & earlier.matchers for earlier in self._in_flight):
                 await self._finish()
-            for name, problem in (await self._executor.sample(step)).items():
+            drafts = await self._drafts.to_mask(step, self._executor)
+            for name, problem in (await self._executor.sample(step, drafts)).items():
                 if name in sequences:
                     self._fail(sequences[name], Finish.INVALID, problem)
         self._in_flight.append(step)
@@ -217,12 +230,16 @@ class VllmEngine(BaseEngine[VllmSequence]):
                 if length == len(job.prefix):
                     self.cancel(job.id)
         self._reporting = None
+        self._drafts.count(step.drafts, result)
         for batch in self._scheduler.update_from_output(step.schedule, result).values():
             for update in batch.outputs:
-                if (sequence := sequences.get(update.request_id)) and sequence.request:
-                    self._deliver(sequence, _output(sequence.request, sequence.matcher, update))
+                for index in range(len(update.new_token_ids) or 1):
+                    # A stop token may end it in the middle of a step's tokens.
+                    if (sequence := sequences.get(update.request_id)) and sequence.request:
+                        self._deliver(sequence, _output(sequence.request, sequence.matcher, update, index))
         self._integrity.end(step.number)
         if step.spans:
+            await self._drafts.schedule_next(self._executor)
             self._step_loop.count_step(step.spans, has_probe=step.has_probe)
             self._wake()
 
@@ -270,11 +287,11 @@ def _empty_pages(sequence: VllmSequence) -> list[int]:
     return [page for table in sequence.reservation.empty.values() for page in table.values()]
 
 
-def _output(request: Request, matcher: Matcher | None, update: Any) -> Output:
-    """vLLM's `EngineCoreOutput` in Baton's terms. Advances the grammar."""
+def _output(request: Request, matcher: Matcher | None, update: Any, index: int) -> Output:
+    """One token of vLLM's `EngineCoreOutput`, in Baton's terms. Advances the grammar."""
     if not update.new_token_ids:
         return Output(request.id, None, Finish.ERROR, error=f"vLLM ended the request: {update.finish_reason}")
-    (token,) = update.new_token_ids
+    token = update.new_token_ids[index]
     try:
         complete = matcher is not None and matcher.advance(token)
     except GrammarError as error:
@@ -282,8 +299,8 @@ def _output(request: Request, matcher: Matcher | None, update: Any) -> Output:
     output = Output(request.id, token)
     if complete or token in request.stop_tokens:
         output.finish = Finish.STOP
-    elif update.finish_reason is not None:
+    elif update.finish_reason is not None and index == len(update.new_token_ids) - 1:
         output.finish = Finish.LENGTH
     if request.sampling.logprobs is not None:
-        add_logprobs(output, update.new_logprobs, request.sampling.logprobs)
+        add_logprobs(output, update.new_logprobs, index, request.sampling.logprobs)
     return output

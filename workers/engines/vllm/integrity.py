@@ -54,21 +54,23 @@ class Integrity:
         self._steps: dict[int, _Step] = {}
 
     def begin(
-        self, number: int, schedule: Any, sequences: dict[str, VllmSequence], admitted: set[str]
+        self, number: int, schedule: Any, sequences: dict[str, VllmSequence], admitted: set[str], late: int
     ) -> None:
+        """Blocks that end up to `late` tokens before the step may hold accepted drafts, and be cached now."""
         step = self._steps[number] = _Step()
         hits: dict[str, list[int]] = {}
         for name, count in schedule.num_scheduled_tokens.items():
             sequence = sequences[name]
             end = sequence.native.num_computed_tokens
             # vLLM caches blocks up to a resume point, so some only in a later step than filled them.
-            first, last = map(self._cache.layout.resume_point, (end - count, end))
-            for plane, pages in self._full_pages(name, first if first < last else end - count, end).items():
+            start = max(0, end - count - late)
+            first, last = map(self._cache.layout.resume_point, (start, end))
+            for plane, pages in self._full_pages(name, first if first < last else start, end).items():
                 generations = zip(pages, self._blocks.generations(pages), strict=True)
                 step.filled.setdefault(plane, {}).update(generations)
             checked = sequence.hit if name in admitted else 0
             # Once a job's sink has committed, no damage that is found here can stop its answer.
-            if sequence.job and end == len(sequence.job.prefix):
+            if sequence.job and end >= len(sequence.job.prefix):
                 checked = end - count
             if checked:
                 step.readers.add(sequence)

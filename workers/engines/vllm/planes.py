@@ -11,15 +11,20 @@ from xxhash import xxh3_64_hexdigest
 from transfer.pages.layout import Layout, PageTables, Plane, Role
 from workers.api.vllm_options import UnsupportedError
 
-# For each of vLLM's block managers, its plane's (page_tokens, ratio, lookback). _FAR is past any window.
 _FAR = 1 << 30
+"""Past any window."""
+DFLASH_MANAGER = "DFlashSlidingWindowManager"
+
+
+def _window(manager: Any) -> tuple[int, int, int]:
+    return manager.block_size, 1, _FAR - manager.get_num_skipped_tokens(_FAR)
+
+
+# For each of vLLM's block managers, its plane's (page_tokens, ratio, lookback).
 _SPANS: dict[str, Callable[[Any], tuple[int, int, int | None]]] = {
     "FullAttentionManager": lambda manager: (manager.block_size, 1, None),
-    "SlidingWindowManager": lambda manager: (
-        manager.block_size,
-        1,
-        _FAR - manager.get_num_skipped_tokens(_FAR),
-    ),
+    "SlidingWindowManager": _window,
+    DFLASH_MANAGER: _window,
     "ChunkedLocalAttentionManager": lambda manager: (manager.block_size, manager.attention_chunk_size, 0),
     # A ring is one block, which never fills and travels once, at the end.
     "CircularBufferManager": lambda _: (_FAR, 1, _FAR),

@@ -64,7 +64,8 @@ class Translator:
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
             logit_bias=dict(sampling.logit_bias) or None,
-            seed=sampling.seed % 2**63,
+            # One seed in a batch keeps all of it from vLLM's fused sampler.
+            seed=None if sampling.unseeded else sampling.seed % 2**63,
             max_tokens=request.max_tokens,
             logprobs=logprobs,
             prompt_logprobs=scored,
@@ -76,8 +77,9 @@ class Translator:
         return translated
 
     def job(self, name: str, job: PrefillJob) -> Any:
-        """vLLM always samples; the token is dropped."""
-        params = SamplingParams(temperature=0, max_tokens=1)
+        """vLLM always samples, and the token is dropped. But a drafter computes its last entry from it."""
+        forced = None if job.next_token is None else [job.next_token]
+        params = SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=forced)
         return self._native(name, job.prefix.tokens, params, job.prefix.salt)
 
     def _native(self, name: str, tokens: Sequence[int], params: Any, salt: bytes) -> Any:
@@ -91,9 +93,9 @@ class Translator:
         )
 
 
-def add_logprobs(output: Output, logprobs: Any, count: int) -> None:
+def add_logprobs(output: Output, logprobs: Any, row: int, count: int) -> None:
     """vLLM's row is the sampled token, then as many of the best as any request in the batch asked for."""
-    tokens, values = logprobs.logprob_token_ids[0].tolist(), logprobs.logprobs[0].tolist()
+    tokens, values = logprobs.logprob_token_ids[row].tolist(), logprobs.logprobs[row].tolist()
     output.logprob = values[0]
     best = zip(tokens[1 : count + 1], values[1 : count + 1], strict=True)
     output.top_logprobs = [(token, value) for token, value in best if math.isfinite(value)]

@@ -11,7 +11,7 @@ from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Reservation
 from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
-from workers.engines.vllm.planes import CacheMap
+from workers.engines.vllm.planes import DFLASH_MANAGER, CacheMap
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.steps import end_load
 
@@ -159,6 +159,11 @@ class SchedulerAdapter:
                 index: page for index, page in table.items() if group[index].block_hash is not None
             }
             empty[plane] = {index: page for index, page in table.items() if index not in hits[plane]}
+            # A DFlash drafter's hit has a null block where this request's drafts will not look.
+            manager = self._manager.coordinator.single_type_managers[self._cache.groups[plane]]
+            if type(manager).__name__ == DFLASH_MANAGER:
+                unread = set(self._cache.layout.manifest(length)[plane]) - table.keys()
+                hits[plane] |= {index: group[index].block_id for index in unread}
         self._fair_queue.serve(sequence)
         sequence.grant(Reservation(request.id, prefix, length, hits, empty))
 

@@ -19,9 +19,16 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
 from workers.api.config import EngineConfig
-from workers.api.vllm_options import UnsupportedError, check_options, tensor_parallel_size, version_warning
+from workers.api.vllm_options import (
+    UnsupportedError,
+    check_options,
+    tensor_parallel_size,
+    version_warning,
+    with_speculation,
+)
 from workers.api.vllm_requirements import check_heads, check_ninja, check_nvcc, check_shared_memory
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
+from workers.engines.vllm.drafter import check_drafter, check_drafter_files, drafter_identity
 from workers.engines.vllm.kernel_cache import choose_kernel_cache
 from workers.engines.vllm.warm_up import warm_up_batches
 from workers.permissions import temp_folder_problem
@@ -55,6 +62,7 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     checkpoint = locate(config.model, weights=True)
     if config.vllm_options.get("trust_remote_code"):
         require_protected_code(checkpoint)
+    check_drafter_files(config.vllm_options)
     # Each rank unpickles what comes to its socket there.
     if problem := temp_folder_problem():
         raise UnsupportedError(problem)
@@ -68,7 +76,7 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     vllm_config = configure(config, checkpoint)
     thread = ThreadPoolExecutor(1, "model")
     starting = thread.submit(_start_core, vllm_config, config.threads)
-    weights = _digest_weights(checkpoint)
+    weights = _digest_files(checkpoint.weight_files)
     core = starting.result()
     try:
         engine = VllmEngine(core, thread, checkpoint, _identity(vllm_config, checkpoint, weights), settings)
@@ -111,7 +119,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
     if tensor_parallel_size(config.vllm_options) > 1:
         # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
         options["distributed_executor_backend"] = "mp"
-    options |= config.vllm_options
+    options |= with_speculation(config.vllm_options)
     options["hf_overrides"] = checkpoint.context_override | options.get("hf_overrides", {})
     options |= {
         "model": str(checkpoint.path),
@@ -129,10 +137,11 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
     }
     # The context gives the limits of a step that `vllm serve` would choose for this device.
     vllm_config = EngineArgs(**options).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    # A checkpoint can bring a drafter of its own.
-    check_options({"speculative_config": vllm_config.speculative_config})
+    check_drafter(vllm_config)
     if uses_v1_runner(vllm_config):
-        vllm_config.model_config.logits_processors = ["workers.engines.vllm.v1_sampler:V1Sampler"]
+        from workers.engines.vllm.v1_sampler import use_v1_sampler
+
+        use_v1_sampler(vllm_config)
     return vllm_config
 
 
@@ -178,18 +187,25 @@ def _start_core(vllm_config: Any, threads: int) -> Any:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
+    from workers.engines.vllm.sampling import uses_v1_runner
+
     torch.set_num_threads(threads)
     # The last turns vLLM's own statistics off. Its name differs between releases.
-    return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+    core = EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+    if vllm_config.speculative_config and uses_v1_runner(vllm_config):
+        from workers.engines.vllm.v1_sampler import add_v1_sampler
+
+        core.model_executor.collective_rpc(add_v1_sampler)
+    return core
 
 
-def _digest_weights(checkpoint: Checkpoint) -> str:
+def _digest_files(files: Sequence[Path]) -> str:
     def digest(path: Path) -> bytes:
         with path.open("rb") as file:
             return hashlib.file_digest(file, xxh3_128).digest()
 
     with ThreadPoolExecutor(8) as readers:
-        return xxh3_128_hexdigest(b"".join(readers.map(digest, checkpoint.weight_files)))
+        return xxh3_128_hexdigest(b"".join(readers.map(digest, files)))
 
 
 def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[str, str]:
@@ -208,4 +224,5 @@ def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[st
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "tensor_parallel_size": " and ".join(map(str, ranks)),
         "deterministic": str(bool(envs.VLLM_BATCH_INVARIANT)),
+        **drafter_identity(vllm_config, checkpoint, _digest_files),
     }

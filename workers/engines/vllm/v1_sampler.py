@@ -35,3 +35,22 @@ class V1Sampler(AdapterLogitsProcessor):  # type: ignore[misc]
             return logits
 
         return pick
+
+
+def use_v1_sampler(vllm_config: Any) -> None:
+    """Before vLLM starts. With a drafter, `add_v1_sampler` must follow."""
+    if not (speculation := vllm_config.speculative_config):
+        vllm_config.model_config.logits_processors = [f"{__name__}:V1Sampler"]
+        return
+    # A step scheduled ahead would show the sampler placeholders for the tokens so far.
+    vllm_config.scheduler_config.async_scheduling = False
+    # Without such a table, vLLM pads a request's first step with drafts, which the sampler would not see.
+    speculation.num_speculative_tokens_per_batch_size = speculation.num_speculative_tokens_per_batch_size or [
+        (1, vllm_config.scheduler_config.max_num_seqs, speculation.num_speculative_tokens)
+    ]
+
+
+def add_v1_sampler(worker: Any) -> None:
+    """In each rank. vLLM loads no processor beside a drafter, since it runs none on drafts."""
+    processors = worker.model_runner.input_batch.logitsprocs
+    processors.non_argmax_invariant.append(V1Sampler(worker.vllm_config, worker.device, False))

@@ -20,7 +20,10 @@ pytestmark = needs_vllm
 OURS = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "workers/engines/vllm").glob("*.py")}
 BASE = "distributed.kv_transfer.kv_connector.v1.base"
 # Each is reached only on the other release.
-ABSENT = {"0.32": {"KVCacheAccess", "kv_cache_access"}, "0.35": {"AdapterLogitsProcessor"}}
+ABSENT = {
+    "0.32": {"KVCacheAccess", "kv_cache_access", planes.DFLASH_MANAGER},
+    "0.35": {"AdapterLogitsProcessor"},
+}
 STATS = {"0.32": "log_stats", "0.35": "collect_stats"}
 
 # A method is followed by the parameters that Baton passes, in order.
@@ -28,12 +31,12 @@ MEMBERS = {
     "v1.engine.core.EngineCore": "__init__(vllm_config,executor_class,STATS) vllm_config scheduler "
     "model_executor request_block_hasher shutdown()",
     "v1.executor.abstract.Executor": "get_class(vllm_config) execute_model(scheduler_output,non_block) "
-    "sample_tokens(grammar_output,non_block)",
+    "sample_tokens(grammar_output,non_block) take_draft_token_ids()",
     "v1.core.sched.scheduler.Scheduler": "add_request(request) finish_requests(request_ids,finished_status) "
     "schedule() update_from_output(scheduler_output,model_runner_output) has_requests() get_kv_connector() "
-    "requests running kv_cache_manager",
+    "update_draft_token_ids(draft_token_ids) requests running kv_cache_manager",
     "v1.core.sched.output.SchedulerOutput": "make_empty() num_scheduled_tokens total_num_scheduled_tokens "
-    "scheduled_cached_reqs preempted_req_ids",
+    "scheduled_cached_reqs preempted_req_ids scheduled_spec_decode_tokens has_structured_output_requests",
     "v1.core.sched.request_queue.RequestQueue": "add_request(request) remove_requests(requests) __iter__()",
     "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids",
     "v1.core.sched.output.GrammarOutput": "structured_output_request_ids grammar_bitmask",
@@ -49,13 +52,18 @@ MEMBERS = {
     "v1.core.block_pool.BlockPool": "blocks touch(blocks) free_blocks(ordered_blocks) get_num_free_blocks()",
     "v1.core.kv_cache_utils.KVCacheBlock": "block_id ref_cnt is_null block_hash",
     "v1.kv_cache_interface.KVCacheConfig": "num_blocks kv_cache_groups",
-    "v1.request.Request": "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
+    "v1.request.Request": "spec_token_ids sampling_params "
+    "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
     "append_output_token_ids(token_ids) all_token_ids arrival_time priority status take_prefill_stats()",
     "v1.request.RequestStatus": "FINISHED_ABORTED RUNNING",
     "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
-    "v1.outputs.ModelRunnerOutput": "with_kv_conn_output_only(kv_connector_output)",
+    "v1.outputs.ModelRunnerOutput": "with_kv_conn_output_only(kv_connector_output) req_ids sampled_token_ids",
     "v1.outputs.LogprobsLists": "logprob_token_ids logprobs",
-    "config.vllm.VllmConfig": "max_concurrent_batches speculative_config",
+    "config.vllm.VllmConfig": "max_concurrent_batches speculative_config num_speculative_tokens "
+    "num_lookahead_tokens num_prefill_lookahead_tokens",
+    "config.speculative.SpeculativeConfig": "method draft_model_config max_num_new_slots_for_drafting "
+    "rejection_sample_method",
+    "v1.outputs.DraftTokenIds": "req_ids draft_token_ids",
     "config.model.ModelConfig": "get_vocab_size() max_model_len hf_overrides quantization dtype",
     "config.compilation.CompilationConfig": "static_forward_context",
     "model_executor.layers.attention_layer_base.AttentionLayerBase": "get_attn_backend()",
@@ -167,17 +175,19 @@ def test_every_member_that_the_engine_uses_exists(source):
                 assert len(parameters(function)) - len(function.args.defaults) <= len(passed), (
                     f"{path}.{name}"
                 )
-    for kind in planes._SPANS:
+    for kind in planes._SPANS.keys() - ABSENT[source.version]:
         source.find(f"v1.core.single_type_kv_cache_manager.{kind}")
 
 
 def test_every_step_ends_in_the_hook_that_records_its_fence(source):
     runner = methods(source.find("v1.worker.gpu.kv_connector.ActiveKVConnector"))
-    base = methods(source.find(f"{BASE}.KVConnectorBase_V1"))
     assert "self.post_forward(" in ast.unparse(runner["no_forward"])
-    ending = ast.unparse(runner["post_forward"])
-    assert ending.index("get_transfer_results(") < ending.index("clear_connector_metadata(")
-    assert "self.get_finished(" in ast.unparse(base["get_transfer_results"])
+    # With a drafter, 0.35 leaves it to `finalize_step`.
+    last = "finalize_step" if "finalize_step" in runner else "post_forward"
+    for ending in (ast.unparse(runner["post_forward"]), ast.unparse(runner[last])):
+        assert ending.index("wait_for_save(") < ending.index("clear_connector_metadata(")
+    sampling = ast.unparse(methods(source.find("v1.worker.gpu.model_runner.GPUModelRunner"))["sample_tokens"])
+    assert sampling.rindex(".propose(") < sampling.rindex(f"self.kv_connector.{last}(")
 
 
 def test_the_flash_config_and_the_refusals_name_real_options(source):

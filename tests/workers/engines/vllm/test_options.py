@@ -9,7 +9,7 @@ from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import load_config
 from tests.support.paths import ROOT
-from workers.api.vllm_options import version_warning
+from workers.api.vllm_options import version_warning, with_speculation
 
 FLASH = ROOT / "configs" / "v4-flash-4p4d.yaml"
 
@@ -42,9 +42,13 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
         ),
         (
             {"decode_vllm_options": {"speculative_config": {"method": "mtp"}}},
-            "decode pool.*speculative_config",
+            "none for prefill and mtp for decode.*both pools",
         ),
-        ({"vllm_options": {"spec-method": "ngram"}}, "spec_method"),
+        ({"vllm_options": {"spec-model": "a"}, "decode_vllm_options": {"spec_model": "b"}}, "a for prefill"),
+        ({"vllm_options": {"spec-method": "ngram", "speculative_config": {"method": "mtp"}}}, "contradicts"),
+        ({"vllm_options": {"speculative_config": "mtp"}}, "give a JSON object"),
+        ({"vllm_options": {"speculative_config": {"rejection-sample-method": "fly"}}}, "would not give"),
+        ({"vllm_options": {"spec_method": "extract_hidden_states"}}, "connector of its own"),
         ({"vllm_options": {"pipeline_parallel_size": 2}}, "pipeline_parallel_size must be 1"),
         (
             {"vllm_options": {"kv_transfer_config": {"kv_connector": "NixlConnector"}}},
@@ -63,6 +67,20 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
 def test_what_the_handoff_cannot_carry_is_refused_by_name(flags, message):
     with pytest.raises(ConfigError, match=message):
         load_config({"engine": "vllm"} | flags, {})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"speculative-config": '{"method": "ngram", "num-speculative-tokens": 3}'},
+        {"spec-method": "ngram", "spec-tokens": 3},
+    ],
+)
+def test_speculation_is_taken_in_each_of_vllms_spellings_and_n_grams_need_only_the_decode_pool(given):
+    config = load_config({"engine": "vllm", "decode_vllm_options": given}, {})
+    expected = {"method": "ngram", "num_speculative_tokens": 3}
+    assert with_speculation(options(config, "decode")) == {"speculative_config": expected}
 
 
 def test_only_other_versions_get_a_warning():

@@ -1,0 +1,57 @@
+"""A tiny Llama with drafters that are right about half of the time, and only if they have the prompt's cache.
+
+The model's first layer does most of its work, and each drafter is that layer alone.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny_llama import write_tiny_llama
+
+DRAFTS = 3
+_FIRST = "model.layers.0."
+
+
+def write_drafters(folder):
+    """Returns the model's folder, and a `speculative_config` for each method."""
+    folder = Path(folder)
+    model = write_tiny_llama(folder / "model", architectures=["LlamaForCausalLM"], head_dim=32)
+    config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
+    # EAGLE has no norm before its layer or after it.
+    embedding = tensors["model.embed_tokens.weight"]
+    embedding /= embedding.square().mean(1, keepdim=True).sqrt()
+    for norm in (f"{_FIRST}input_layernorm", "model.norm"):
+        tensors[f"{norm}.weight"].fill_(1)
+    for part in ("self_attn.o_proj", "mlp.down_proj"):
+        tensors[f"model.layers.1.{part}.weight"] *= 0.1
+    _write(model, config, tensors)
+
+    config |= {"num_hidden_layers": 1}
+    _write(folder / "draft", config, {name: t for name, t in tensors.items() if ".layers.1." not in name})
+    head = {
+        name.removeprefix("model."): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(_FIRST) and "input_layernorm" not in name
+    }
+    # Its input is the next token's embedding, and a little of the model's state.
+    identity = torch.eye(config["hidden_size"])
+    _write(folder / "eagle", config, head | {"fc.weight": torch.cat([identity, identity * 0.002], 1)})
+    methods = {
+        "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "draft_model": {"model": str(folder / "draft")},
+        "eagle": {"model": str(folder / "eagle")},
+    }
+    return model, {
+        name: {"method": name, "num_speculative_tokens": DRAFTS, **more} for name, more in methods.items()
+    }
+
+
+def _write(folder, config, tensors):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    copies = {name: tensor.clone() for name, tensor in tensors.items()}
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    save_file(copies, folder / "model.safetensors", {"format": "pt"})
