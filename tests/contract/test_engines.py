@@ -9,32 +9,15 @@ from collections import Counter
 
 import pytest
 
-from tests.support.cluster import serve
 from tests.support.completions import body_of, complete, complete_all, prompt_of, streaming, unanswered
-from tests.support.tiny_llama import EOS, write_tiny_llama
-from tests.support.vllm_workers import needs_vllm
+from tests.support.contract import CONTEXT, ENGINES, PAGE, assert_answers_outlive, deploy
+from tests.support.tiny_llama import EOS
 from tests.support.waiting import wait_for
 
-PAGE, CONTEXT = 32, 4096
-ENGINES = {
-    "torch": {"cache_tokens": 16384},
-    "vllm": {"vllm_options": json.dumps({"kv_cache_memory_bytes": 32 << 20})},
-}
 
-
-@pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=needs_vllm)])
+@pytest.fixture(scope="module", params=ENGINES)
 def baton(request, tmp_path_factory):
-    model = write_tiny_llama(
-        tmp_path_factory.mktemp("model"), architectures=["LlamaForCausalLM"], head_dim=32
-    )
-    flags = {
-        "dtype": "float32",
-        "page_tokens": PAGE,
-        "chunk_tokens": 128,
-        "threads": 1,
-        **ENGINES[request.param],
-    }
-    with serve(model, engine=request.param, **flags) as baton:
+    with deploy(request.param, tmp_path_factory.mktemp("model")) as baton:
         yield baton
 
 
@@ -65,6 +48,12 @@ def test_a_seed_fixes_the_draws(baton):
     prompt = prompt_of(300, "seed")
     first, again, other = (complete(baton, prompt, 16, temperature=1.5, seed=n).tokens for n in (1, 1, 2))
     assert first == again != other
+
+
+def test_without_a_seed_the_draws_differ(baton):
+    prompt = prompt_of(20, "no seed")
+    first, again = (complete(baton, prompt, 8, temperature=2, top_p=0.99).tokens for _ in range(2))
+    assert first != again
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}])
@@ -204,6 +193,19 @@ def test_hanging_up_during_the_handoff_frees_both_workers(baton, pool_sizes):
     assert generated == 0
     assert computed < 2000
     assert page_totals(baton) == pool_sizes
+
+
+def test_an_answer_resumes_after_its_worker_was_silent(baton):
+    def suspend():
+        os.kill(worker["pid"], signal.SIGSTOP)
+        try:
+            wait_for(lambda: not baton.workers("decode"), "the router to give up")
+        finally:
+            os.kill(worker["pid"], signal.SIGCONT)
+
+    (worker,) = baton.workers("decode")
+    assert_answers_outlive(baton, 1, suspend, "baton_request_retries_total")
+    assert [row["id"] for row in baton.workers("decode")] == [worker["id"]]
 
 
 @pytest.mark.full
