@@ -15,6 +15,7 @@ RUN apt-get update \
 RUN useradd --create-home --uid 1000 baton && install --directory --owner baton /models
 ENV PATH=/opt/baton/bin:$PATH \
     HF_HOME=/models/huggingface \
+    VLLM_CACHE_ROOT=/models/kernels \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

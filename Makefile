@@ -15,7 +15,7 @@ TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-install test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-install test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -44,13 +44,18 @@ test-slow: install install-tools
 test-vllm: install-vllm
 	.venv-vllm/bin/python -m pytest $(ON_VLLM) -k "not torch" $(ARGS)
 
+# The workers' tests again, on the model runner of GPUs. The variables are V2_RUNNER's, in tests/support.
+test-vllm-v2: install-vllm
+	VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/v2_runner \
+		.venv-vllm/bin/python -m pytest $(addprefix tests/workers/engines/vllm/test_,v2_runner.py workers.py) $(ARGS)
+
 # Installs as users do, outside the checkout and without constraints.txt, and serves from there.
 test-install: install
 	tests/project/install.sh wheel $(ARGS)
 
 test-full: install install-tools install-vllm install-lm-eval
 	$(BIN)/pytest
-	$(MAKE) test-vllm test-install
+	$(MAKE) test-vllm test-vllm-v2 test-install
 	tests/project/install.sh lowest
 	tests/project/install.sh git
 

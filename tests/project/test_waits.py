@@ -42,7 +42,7 @@ DEADLINES = {
     "A sink's next message": [CONFIG.lease_seconds],
     "Pages that are in quarantine, for a request": [CONFIG.silence_seconds],
     "The reads of a failed handoff": [CONFIG.quarantine_seconds],
-    "Fetching and loading the model": [CONFIG.start_seconds],
+    "Fetching, loading and warming up the model": [CONFIG.start_seconds],
     "`nvcc` to tell its version": [vllm_requirements.NVCC_SECONDS],
     "The application to be ready": [CONFIG.start_seconds],
     "A replica's health check": [application.HEALTH_CHECK_SECONDS, REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOLD],

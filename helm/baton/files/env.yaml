@@ -7,4 +7,5 @@ RAY_USAGE_STATS_ENABLED: "0"
 RAY_enable_worker_prestart: "0"
 RAY_prestart_worker_first_driver: "0"
 RAY_worker_niceness: "0"
+VLLM_CACHE_ROOT: /models/kernels
 VLLM_NO_USAGE_STATS: "1"

@@ -186,7 +186,7 @@ async def test_a_reservation_that_proves_all_cached_yields_its_blocks_to_an_urge
         assert not any(reservation.empty.values())
         # The urgent request fits only with the blocks that the reservation holds.
         held = {page for table in reservation.hits.values() for page in table.values()}
-        ballast.extend([page for page in range(1, blocks.size) if page not in held][8:])
+        ballast.extend([page for page in range(1, blocks.size) if page not in held][12:])
         blocks.pin(ballast)
         later.extend([await computed_by(pair), asyncio.create_task(pair.sink.ask(urgent))])
         await until(lambda: pair.engine.stats().waiting)
