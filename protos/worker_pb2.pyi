@@ -15,7 +15,7 @@ class StatusRequest(_message.Message):
     def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class StatusReply(_message.Message):
     WRONG_FIELD_NUMBER: _ClassVar[int]
     CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     id: str
@@ -56,7 +57,8 @@ class StatusReply(_message.Message):
     wrong: bool
     cache_epoch: int
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    answer_fingerprint: str
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Introduction(_message.Message):
     __slots__ = ("peers", "sources", "sinks", "cache_epoch")

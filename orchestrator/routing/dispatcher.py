@@ -236,8 +236,7 @@ class Dispatcher:
     def _on_first_output(self, routed: RoutedRequest) -> None:
         was_isolated = routed.state is State.ISOLATED
         self._requests.advance(routed, State.RUNNING)
-        if status := routed.decode.status:
-            routed.fingerprint = status.fingerprint
+        routed.begun_on = routed.decode.status or routed.begun_on
         routed.computed_by.update(worker.id for worker in (routed.decode, routed.source) if worker)
         self._release_source(routed)
         if routed.kept:
@@ -332,8 +331,8 @@ class Dispatcher:
 
     def _on_deadline(self, routed: RoutedRequest) -> None:
         reason = f"No decode worker could take the request within {self._timeouts.replacement:g} seconds."
-        found = {each.status.fingerprint for each in self._policy.decode.members.values()}
-        if found and routed.fingerprint not in (None, *found):
+        found = [each.status for each in self._policy.decode.members.values()]
+        if found and (begun_on := routed.begun_on) and not any(each.can_continue(begun_on) for each in found):
             reason += " Those that are left differ in model or settings from the one that began the answer."
         elif found and (features := routed.request.features):
             reason += f" It needs one that is new enough for {' and '.join(sorted(features))}."

@@ -47,15 +47,19 @@ class RouteQuery:
     session: int | None = None
     avoid: Collection[str] = ()
     """Workers of last resort."""
-    fingerprint: str | None = None
+    begun_on: WorkerStatus | None = None
+    """The worker whose answer is to be continued."""
     among: Collection[str] | None = None
     """If set, the only decode workers that will do."""
     features: frozenset[str] = frozenset()
     """Those that the decode worker must have."""
+    fingerprint: str | None = None
+    """That of the pages wanted of a source."""
 
     def fits(self, status: WorkerStatus) -> bool:
         return (
             status.max_length >= self.length
+            and (self.begun_on is None or status.can_continue(self.begun_on))
             and self.fingerprint in (None, status.fingerprint)
             and (self.among is None or status.id in self.among)
             and self.features <= status.features
@@ -145,7 +149,10 @@ class RoutingPolicy:
         """Workers that can hold the request and exchange pages."""
         for decode in self.decode.best(query, 1):
             sources = self.prefill.best(
-                replace(query, fingerprint=decode.fingerprint, among=None, features=frozenset()), MAX_SOURCES
+                replace(
+                    query, begun_on=None, fingerprint=decode.fingerprint, among=None, features=frozenset()
+                ),
+                MAX_SOURCES,
             )
             return Route(decode.id, tuple(source.id for source in sources))
         return None

@@ -12,6 +12,7 @@ from orchestrator.routing.policy import RouteQuery
 from orchestrator.routing.short_hashes import ShortHashes
 from orchestrator.routing.states import ENDED, State
 from workers.api.request import Output, Request
+from workers.api.status import WorkerStatus
 
 MAX_UNREAD = 1024
 """A request whose reader is this many outputs behind leaves its worker until the reader catches up."""
@@ -55,8 +56,8 @@ class RoutedRequest:
         """The attempts that have failed since the last token."""
         self.pool_size = 0
         """The most decode workers that it has had to choose from. Pools are scaled, so no setting tells."""
-        self.fingerprint: str | None = None
-        """That of the worker that began the answer. One with other weights or types would give another."""
+        self.begun_on: WorkerStatus | None = None
+        """The worker that began the answer. One with other weights or types would give another."""
         self.computed_by: set[str] = set()
         """The decode worker and the first source of each attempt that has given tokens."""
         self._tokens = list(request.generated)
@@ -79,7 +80,7 @@ class RoutedRequest:
         session = hash((request.salt, request.session)) if request.session else None
         length = len(request.prompt) + len(self._tokens) + 1
         return RouteQuery(
-            length, self.hashes, session, self.failed_on, self.fingerprint, features=request.features
+            length, self.hashes, session, self.failed_on, self.begun_on, features=request.features
         )
 
     @property

@@ -61,7 +61,11 @@ class Greeting:
 
     @cached_property
     def fingerprint_hash(self) -> str:
-        return blake2b(json.dumps(sorted(self.fingerprint.items())).encode(), digest_size=12).hexdigest()
+        return hash_fields(self.fingerprint)
+
+
+def hash_fields(fields: Mapping[str, str]) -> str:
+    return blake2b(json.dumps(sorted(fields.items())).encode(), digest_size=12).hexdigest()
 
 
 def common_version(**parties: Versions) -> int:

@@ -53,6 +53,11 @@ class Engine(ABC):
     warm_up_batches: Sequence[Sequence[Request]] = ()
     """What the worker runs, a batch at a time, before it is ready. For kernels that compile on first use."""
 
+    @property
+    def answer_identity(self) -> Mapping[str, str]:
+        """What two engines must share for one to go on with the other's answer: weights, dtypes, sampler."""
+        return {**self.identity, **self.layout.fingerprint()}
+
     @abstractmethod
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
         """Step until cancelled, asleep while idle. `emit` gets each step's outputs in one call."""

@@ -39,6 +39,14 @@ class WorkerStatus:
     """The highest that a router has told it."""
     features: frozenset[str] = frozenset()
     """The later fields of a request that it honours."""
+    answer_fingerprint: str = ""
+    """Workers give the same answers if this is equal, whatever their pages. Empty from older releases."""
+
+    def can_continue(self, other: "WorkerStatus") -> bool:
+        """Whether this worker may go on with an answer that `other` began."""
+        if self.answer_fingerprint and other.answer_fingerprint:
+            return self.answer_fingerprint == other.answer_fingerprint
+        return self.fingerprint == other.fingerprint
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
 from transfer.handoff.handoffs import Handoffs
+from transfer.protocol.handshake import hash_fields
 from transfer.rpc.channels import GRPC, Network
 from transfer.rpc.tasks import Tasks
 from transfer.transports.shard import Shard
@@ -49,6 +50,7 @@ class Worker:
         self._config = config
         self._engine = engine
         self._shards = shards
+        self._answer_fingerprint = hash_fields(engine.answer_identity)
         registry = CollectorRegistry()
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
         self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry, network)
@@ -113,6 +115,7 @@ class Worker:
             role=self._config.role,
             pid=os.getpid(),
             fingerprint=self._handoffs.greeting.fingerprint_hash,
+            answer_fingerprint=self._answer_fingerprint,
             max_length=self._engine.max_length,
             running=stats.running,
             waiting=stats.waiting + self._requests.pulling,

@@ -52,6 +52,21 @@ def test_only_workers_with_one_fingerprint_pair():
     assert route(pool[:2], 10) == Route("d1", ())
 
 
+def test_an_answer_goes_on_where_only_the_pages_differ_and_takes_them_from_that_workers_sources():
+    began = worker("d0", answer_fingerprint="a").status
+    others = [worker("d1", answer_fingerprint="b"), worker("p1", answer_fingerprint="a")]
+    fit = [worker("d2", 50, fingerprint="new", answer_fingerprint="a"), worker("p2", fingerprint="new")]
+    assert route(others, 10, begun_on=began) is None
+    assert route(others + fit, 10, begun_on=began) == Route("d2", ("p2",))
+
+
+def test_beside_a_release_with_one_fingerprint_that_one_decides():
+    old, new = worker("d1"), worker("d2", answer_fingerprint="a")
+    assert route([new], 10, begun_on=old.status)
+    assert route([old], 10, begun_on=new.status)
+    assert not route([worker("d3", fingerprint="other")], 10, begun_on=new.status)
+
+
 def test_unfit_workers_are_never_chosen():
     unfit = [worker("d3", max_length=9), worker("p1")]
     assert route(unfit, 10) is None

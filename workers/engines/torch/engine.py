@@ -26,11 +26,16 @@ class TorchEngine(SteppingEngine):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         self.runner = runner = self._thread.submit(Runner, config, checkpoint).result()
         self.store, self.identity = runner.store, runner.identity
+        self._index_dtype = config.index_dtype
         self._matchers = Matchers(checkpoint)
         digester = LocalDigester(self.store)
         super().__init__(
             runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config, digester
         )
+
+    @property
+    def answer_identity(self) -> Mapping[str, str]:
+        return {**self.identity, "index_dtype": self._index_dtype}
 
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))

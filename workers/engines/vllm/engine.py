@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from vllm import __version__
+
 from transfer.pages.reservations import Busy, JobFailure, PrefillJob, Progress
 from transfer.pages.seals import Pages
 from transfer.protocol.settings import HandoffSettings
@@ -29,6 +31,8 @@ from workers.engines.vllm.scheduler import SchedulerAdapter
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.shard import open_shards
 from workers.engines.vllm.steps import Executor, QueuedStep
+
+_ANSWER_KEYS = ("weights", "config", "dtype", "quantization", "kv_cache_dtype", "deterministic")
 
 
 class VllmEngine(BaseEngine[VllmSequence]):
@@ -61,12 +65,19 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._suspects: list[Pages] = []
         self._executor = Executor(core, thread, self._step_loop, self._vocab_size)
         self._translator = Translator(core.request_block_hasher, self._vocab_size, uses_v1_runner(config))
+        self._sampler = "baton" if uses_v1_runner(config) else f"vllm {__version__.split('.')[:2]}"
         self._matchers = Matchers(checkpoint)
         self._depth = config.max_concurrent_batches
         self._names = map(str, itertools.count())
         self._in_flight: deque[QueuedStep] = deque()
         self._reporting: int | None = None
         self._prompt_tokens = self._preemptions = 0
+
+    @property
+    def answer_identity(self) -> Mapping[str, str]:
+        # Deterministic mode promises the same bits, which other kernels or ranks would not give.
+        keys = self.identity if self.identity.get("deterministic") == "True" else _ANSWER_KEYS
+        return {key: self.identity.get(key, "") for key in keys} | {"sampler": self._sampler}
 
     def recheck(self, pages: Pages) -> None:
         self._suspects.append(pages)

@@ -206,6 +206,15 @@ async def test_a_cancelled_wait_takes_nothing(model, granted_meanwhile):
         assert engine.uncached(asked) == 49
 
 
+def test_the_size_of_pages_does_not_change_the_answers_identity_but_a_dtype_does(tmp_path):
+    def identity(**settings):
+        config = EngineConfig(str(write_tiny_llama(tmp_path)), cache_tokens=16, device="cpu", **settings)
+        return TorchEngine(config).answer_identity
+
+    plain = identity(page_tokens=4, dtype="float32")
+    assert identity(page_tokens=8, dtype="float32") == plain != identity(page_tokens=4, dtype="bfloat16")
+
+
 def test_identity_follows_every_weight_and_setting_but_not_the_sharding(tmp_path):
     def identity(folder, **settings):
         return TorchEngine(EngineConfig(str(folder), cache_tokens=16, device="cpu", **settings)).identity

@@ -222,6 +222,9 @@ async def test_a_probe_gets_the_plain_answer_and_counts_no_drafts(pair, plain):
     assert counts.accepted == counts.rejected == 0
 
 
-async def test_only_a_drafter_with_a_cache_changes_the_fingerprint(pair, plain):
+async def test_only_a_drafter_with_a_cache_changes_the_fingerprint_of_pages_and_none_that_of_answers(
+    pair, plain
+):
     status = await pair.sink.client.status()
     assert (status.fingerprint == plain.status.fingerprint) == (pair.method == "ngram")
+    assert status.answer_fingerprint == plain.status.answer_fingerprint != ""
