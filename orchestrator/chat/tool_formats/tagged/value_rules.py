@@ -57,7 +57,9 @@ class ValueRules:
 
     def value(self, rules: JsonRules, types: ValueTypes, schema: Any) -> str:
         """A value that fits as the parser reads it, with its padding and closing tag."""
-        strings, others, words = [], [], []
+        strings: list[Schema] = []
+        others: list[Schema] = []
+        words: list[Any] = []
         for branch in rules.branches(schema):
             kinds = types.of(branch)
             listed = [branch["const"]] if "const" in branch else branch.get("enum")
