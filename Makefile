@@ -8,7 +8,8 @@ MODELS := HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-4.0-350m
 SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py tests/e2e/test_granite.py
 ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py tests/e2e/test_granite.py \
 	tests/orchestrator/chat/grammar \
-	tests/orchestrator/chat/tool_formats/test_answer_grammar.py tests/orchestrator/chat/tool_formats/dsml/test_grammar.py
+	tests/orchestrator/chat/tool_formats/test_answer_grammar.py tests/orchestrator/chat/tool_formats/dsml/test_grammar.py \
+	tests/orchestrator/chat/tool_formats/tagged/test_against_vllm.py
 # The tests of a tool that cannot be installed skip, with the reason.
 TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
