@@ -58,7 +58,7 @@ def load_model(settings: ApiSettings) -> ServedModel:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     prompts = PromptTokenizer(tokenizer, max_length=checkpoint.max_length)
-    chat = deepseek_format(checkpoint, settings.profile, prompts, settings.tool_format)
+    chat: ChatFormat | None = deepseek_format(checkpoint, settings.profile, prompts, settings.tool_format)
     chat = chat or template_format(checkpoint, prompts, settings.tool_format)
     return ServedModel(
         name=settings.served_model_name or settings.model,
