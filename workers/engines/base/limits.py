@@ -70,6 +70,8 @@ class Thinking:
 
     def after(self, token: int) -> "Thinking | None":
         data, closing = self.bytes_of(token), self.budget.closing.encode()
+        if self.unopened and self.unopened == self.budget.opening.encode():
+            data = data.lstrip()  # Line breaks may come before the tag.
         tail, tokens = self.tail + data, self.budget.closing_tokens
         forced = self.forced + 1 if token == tokens[self.forced] else int(token == tokens[0])
         opens = data.startswith(self.unopened) or self.unopened.startswith(data)

@@ -69,6 +69,7 @@ async def test_min_tokens_holds_where_the_grammar_may_go_on_and_yields_where_it_
         ("", 3, "a</", "t"),
         ("", 12, "a</think>the answer", None),
         ("<think>", 9, "<think>ab", "<"),
+        ("<think>", 9, "\n\n<think>", "<"),
         ("<think>", 0, "<thi", None),
         ("<think>", 0, "<think>", "<"),
         ("<think>", 3, "No <think> here", None),
