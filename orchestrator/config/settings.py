@@ -25,7 +25,7 @@ from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError, Tls, load_tls
 from transfer.rpc.host import is_loopback
 from workers.api.config import DType, EngineConfig, EngineName, IndexDType, WorkerConfig
-from workers.api.vllm_options import tensor_parallel_size
+from workers.api.vllm_options import worker_ranks
 
 PREFIX = "BATON_"
 
@@ -153,7 +153,7 @@ class Config(BaseModel):
     start_seconds: float = Field(
         default=WorkerConfig.start_seconds,
         gt=0,
-        description="How long fetching and loading the model may take.",
+        description="How long fetching, loading and warming up the model may take.",
     )
     hang_seconds: float = Field(
         default=WorkerConfig.hang_seconds, gt=0, description="A worker whose step takes longer is restarted."
@@ -294,8 +294,8 @@ class Config(BaseModel):
         return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
 
     def ranks(self, role: str) -> int:
-        """The tensor-parallel size of a pool's workers."""
-        return tensor_parallel_size(self.pool_vllm_options(role))
+        """How many each of a pool's workers has."""
+        return worker_ranks(self.pool_vllm_options(role))
 
     @property
     def pool_ranks(self) -> tuple[int, ...]:
@@ -360,6 +360,7 @@ class Config(BaseModel):
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
         engine["gpu_share"] = min(1.0, self.pool_gpus(role) or 1.0)
+        engine["disaggregated"] = "prefill" in self.pools
         engine["pool_ranks"] = self.pool_ranks
         engine["vllm_options"] = self.pool_vllm_options(role)
         return WorkerConfig(

@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from workers.api.vllm_options import UnsupportedError, cached_drafter, check_options, tensor_parallel_size
+from workers.api.vllm_options import (
+    UnsupportedError,
+    cached_drafter,
+    check_options,
+    tensor_parallel_groups,
+    tensor_parallel_size,
+)
 
 KEYS = ("vllm_options", "prefill_vllm_options", "decode_vllm_options")
 GPU_KEYS = ("gpus_per_worker", "prefill_gpus_per_worker", "decode_gpus_per_worker")
@@ -24,10 +30,12 @@ def pool_options(given: Mapping[str, Any], role: str) -> dict[str, Any]:
     if "chunk_tokens" in given and "max_sequences" in given:
         # As on the torch engine, a step has a token for each sequence.
         options["max_num_batched_tokens"] = max(given["chunk_tokens"], given["max_sequences"])
-    for scope in ("", f"{role}_"):
+    layers = {scope: _spelled_alike(given.get(f"{scope}vllm_options")) for scope in ("", f"{role}_")}
+    groups = tensor_parallel_groups(layers[""] | layers[f"{role}_"])
+    for scope, layer in layers.items():
         if (gpus := given.get(f"{scope}gpus_per_worker")) and (gpus > 1 or "tensor_parallel_size" in options):
-            options["tensor_parallel_size"] = math.ceil(gpus)
-        options |= _spelled_alike(given.get(f"{scope}vllm_options"))
+            options["tensor_parallel_size"] = math.ceil(gpus / groups)
+        options |= layer
     return options
 
 
@@ -45,7 +53,7 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
     pools = {role: pool_options(given, role) for role in roles}
     for role, options in pools.items():
         try:
-            check_options(options)
+            check_options(options, disaggregated="prefill" in pools)
         except UnsupportedError as error:
             raise ValueError(f"in the {role} pool, {error}") from None
     if len(set((drafters := {role: cached_drafter(each) for role, each in pools.items()}).values())) > 1:
@@ -54,9 +62,12 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
             f"the drafter with a cache is {named}; prefill computes that cache too, "
             "so give speculative_config in vllm_options, for both pools"
         )
+    groups = tensor_parallel_groups(pools["decode"])
+    if math.ceil(given.get("decode_gpus_per_worker") or given.get("gpus_per_worker") or 0) % groups:
+        raise ValueError(f"a worker has {groups} tensor-parallel groups; give it a multiple of {groups} GPUs")
     for gpus_key, key in zip(GPU_KEYS, KEYS, strict=True):
         gpus, size = given.get(gpus_key), _spelled_alike(given.get(key)).get("tensor_parallel_size")
-        if gpus and size and size != math.ceil(gpus):
+        if gpus and size and size * groups != math.ceil(gpus):
             raise ValueError(
                 f"{gpus_key} is {gpus:g}, but tensor_parallel_size is {size} in {key}; "
                 f"each rank takes one GPU, so remove {gpus_key} or the option"

@@ -50,7 +50,7 @@ class Handoffs:
         network: Network = GRPC,
     ) -> None:
         infos = [shard.info for shard in shards]
-        ranks = {"digest": infos[0].digest, "shards": str(len(shards))}
+        ranks = {"digest": infos[0].digest if infos else "", "shards": str(len(shards))}
         self.greeting = Greeting(
             incarnation, {**engine.identity, **engine.layout.fingerprint(), **ranks}, infos
         )

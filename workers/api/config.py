@@ -37,6 +37,8 @@ class EngineConfig:
     """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""
     pool_ranks: tuple[int, ...] = ()
     """The tensor-parallel sizes of the pools, ascending, if they differ. Both cut their caches alike."""
+    disaggregated: bool = True
+    """Whether there is a prefill pool. Without one, an engine may have a cache that no handoff can carry."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,6 @@ class WorkerConfig:
     hang_seconds: float = 120.0
     """A step, a fence or a digest that takes longer marks the worker as hung."""
     start_seconds: float = 3600.0
-    """For fetching and loading the model."""
+    """For fetching, loading and warming up the model."""
     probe_seconds: float = 0.0
     """Between the worker's probes of itself. With 0 there are none."""

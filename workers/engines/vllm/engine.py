@@ -25,6 +25,7 @@ from workers.engines.base.sequence import State
 from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.drafts import Drafts
 from workers.engines.vllm.integrity import Integrity
+from workers.engines.vllm.opaque import OPAQUE_CACHE
 from workers.engines.vllm.planes import map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
 from workers.engines.vllm.scheduler import SchedulerAdapter
@@ -49,7 +50,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
         super().__init__(config.model_config.max_model_len, config.model_config.get_vocab_size())
         manager, self._connector = self._scheduler.kv_cache_manager, self._scheduler.get_kv_connector()
         ranks, groups = self._connector.ranks, manager.kv_cache_config.kv_cache_groups
-        cache = map_cache(groups, manager.coordinator.single_type_managers, ranks[0].layers)
+        managers = manager.coordinator.single_type_managers
+        cache = map_cache(groups, managers, ranks[0].layers) if ranks else OPAQUE_CACHE
         if config.num_prefill_lookahead_tokens:
             cache = replace(cache, layout=replace(cache.layout, lookahead=True))
         self.layout, self.identity = cache.layout, identity
@@ -68,6 +70,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self._sampler = "baton" if uses_v1_runner(config) else f"vllm {__version__.split('.')[:2]}"
         self._matchers = Matchers(checkpoint)
         self._depth = config.max_concurrent_batches
+        self._is_pipeline = config.parallel_config.pipeline_parallel_size > 1
         self._names = map(str, itertools.count())
         self._in_flight: deque[QueuedStep] = deque()
         self._reporting: int | None = None
@@ -78,6 +81,9 @@ class VllmEngine(BaseEngine[VllmSequence]):
         # Deterministic mode promises the same bits, which other kernels or ranks would not give.
         keys = self.identity if self.identity.get("deterministic") == "True" else _ANSWER_KEYS
         return {key: self.identity.get(key, "") for key in keys} | {"sampler": self._sampler}
+
+    def uncached(self, request: Request) -> int:
+        return super().uncached(request) if self.shards else 0
 
     def recheck(self, pages: Pages) -> None:
         self._suspects.append(pages)
@@ -163,6 +169,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
             await self._stop_moving()
         self._end_doubted()
         computes = self._scheduler.has_requests() and await self._launch()
+        # A sequence in a pipeline decodes only every few steps, and the empty ones between count too.
+        computes = computes or (self._is_pipeline and self._scheduler.running)
         if not computes:
             while self._in_flight:
                 await self._finish()

@@ -66,7 +66,7 @@ def map_cache(groups: Sequence[Any], managers: Sequence[Any], layers: Mapping[st
         if kind not in _SPANS or not group.enable_kv_transfer or set(group.layer_names) - set(layers):
             raise UnsupportedError(
                 f"Baton cannot hand off the cache of {group.layer_names[0]}, which vLLM keeps in a {kind}; "
-                "serve this model with vLLM alone"
+                "serve with --prefill 0 and vLLM's option enable_prefix_caching set to false"
             )
         page_tokens, ratio, lookback = _SPANS[kind](manager)
         by_role: dict[Role, list[str]] = {}

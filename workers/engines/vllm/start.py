@@ -22,9 +22,9 @@ from workers.api.config import EngineConfig
 from workers.api.vllm_options import (
     UnsupportedError,
     check_options,
-    tensor_parallel_size,
     version_warning,
     with_speculation,
+    worker_ranks,
 )
 from workers.api.vllm_requirements import check_heads, check_ninja, check_nvcc, check_shared_memory
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
@@ -58,7 +58,7 @@ _CPU_CACHE_BYTES = 1 << 30
 
 def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine", Sequence[Shard]]:
     """Blocks. Raises `UnsupportedError` or `CheckpointError`, besides what vLLM raises."""
-    check_options(config.vllm_options)
+    check_options(config.vllm_options, disaggregated=config.disaggregated)
     checkpoint = locate(config.model, weights=True)
     if config.vllm_options.get("trust_remote_code"):
         require_protected_code(checkpoint)
@@ -67,7 +67,7 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     if problem := temp_folder_problem():
         raise UnsupportedError(problem)
     check_heads(checkpoint.config, config.pool_ranks)
-    check_shared_memory([tensor_parallel_size(config.vllm_options)])
+    check_shared_memory([worker_ranks(config.vllm_options)])
     _prepare_environment(config)
     # vLLM reads its variables when it is imported.
     from workers.engines.vllm.engine import VllmEngine
@@ -97,6 +97,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
     from vllm.platforms import current_platform
     from vllm.usage.usage_lib import UsageContext
 
+    from workers.engines.vllm.opaque import has_recurrent_state, needs_opaque_cache, with_opaque_cache
     from workers.engines.vllm.sampling import uses_v1_runner
 
     if warning := version_warning(__version__):
@@ -116,7 +117,7 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if config.dtype == "auto" and not torch.cpu._is_avx512_bf16_supported():
             options["dtype"] = "float32"
-    if tensor_parallel_size(config.vllm_options) > 1:
+    if worker_ranks(config.vllm_options) > 1:
         # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
         options["distributed_executor_backend"] = "mp"
     options |= with_speculation(config.vllm_options)
@@ -127,16 +128,23 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         "scheduling_policy": "priority",
         # It is for requests that have none. With one seed for all, workers would repeat each other's draws.
         "seed": secrets.randbits(31),
-        "swa_bounded_replay": False,
-        "kv_transfer_config": KVTransferConfig(
-            kv_connector="BatonConnector",
-            kv_connector_module_path="workers.engines.vllm.connector",
-            kv_role="kv_both",
-            kv_connector_extra_config={"pool_ranks": list(config.pool_ranks)},
-        ),
+        "swa_bounded_replay": bool(options.get("swa_bounded_replay")),
     }
+    module, connector = "connector", "BatonConnector"
+    if not config.disaggregated and needs_opaque_cache(options):
+        module, connector, options = "opaque", "OpaqueConnector", with_opaque_cache(options)
+    options["kv_transfer_config"] = KVTransferConfig(
+        kv_connector=connector,
+        kv_connector_module_path=f"workers.engines.vllm.{module}",
+        kv_role="kv_both",
+        kv_connector_extra_config={"pool_ranks": list(config.pool_ranks)},
+    )
     # The context gives the limits of a step that `vllm serve` would choose for this device.
     vllm_config = EngineArgs(**options).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if config.disaggregated and has_recurrent_state(vllm_config.model_config):
+        raise UnsupportedError(
+            "a handoff cannot carry this model's recurrent state; serve it with --prefill 0"
+        )
     check_drafter(vllm_config)
     if uses_v1_runner(vllm_config):
         from workers.engines.vllm.v1_sampler import use_v1_sampler
@@ -153,7 +161,7 @@ def _prepare_environment(config: EngineConfig) -> None:
         os.environ["VLLM_BATCH_INVARIANT"] = "1"
     if not torch.cuda.device_count():
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    ranks = tensor_parallel_size(config.vllm_options)
+    ranks = worker_ranks(config.vllm_options)
     os.environ["OMP_NUM_THREADS"] = str(max(1, config.threads // ranks))
     if torch.cuda.device_count():
         # Lets vLLM go down to one thread once the weights are loaded. More would only spin beside a GPU.

@@ -64,7 +64,8 @@ MEMBERS = {
     "config.speculative.SpeculativeConfig": "method draft_model_config max_num_new_slots_for_drafting "
     "rejection_sample_method",
     "v1.outputs.DraftTokenIds": "req_ids draft_token_ids",
-    "config.model.ModelConfig": "get_vocab_size() max_model_len hf_overrides quantization dtype",
+    "config.model.ModelConfig": "get_vocab_size() max_model_len hf_overrides quantization dtype "
+    "is_hybrid is_attention_free",
     "config.compilation.CompilationConfig": "static_forward_context",
     "model_executor.layers.attention_layer_base.AttentionLayerBase": "get_attn_backend()",
     f"{BASE}.KVConnectorBase_V1": "_kv_cache_config _vllm_config _get_connector_metadata()",
@@ -138,7 +139,7 @@ def test_every_import_exists_and_every_keyword_is_taken(source):
             for node in imports
             for alias in node.names
             if node.module.startswith("vllm.")
-            and alias.name not in {*ABSENT[source.version], "current_platform"}
+            and alias.name not in {*ABSENT[source.version], "current_platform", "HAS_TRITON"}
         }
         found = {name: source.find(path) for name, path in paths.items()}
         for call in ast.walk(tree):
@@ -195,5 +196,11 @@ def test_the_flash_config_and_the_refusals_name_real_options(source):
     flash = yaml.safe_load((ROOT / "configs/v4-flash-4p4d.yaml").read_text())
     named = {name for key, value in flash.items() if key.endswith("vllm_options") for name in value}
     newer = {"enable_extensible_kv_cache"} if source.version == "0.32" else set()
-    assert {*named, *options._REFUSED, *options._ONE_ONLY} - newer <= known
+    assert {
+        *named,
+        *options._REFUSED,
+        *options._ONE_ONLY,
+        *options._NOT_HANDED_OFF,
+        *options._OTHER_PARALLELISM,
+    } - newer <= known
     assert f'"{flash["vllm_options"]["kv_cache_dtype"]}"' in source.text("config.cache")

@@ -83,6 +83,42 @@ def test_speculation_is_taken_in_each_of_vllms_spellings_and_n_grams_need_only_t
     assert with_speculation(options(config, "decode")) == {"speculative_config": expected}
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"pipeline_parallel_size": 2},
+        {"decode_context_parallel_size": 2},
+        {"kv_sharing_fast_prefill": True},
+        {"enable_sleep_mode": True},
+        {"swa_bounded_replay": True},
+    ],
+)
+def test_what_only_a_handoff_cannot_carry_is_taken_without_a_prefill_pool(option):
+    flags = {"engine": "vllm", "vllm_options": option}
+    with pytest.raises(ConfigError, match=f"{next(iter(option))} .* or serve with --prefill 0"):
+        load_config(flags, {})
+    engine = load_config(flags | {"prefill": 0}, {}).worker("decode", host="127.0.0.1", threads=1).engine
+    assert (engine.vllm_options, engine.disaggregated) == (option, False)
+
+
+def test_a_pipelines_stages_share_a_workers_gpus():
+    def load(gpus, **more):
+        given = {"pipeline_parallel_size": 2, **more}
+        return load_config(
+            {"engine": "vllm", "prefill": 0, "gpus_per_worker": gpus, "vllm_options": given}, {}
+        )
+
+    for config in (load(4), load(4, tensor_parallel_size=2), load(None, tensor_parallel_size=2)):
+        assert (config.ranks("decode"), options(config, "decode")["tensor_parallel_size"]) == (4, 2)
+    for gpus in (1, 3):
+        with pytest.raises(ConfigError, match="a multiple of 2 GPUs"):
+            load(gpus)
+    with pytest.raises(ConfigError, match="pipeline_parallel_size is 'two'"):
+        load(4, pipeline_parallel_size="two")
+    with pytest.raises(ConfigError, match="data_parallel_size must be 1"):
+        load(4, data_parallel_size=2)
+
+
 def test_only_other_versions_get_a_warning():
     assert [
         version for version in ("0.32.0", "0.33.1", "0.35.2+cu130", "0.350.0") if version_warning(version)
