@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 
@@ -18,10 +17,10 @@ class Score(NamedTuple):
 class PromptScores:
     """A row for each token but the first, which nothing predicts. All rows have as many of the best."""
 
-    logprobs: "array[float]" = field(default_factory=partial(array, "f"))
-    ranks: "array[int]" = field(default_factory=partial(array, "i"))
-    top_tokens: "array[int]" = field(default_factory=partial(array, "i"))
-    top_logprobs: "array[float]" = field(default_factory=partial(array, "f"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    ranks: "array[int]" = field(default_factory=lambda: array("i"))
+    top_tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    top_logprobs: "array[float]" = field(default_factory=lambda: array("f"))
 
     def extend(self, logprobs: bytes, ranks: bytes, top_tokens: bytes, top_logprobs: bytes) -> None:
         """Add rows, given as float32s and int32s."""

@@ -29,7 +29,7 @@ def encode_start(request: Request, sources: Sequence[str]) -> pb.Start:
         moved=request.moved,
         sources=sources,
         min_tokens=request.min_tokens,
-        thinking_budget=request.thinking_budget and asdict(request.thinking_budget),
+        thinking_budget=asdict(request.thinking_budget) if request.thinking_budget else None,
         prompt_logprobs=request.prompt_logprobs,
     )
 

@@ -29,11 +29,15 @@ from workers.engines.vllm.opaque import OPAQUE_CACHE
 from workers.engines.vllm.planes import map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
 from workers.engines.vllm.scheduler import SchedulerAdapter
+from workers.engines.vllm.scores import add_prompt_scores
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.shard import open_shards
 from workers.engines.vllm.steps import Executor, QueuedStep
 
 _ANSWER_KEYS = ("weights", "config", "dtype", "quantization", "kv_cache_dtype", "deterministic")
+
+_MOST_UNREAD_TOKENS = 256
+"""More than the steps in flight can give one request, which its matcher has yet to see."""
 
 
 class VllmEngine(BaseEngine[VllmSequence]):
@@ -208,7 +212,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
                     count -= 1
                 else:
                     sequence.move_to(State.DECODING)
-                if sequence.matcher:
+                if sequence.matcher and sequence.matcher.may_forbid(_MOST_UNREAD_TOKENS):
                     step.matchers[name] = sequence.matcher
             if sequence.is_probe:
                 step.has_probe = True
@@ -255,7 +259,10 @@ class VllmEngine(BaseEngine[VllmSequence]):
                 for index in range(len(update.new_token_ids) or 1):
                     # A stop token may end it in the middle of a step's tokens.
                     if (sequence := sequences.get(update.request_id)) and sequence.request:
-                        self._deliver(sequence, _output(sequence.request, sequence.matcher, update, index))
+                        output = _output(sequence.request, sequence.matcher, update, index)
+                        if not sequence.answered:
+                            add_prompt_scores(output, sequence.request, update)
+                        self._deliver(sequence, output)
         self._integrity.end(step.number)
         if step.spans:
             await self._drafts.schedule_next(self._executor)

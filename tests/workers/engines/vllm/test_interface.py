@@ -56,7 +56,9 @@ MEMBERS = {
     "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
     "append_output_token_ids(token_ids) all_token_ids arrival_time priority status take_prefill_stats()",
     "v1.request.RequestStatus": "FINISHED_ABORTED RUNNING",
-    "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason",
+    "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason "
+    "new_prompt_logprobs_tensors",
+    "v1.outputs.LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
     "v1.outputs.ModelRunnerOutput": "with_kv_conn_output_only(kv_connector_output) req_ids sampled_token_ids",
     "v1.outputs.LogprobsLists": "logprob_token_ids logprobs",
     "config.vllm.VllmConfig": "max_concurrent_batches speculative_config num_speculative_tokens "

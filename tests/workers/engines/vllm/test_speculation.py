@@ -16,7 +16,7 @@ from tests.support.engines import random_tokens, request
 from tests.support.single_vllm import single_vllm
 from tests.support.tiny_drafters import write_drafters
 from tests.support.vllm_workers import BLOCK, needs_vllm, worker_config, worker_here, worker_process
-from workers.api.request import Finish, Sampling
+from workers.api.request import Finish, Sampling, ThinkingBudget
 from workers.server.probing.answers import distance, probe
 from workers.server.probing.rounding import Rounding
 
@@ -32,6 +32,9 @@ VARIED = {
     "bias": request(_PROMPT, 12, Sampling(temperature=0, logit_bias={50: 4.0, 51: 4.0}, logprobs=0)),
     "grammar": request(_PROMPT, 24, grammar=r"start: /([a-z]{2}[A-Z0-9]){5}\./"),
     "wide grammar": request(_PROMPT, 24, grammar=r"start: /([ -~]{3}[a-z]){5}/"),
+    "min_tokens": request(_PROMPT, 24, min_tokens=10, stop_tokens=range(3, 200)),
+    "thinking budget": request(_PROMPT, 12, thinking_budget=ThinkingBudget(5, "", "</t>", [50, 51, 52])),
+    "scored prompt": request(_PROMPT, 12, prompt_logprobs=1),
     "long": request(random_tokens(20, vocabulary=40), 3 * BLOCK),
 }
 _salts = (b"%d" % n for n in itertools.count())
@@ -45,6 +48,10 @@ def fresh(asked, **fields):
 def assert_same(answer, expected):
     assert answer.tokens == expected.tokens
     assert answer.finish == expected.finish
+    if scores := expected.outputs[0].prompt_scores:
+        assert list(answer.outputs[0].prompt_scores.logprobs) == pytest.approx(
+            list(scores.logprobs), abs=1e-3
+        )
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
     for ours, theirs in zip(answer.outputs, expected.outputs, strict=True):
         assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-3)

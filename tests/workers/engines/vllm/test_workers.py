@@ -11,6 +11,7 @@ import pytest
 import pytest_asyncio
 
 from tests.support.engines import Answer, random_tokens, request
+from tests.support.request_fields import check_limits, check_min_p, check_prompt_scores
 from tests.support.vllm_workers import (
     BLOCK,
     Remote,
@@ -23,7 +24,7 @@ from tests.support.vllm_workers import (
 )
 from tests.support.waiting import until
 from tests.support.weights import change_weights
-from workers.api.request import Finish, Sampling
+from workers.api.request import Finish, Sampling, ThinkingBudget
 from workers.engines.registry import load_engine
 from workers.server.probing.answers import distance, probe
 from workers.server.probing.rounding import Rounding
@@ -44,7 +45,9 @@ async def pair(tmp_path_factory):
         worker = Worker(config, engine, [tap])
         await worker.start()
         sink, source = Remote(worker.address), await ready()
-        yield SimpleNamespace(sink=sink, source=source, tap=tap, engine=engine, blocks=await sink.idle())
+        yield SimpleNamespace(
+            model=model, sink=sink, source=source, tap=tap, engine=engine, blocks=await sink.idle()
+        )
         await sink.client.close()
         await stop_here(worker, engine)
 
@@ -130,6 +133,23 @@ async def test_a_resumed_request_goes_on_with_the_same_draws_penalties_and_gramm
             )
             rest = await pair.sink.ask(resumed, *sources)
             assert (rest.tokens, rest.finish) == (whole.tokens[11:], whole.finish)
+
+
+async def test_limits_and_scores_hold_through_a_handoff_the_cache_and_a_resume(pair):
+    async def ask(asked, handoff):
+        return await pair.sink.ask(asked, *[pair.source] * handoff)
+
+    await check_limits(ask, pair.model)
+    await check_min_p(ask)
+    await check_prompt_scores(ask)
+    await assert_nothing_lost(pair)
+
+
+@pytest.mark.full
+async def test_a_distant_budget_holds_although_the_first_steps_have_no_mask(pair):
+    budget, sampling = ThinkingBudget(270, "", "!", [3]), Sampling(temperature=0, logit_bias={70: 100.0})
+    answer = await pair.sink.ask(request([5], 273, sampling, thinking_budget=budget))
+    assert answer.tokens == [70] * 270 + [3, 70, 70]
 
 
 @pytest.fixture(params=[False, True], ids=["by default", "every window kept"])
