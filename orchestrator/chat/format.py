@@ -21,6 +21,8 @@ class ChatFormat(Protocol):
     name: str
     markers: tuple[str, ...]
     """The added tokens that its parser reads, which therefore keep their text in an answer."""
+    reasons: bool
+    """Whether its prompts have a place for reasoning."""
 
     def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
         """Raises `InvalidRequest`. May be called from several threads."""

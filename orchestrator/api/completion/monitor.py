@@ -28,7 +28,9 @@ class ChatMonitor:
 
     def check_history(self, completion: Completion) -> None:
         source = completion.params.source
-        if not (isinstance(source, Conversation) and source.thinking):
+        if not (
+            isinstance(source, Conversation) and source.thinking and completion.model.chat_format().reasons
+        ):
             return
         stripped = sum(1 for message in source.messages if message.calls and message.reasoning is None)
         metrics.STRIPPED_REASONING.inc(stripped)

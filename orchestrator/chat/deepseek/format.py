@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class DeepSeekFormat(ChatFormat):
+    reasons = True
+
     def __init__(self, profile: Profile, tokenizer: PromptTokenizer, tool_format: str = AUTO) -> None:
         self.name = profile.name
         self._profile = profile

@@ -54,7 +54,7 @@ class TemplateFormat(ChatFormat):
             self._for_tools = for_tools, abilities_of(for_tools)
         self.tool_format = choose_tool_format(tool_format, tool_source or source)
         self.markers = self.tool_format.markers if self.tool_format else THINK_TAGS
-        self._knows_think_tags = any(tag in source for tag in THINK_TAGS)
+        self.reasons = any(tag in source for tag in THINK_TAGS)
 
     def prompt(self, conversation: Conversation, tenant: str) -> Prompt:
         try:
@@ -78,7 +78,7 @@ class TemplateFormat(ChatFormat):
             conversation,
             self._usable_tool_format(),
             in_reasoning=prompt.in_reasoning,
-            may_open=self._knows_think_tags and _may_think(conversation) and not decided,
+            may_open=self.reasons and _may_think(conversation) and not decided,
             marker_ids=self._prompts.marker_ids,
         )
 
@@ -87,7 +87,7 @@ class TemplateFormat(ChatFormat):
             return self._usable_tool_format().parser(
                 conversation.tools, conversation.tool_choice, in_reasoning=prompt.in_reasoning
             )
-        may_open = self._knows_think_tags or THINK_CLOSE in self._prompts.marker_ids
+        may_open = self.reasons or THINK_CLOSE in self._prompts.marker_ids
         return ThinkParser(may_open=may_open, in_reasoning=prompt.in_reasoning)
 
     def _usable_tool_format(self) -> ToolFormat:
