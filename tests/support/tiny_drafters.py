@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.tiny_mla import write_mla
 
 DRAFTS = 3
 _FIRST = "model.layers.0."
@@ -47,6 +48,29 @@ def write_drafters(folder):
     return model, {
         name: {"method": name, "num_speculative_tokens": DRAFTS, **more} for name, more in methods.items()
     }
+
+
+def write_mtp(folder):
+    """The same for a dense DeepSeek-V3, whose checkpoint has its drafter as one more layer."""
+    model = write_mla(Path(folder), num_hidden_layers=2)
+    config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
+    embedding, identity = tensors["model.embed_tokens.weight"], torch.eye(config["hidden_size"])
+    embedding /= embedding.square().mean(1, keepdim=True).sqrt()
+    for part in ("self_attn.o_proj", "mlp.down_proj"):
+        tensors[f"model.layers.1.{part}.weight"] *= 0.1
+    # So that the context decides the next token.
+    tensors[f"{_FIRST}self_attn.o_proj.weight"] *= 8
+    layer = {name.removeprefix(_FIRST): t for name, t in tensors.items() if name.startswith(_FIRST)} | {
+        "embed_tokens.weight": embedding,
+        "enorm.weight": identity.diag(),
+        "hnorm.weight": identity.diag(),
+        "eh_proj.weight": torch.cat([identity, identity * 0.002], 1),
+        "shared_head.norm.weight": tensors["model.norm.weight"],
+        "shared_head.head.weight": tensors["lm_head.weight"],
+    }
+    tensors |= {f"model.layers.2.{name}": tensor for name, tensor in layer.items()}
+    _write(model, config | {"num_nextn_predict_layers": 1}, tensors)
+    return model, {"mtp": {"method": "mtp", "num_speculative_tokens": DRAFTS}}
 
 
 def _write(folder, config, tensors):

@@ -54,15 +54,17 @@ class SchedulerAdapter:
         self._quarantined[sequence] = sum(1 + sum(not b.is_null for b in group) for group in groups)
 
     def fits(self, sequence: VllmSequence) -> bool:
-        """Whether it runs, or could have all of its blocks while the quarantine lasts."""
-        if not self._quarantined or sequence.native.status is RequestStatus.RUNNING:
+        """Whether it runs, or could have all its blocks while the quarantine lasts. A new one is a load."""
+        # vLLM admits a load only if blocks for a first step with drafts stay free beside it.
+        spare = self._scheduler._spec_decode_step_blocks if sequence.state is State.NEW else 0
+        if not (self._quarantined or spare) or sequence.native.status is RequestStatus.RUNNING:
             return True
         length, nothing = sequence.native.num_tokens, self._manager.empty_kv_cache_blocks.blocks
         needed: int = self._manager.coordinator.get_num_blocks_to_allocate(
             "", length, nothing, 0, 0, 0, length, apply_admission_cap=True
         )
         # One block of the pool is vLLM's null block.
-        return needed < self._blocks.size - sum(self._quarantined.values())
+        return needed + spare < self._blocks.size - sum(self._quarantined.values())
 
     def remove(self, sequence: VllmSequence) -> None:
         """Never while a read may still write to its blocks."""

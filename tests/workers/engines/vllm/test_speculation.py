@@ -11,10 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
+from xxhash import xxh3_64_intdigest
 
 from tests.support.engines import random_tokens, request
 from tests.support.single_vllm import single_vllm
-from tests.support.tiny_drafters import write_drafters
+from tests.support.tiny_drafters import write_drafters, write_mtp
 from tests.support.vllm_workers import BLOCK, needs_vllm, worker_config, worker_here, worker_process
 from workers.api.request import Finish, Sampling, ThinkingBudget
 from workers.server.probing.answers import distance, probe
@@ -22,6 +23,7 @@ from workers.server.probing.rounding import Rounding
 
 pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(600)]
 
+METHODS = ("ngram", "draft_model", "eagle", "mtp")
 GREEDY = [request(random_tokens(length, vocabulary=40), 24) for length in (9, 32, 33, 34, 65, 200)]
 _PROMPT = random_tokens(45, vocabulary=40)
 _SAMPLED = Sampling(temperature=0.8, top_k=20, seed=7, logprobs=2)
@@ -30,6 +32,10 @@ VARIED = {
     "seeded": request(_PROMPT, 12, _SAMPLED),
     "penalties": request(_PROMPT, 12, Sampling(temperature=0, frequency_penalty=2, logprobs=0)),
     "bias": request(_PROMPT, 12, Sampling(temperature=0, logit_bias={50: 4.0, 51: 4.0}, logprobs=0)),
+    "min_p": request(_PROMPT, 12, replace(_SAMPLED, top_k=0, min_p=0.3)),
+    # It leaves one token to draw from.
+    "unseeded": request(_PROMPT, 12, Sampling(2.0, min_p=1.0, unseeded=True, logprobs=0)),
+    "min_tokens": request(_PROMPT, 24, stop_tokens=range(100), min_tokens=9),
     "grammar": request(_PROMPT, 24, grammar=r"start: /([a-z]{2}[A-Z0-9]){5}\./"),
     "wide grammar": request(_PROMPT, 24, grammar=r"start: /([ -~]{3}[a-z]){5}/"),
     "min_tokens": request(_PROMPT, 24, min_tokens=10, stop_tokens=range(3, 200)),
@@ -57,16 +63,14 @@ def assert_same(answer, expected):
         assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-3)
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def plain(tmp_path_factory):
-    """The answers of a worker without a drafter."""
-    model, drafters = write_drafters(tmp_path_factory.mktemp("drafters"))
+async def plain_answers(model):
+    """Those of a worker without a drafter."""
     asked = [*GREEDY, *VARIED.values(), probe(0, 512)]
     async with worker_here(worker_config("decode", model)) as (remote, _):
         answers = await asyncio.gather(*(remote.ask(fresh(one)) for one in asked))
         status = await remote.client.status()
     by_id = {one.id: answer for one, answer in zip(asked, answers, strict=True)}
-    return SimpleNamespace(model=model, drafters=drafters, answers=by_id, status=status)
+    return SimpleNamespace(answers=by_id, status=status)
 
 
 @pytest_asyncio.fixture(
@@ -74,23 +78,32 @@ async def plain(tmp_path_factory):
     loop_scope="module",
     params=[
         pytest.param(("eagle", False), id="alone"),
-        *(pytest.param((m, True), id=m, marks=pytest.mark.full) for m in ("ngram", "draft_model", "eagle")),
+        *(pytest.param((method, True), id=method, marks=pytest.mark.full) for method in METHODS),
     ],
 )
-async def pair(request, plain):
+async def pair(request, tmp_path_factory):
     method, apart = request.param
-    options = {"speculative_config": plain.drafters[method]}
+    model, drafters = (write_mtp if method == "mtp" else write_drafters)(tmp_path_factory.mktemp(method))
+    options = {"speculative_config": drafters[method]}
     transport = "auto" if apart else "grpc"
     async with contextlib.AsyncExitStack() as stack:
         if apart:
             # A drafter without a cache needs nothing of its source.
-            source = worker_config("prefill", plain.model, {} if method == "ngram" else options)
+            source = worker_config("prefill", model, {} if method == "ngram" else options)
             ready = await stack.enter_async_context(worker_process(source))
-        config = worker_config("decode", plain.model, options, silence_seconds=60, transport=transport)
+        config = worker_config("decode", model, options, silence_seconds=60, transport=transport)
+        plain = await plain_answers(model)
         single = await asyncio.to_thread(single_vllm, config.engine, GREEDY)
         sink, engine = await stack.enter_async_context(worker_here(config))
         source = await ready() if apart else sink
-        yield SimpleNamespace(method=method, sink=sink, source=source, engine=engine, single=single)
+        yield SimpleNamespace(
+            method=method, sink=sink, source=source, engine=engine, single=single, plain=plain
+        )
+
+
+@pytest.fixture
+def plain(pair):
+    return pair.plain
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +130,11 @@ async def counting(worker):
     vars(counts).update({name: value - before[name] for name, value in (await read()).items()})
 
 
+def caches_of(pair):
+    layers = pair.engine._executor._core.vllm_config.compilation_config.static_forward_context
+    return {name: layer.kv_cache for name, layer in layers.items()}
+
+
 async def accepted_share(pair, plain):
     async with counting(pair.sink) as counts:
         answers = [await pair.sink.ask(fresh(one), pair.source) for one in GREEDY]
@@ -137,8 +155,7 @@ async def test_a_handoff_gives_the_plain_tokens_and_accepts_as_many_drafts_as_a_
 async def test_without_the_drafters_pages_far_fewer_are_accepted(pair, plain, monkeypatch):
     if pair.method == "ngram":
         pytest.skip("it has no pages")
-    layers = pair.engine._executor._core.vllm_config.compilation_config.static_forward_context
-    caches = [layer.kv_cache for name, layer in layers.items() if "draft" in name or ".layers.2." in name]
+    caches = [cache for name, cache in caches_of(pair).items() if "draft" in name or ".layers.2." in name]
     add = pair.engine.add
 
     def drop_then_add(asked, committed):
@@ -155,17 +172,32 @@ async def test_without_the_drafters_pages_far_fewer_are_accepted(pair, plain, mo
 
 async def test_the_pages_of_a_handoff_are_those_of_a_worker_that_computes_the_prompt(pair):
     """The first block ends with the handoff, so EAGLE's last entry in it is made from the token after."""
-    asked, blocks = request(random_tokens(BLOCK + 1), 1), []
-    layers = pair.engine._executor._core.vllm_config.compilation_config.static_forward_context
+    asked, blocks = request(random_tokens(pair.engine.layout.resume_tokens + 1), 1), []
     manager = pair.engine._scheduler.kv_cache_manager
     for sources in ([pair.source], []):
         # The sink's own copy: that of a handoff, or else the one that it has just cached.
         await pair.sink.ask(one := fresh(asked), *sources)
         native = pair.engine._translator.request("lookup", one)
         pages = [block.block_id for block in manager.block_pool.get_cached_block(native.block_hashes[0], [0])]
-        blocks.append([layer.kv_cache[pages].clone() for layer in layers.values()])
+        blocks.append([cache[pages].clone() for cache in caches_of(pair).values()])
     for handed, computed in zip(*blocks, strict=True):
         assert handed.allclose(computed, atol=1e-3)
+
+
+async def test_a_steps_fence_follows_all_of_its_writes(pair, monkeypatch):
+    from workers.engines.vllm.rank import Rank
+
+    record, seen = Rank.record, []
+
+    def contents():
+        return [xxh3_64_intdigest(cache.contiguous().numpy()) for cache in caches_of(pair).values()]
+
+    await pair.sink.idle()
+    before = contents()
+    monkeypatch.setattr(Rank, "record", lambda rank, step: (seen.append(contents()), record(rank, step)))
+    await pair.sink.ask(fresh(request(_PROMPT, 1)))
+    await pair.sink.idle()
+    assert next(each for each in seen if each != before) == contents()
 
 
 async def test_grammars_logprobs_and_sampling_give_the_plain_answers_in_one_batch(pair, plain):

@@ -1,14 +1,13 @@
 """A worker of one CPU rank and one of two, each as the other's prefill worker, beside a plain vLLM."""
 
 import asyncio
-import json
 from dataclasses import replace
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.support.completions import prompt_of
 from tests.support.engines import request
+from tests.support.tiny_mla import write_mla
 from tests.support.vllm_workers import (
     Remote,
     needs_vllm,
@@ -18,25 +17,12 @@ from tests.support.vllm_workers import (
     write_hybrid,
 )
 from tests.workers.engines.vllm.test_single_vllm import COUNT, single_vllm
-from workers.checkpoint.tiny_model import write_tiny_model
 from workers.engines.registry import load_engine
 from workers.server.worker import Worker
 
 pytestmark = [needs_vllm, pytest.mark.full, pytest.mark.timeout(1800)]
 
 LENGTHS = [2, 33, 50, 130, 200]
-
-
-def write_mla(path):
-    """A dense DeepSeek-V3, with the one size of latent that vLLM's CPU kernel takes."""
-    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
-    write_tiny_model("v32", path, first_k_dense_replace=3, max_position_embeddings=1024, **sizes)
-    config = {k: v for k, v in json.loads((path / "config.json").read_text()).items() if "index" not in k}
-    config |= {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
-    (path / "config.json").write_text(json.dumps(config))
-    weights = {k: v.clone() for k, v in load_file(path / "model.safetensors").items() if "index" not in k}
-    save_file(weights, path / "model.safetensors", {"format": "pt"})
-    return path
 
 
 def config_of(model, ranks, transport):
