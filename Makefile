@@ -46,9 +46,11 @@ test-vllm: install-vllm
 	.venv-vllm/bin/python -m pytest $(ON_VLLM) -k "not torch" $(ARGS)
 
 # The workers' tests again, on the model runner of GPUs. The variables are V2_RUNNER's, in tests/support.
+ON_V2_RUNNER = VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/v2_runner \
+	.venv-vllm/bin/python
 test-vllm-v2: install-vllm
-	VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/v2_runner \
-		.venv-vllm/bin/python -m pytest $(addprefix tests/workers/engines/vllm/test_,v2_runner.py workers.py) $(ARGS)
+	$(ON_V2_RUNNER) -m pytest $(addprefix tests/workers/engines/vllm/test_,v2_runner.py workers.py) $(ARGS)
+	$(ON_V2_RUNNER) -m pytest $(addprefix tests/workers/engines/vllm/test_speculation,.py _limits.py) $(ARGS)
 
 # Installs as users do, outside the checkout and without constraints.txt, and serves from there.
 test-install: install

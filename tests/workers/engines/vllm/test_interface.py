@@ -34,7 +34,7 @@ MEMBERS = {
     "sample_tokens(grammar_output,non_block) take_draft_token_ids()",
     "v1.core.sched.scheduler.Scheduler": "add_request(request) finish_requests(request_ids,finished_status) "
     "schedule() update_from_output(scheduler_output,model_runner_output) has_requests() get_kv_connector() "
-    "update_draft_token_ids(draft_token_ids) requests running kv_cache_manager",
+    "update_draft_token_ids(draft_token_ids) _spec_decode_step_blocks requests running kv_cache_manager",
     "v1.core.sched.output.SchedulerOutput": "make_empty() num_scheduled_tokens total_num_scheduled_tokens "
     "scheduled_cached_reqs preempted_req_ids scheduled_spec_decode_tokens has_structured_output_requests",
     "v1.core.sched.request_queue.RequestQueue": "add_request(request) remove_requests(requests) __iter__()",

@@ -35,7 +35,6 @@ VARIED = {
     "min_p": request(_PROMPT, 12, replace(_SAMPLED, top_k=0, min_p=0.3)),
     # It leaves one token to draw from.
     "unseeded": request(_PROMPT, 12, Sampling(2.0, min_p=1.0, unseeded=True, logprobs=0)),
-    "min_tokens": request(_PROMPT, 24, stop_tokens=range(100), min_tokens=9),
     "grammar": request(_PROMPT, 24, grammar=r"start: /([a-z]{2}[A-Z0-9]){5}\./"),
     "wide grammar": request(_PROMPT, 24, grammar=r"start: /([ -~]{3}[a-z]){5}/"),
     "min_tokens": request(_PROMPT, 24, min_tokens=10, stop_tokens=range(3, 200)),
