@@ -24,10 +24,11 @@ def check_drafter(vllm_config: Any) -> None:
     if not vllm_config.speculative_config:
         return
     check_speculation(vars(vllm_config.speculative_config))
-    if vllm_config.num_prefill_lookahead_tokens > 1:
+    seals_pages = vllm_config.kv_transfer_config.kv_connector != "OpaqueConnector"
+    if seals_pages and vllm_config.num_prefill_lookahead_tokens > 1:
         raise UnsupportedError(
             "a drafter with several MTP layers rewrites pages that Baton has sealed; "
-            "set num_speculative_tokens to 1"
+            "set num_speculative_tokens to 1, or serve with --prefill 0 and enable_prefix_caching false"
         )
 
 

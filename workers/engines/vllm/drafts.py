@@ -71,7 +71,8 @@ class Drafts:
         """Before the scheduler gets `result`, in which it cuts an answer off at its length."""
         if proposed:
             for name, tokens in zip(result.req_ids, result.sampled_token_ids, strict=True):
-                if name in proposed and tokens:
+                # A step that was scheduled ahead may have outlived its request.
+                if name in proposed and name in self._scheduler.requests and tokens:
                     self.accepted += len(tokens) - 1
                     self.rejected += proposed[name] + 1 - len(tokens)
 
