@@ -8,6 +8,7 @@ from workers.api.vllm_options import (
     UnsupportedError,
     cached_drafter,
     check_options,
+    speculation,
     tensor_parallel_groups,
     tensor_parallel_size,
 )
@@ -72,11 +73,23 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
                 f"{gpus_key} is {gpus:g}, but tensor_parallel_size is {size} in {key}; "
                 f"each rank takes one GPU, so remove {gpus_key} or the option"
             )
-    if given.get("deterministic") and len({tensor_parallel_size(each) for each in pools.values()}) > 1:
+    if len({tensor_parallel_size(each) for each in pools.values()}) > 1:
+        _check_unequal(given, pools)
+
+
+def _check_unequal(given: Mapping[str, Any], pools: Mapping[str, Mapping[str, Any]]) -> None:
+    if given.get("deterministic"):
         raise ValueError(
             "pools of unequal tensor_parallel_size round differently, so an answer would depend on which "
             "computed its prompt; make the sizes equal, or drop deterministic"
         )
+    for role, options in pools.items():
+        size = speculation(options).get("draft_tensor_parallel_size")
+        if cached_drafter(options) and size not in (None, tensor_parallel_size(options)):
+            raise ValueError(
+                f"draft_tensor_parallel_size is {size} in the {role} pool, but pools of unequal "
+                "tensor_parallel_size cut a drafter's cache as they cut the model's; remove it"
+            )
 
 
 def _spelled_alike(options: Mapping[str, Any] | None) -> dict[str, Any]:

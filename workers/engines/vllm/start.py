@@ -117,6 +117,9 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if config.dtype == "auto" and not torch.cpu._is_avx512_bf16_supported():
             options["dtype"] = "float32"
+        if checkpoint.config.get("kv_lora_rank"):
+            # With vLLM's own CPU operators, MLA's answers are wrong, and change with the batch.
+            options["compilation_config"] = {"custom_ops": ["none"]}
     if worker_ranks(config.vllm_options) > 1:
         # Inside a placement group vLLM would choose its Ray executor, which wants a bundle for each GPU.
         options["distributed_executor_backend"] = "mp"

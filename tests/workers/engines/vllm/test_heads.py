@@ -33,13 +33,9 @@ class RanksEngine(PatternEngine):
         self.heads = dict(zip(LAYERS, heads, strict=True)) | {INDEXER: 1}
         self.size = ranks
         local = {name: max(1, count // ranks) for name, count in self.heads.items()}
-        self.caches = [
-            {
-                name: torch.zeros(BLOCKS, count, BLOCK, WIDTH, dtype=torch.uint8)
-                for name, count in local.items()
-            }
-            for _ in range(ranks)
-        ]
+        # A block's layers lie side by side, so a read that joined them would overwrite another shard.
+        memory = torch.zeros(ranks, BLOCKS, sum(local.values()), BLOCK, WIDTH, dtype=torch.uint8)
+        self.caches = [dict(zip(local, one.split([*local.values()], dim=1), strict=True)) for one in memory]
         kernels = dict.fromkeys(local, "pattern")
         self.ranks = [Rank(caches, kernels, local, BLOCKS, shards // ranks) for caches in self.caches]
         group = SimpleNamespace(layer_names=list(local), enable_kv_transfer=True)

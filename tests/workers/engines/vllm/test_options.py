@@ -41,6 +41,13 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
             "unequal tensor_parallel_size.*drop deterministic",
         ),
         (
+            {
+                "decode_gpus_per_worker": 2,
+                "vllm_options": {"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 1}},
+            },
+            "draft_tensor_parallel_size is 1 in the decode pool",
+        ),
+        (
             {"decode_vllm_options": {"speculative_config": {"method": "mtp"}}},
             "none for prefill and mtp for decode.*both pools",
         ),

@@ -18,13 +18,13 @@ COUNT = 12
 OPTIONS = {"block_size": 32, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 256 << 20}
 
 
-def single_vllm(model, prompts):
+def single_vllm(model, prompts, *flags):
     """Each prompt's tokens and logprobs, one request at a time."""
     from benchmarks.vllm_connector import servers
 
     command = ["vllm", "serve", str(model), "--served-model-name=test", "--dtype=float32", "--enforce-eager"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
-    with servers([([*command, "--max-model-len=1024"], {})]) as (url,):
+    with servers([([*command, "--max-model-len=1024", *flags], {})]) as (url,):
         for prompt in prompts:
             body = body_of(SimpleNamespace(model="test"), prompt, COUNT)
             reply = httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False)

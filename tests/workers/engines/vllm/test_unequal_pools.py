@@ -1,11 +1,13 @@
 """A worker of one CPU rank and one of two, each as the other's prefill worker, beside a plain vLLM."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
-from tests.support.completions import prompt_of
+from tests.support.cluster import serve
+from tests.support.completions import complete_all, prompt_of
 from tests.support.engines import request
 from tests.support.tiny_mla import write_mla
 from tests.support.vllm_workers import (
@@ -16,7 +18,7 @@ from tests.support.vllm_workers import (
     worker_process,
     write_hybrid,
 )
-from tests.workers.engines.vllm.test_single_vllm import COUNT, single_vllm
+from tests.workers.engines.vllm.test_single_vllm import COUNT, OPTIONS, single_vllm
 from workers.engines.registry import load_engine
 from workers.server.worker import Worker
 
@@ -36,10 +38,13 @@ def config_of(model, ranks, transport):
 )
 async def test_either_direction_gives_a_single_vllms_tokens(write, transport, tmp_path):
     model, prompts = write(tmp_path), [prompt_of(length, "unequal") for length in LENGTHS]
+    # As Baton sets it.
+    flags = ['--compilation-config={"custom_ops": ["none"]}'] if write is write_mla else []
     async with worker_process(config_of(model, 2, transport)) as ready:
         config = config_of(model, 1, transport)
         expected, (engine, shards) = await asyncio.gather(
-            asyncio.to_thread(list, single_vllm(model, prompts)), asyncio.to_thread(load_engine, config)
+            asyncio.to_thread(list, single_vllm(model, prompts, *flags)),
+            asyncio.to_thread(load_engine, config),
         )
         worker = Worker(config, engine, shards)
         await worker.start()
@@ -63,3 +68,14 @@ async def test_either_direction_gives_a_single_vllms_tokens(write, transport, tm
         finally:
             await one.client.close()
             await stop_here(worker, engine)
+
+
+@pytest.mark.parametrize("larger", ["prefill", "decode"])
+def test_baton_serve_pairs_pools_of_unequal_sizes(larger, tmp_path):
+    model, prompts = write_hybrid(tmp_path), [prompt_of(length, "unequal") for length in LENGTHS]
+    expected = list(single_vllm(model, prompts))
+    flags = {"vllm_options": json.dumps(OPTIONS), f"{larger}_vllm_options": '{"tensor_parallel_size": 2}'}
+    with serve(model, engine="vllm", dtype="float32", max_length=1024, threads=1, **flags) as baton:
+        answers = complete_all(baton, prompts, COUNT)
+        assert baton.metric("baton_prompt_tokens_total", role="decode") == len(prompts)
+    assert [answer.tokens for answer in answers] == [tokens for tokens, _ in expected]
