@@ -22,6 +22,7 @@ from workers.engines.base.grammar import GrammarError, Matcher
 from workers.engines.base.loop import StepLoop
 from workers.engines.base.matchers import Matchers
 from workers.engines.base.sequence import State
+from workers.engines.vllm.block_hashes import BlockHasher
 from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.drafts import Drafts
 from workers.engines.vllm.integrity import Integrity
@@ -70,7 +71,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
         self.seals = self._integrity.seals
         self._suspects: list[Pages] = []
         self._executor = Executor(core, thread, self._step_loop, self._vocab_size)
-        self._translator = Translator(core.request_block_hasher, self._vocab_size, uses_v1_runner(config))
+        hasher = BlockHasher.for_pool(manager.block_pool)
+        self._translator = Translator(hasher, self._vocab_size, uses_v1_runner(config))
         self._sampler = "baton" if uses_v1_runner(config) else f"vllm {__version__.split('.')[:2]}"
         self._matchers = Matchers(checkpoint)
         self._depth = config.max_concurrent_batches
