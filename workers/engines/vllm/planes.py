@@ -29,6 +29,8 @@ _SPANS: dict[str, Callable[[Any], tuple[int, int, int | None]]] = {
     # A ring is one block, which never fills and travels once, at the end.
     "CircularBufferManager": lambda _: (_FAR, 1, _FAR),
 }
+# The sets of managers under which a handoff also carries the window that a later prefix hit needs.
+_RESUMABLE = [{"SlidingWindowManager"}, {"SlidingWindowManager", "FullAttentionManager"}]
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def map_cache(groups: Sequence[Any], managers: Sequence[Any], layers: Mapping[st
             numbers[plane], members[plane] = number, names
     if strays := set(layers).difference(*members.values()):
         raise UnsupportedError(f"the cache of {min(strays)} is in none of vLLM's groups, so it cannot travel")
-    return CacheMap(Layout(tuple(planes), resumable=False), numbers, members)
+    resumable = {type(manager).__name__ for manager in managers} in _RESUMABLE
+    return CacheMap(Layout(tuple(planes), resumable), numbers, members)
 
 
 def role_of(layer: str, *, slides: bool) -> Role:

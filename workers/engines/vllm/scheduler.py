@@ -14,6 +14,7 @@ from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.planes import DFLASH_MANAGER, CacheMap
 from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.steps import end_load
+from workers.engines.vllm.windows import Windows
 
 _FEE_TOKENS = 256
 
@@ -27,12 +28,13 @@ class SchedulerAdapter:
         self._manager = scheduler.kv_cache_manager
         self._cache = cache
         self._blocks = blocks
+        self._windows = Windows(self._manager, cache, blocks)
         self.admitted: set[str] = set()
         """The requests that the latest `schedule` took from the queue."""
         self._fair_queue: FairQueue[VllmSequence] = FairQueue(_FEE_TOKENS)
         self._quarantined: dict[VllmSequence, int] = {}
         """The blocks that each keeps from all others."""
-        # vLLM has no way to keep one request's blocks out of its prefix cache.
+        # vLLM has no hook between a step and the caching of its blocks.
         coordinator = self._manager.coordinator
         self._cache_blocks, coordinator.cache_blocks = coordinator.cache_blocks, self._cache_unless_probe
 
@@ -43,6 +45,7 @@ class SchedulerAdapter:
             # To vLLM it holds nothing, so it may wait behind a request that needs these very blocks.
             sequence.cached_tokens = None
         if sequence.reservation:
+            self._windows.commit(sequence)
             self._end_reservation(sequence)
         else:
             self._rank(sequence)
@@ -51,7 +54,8 @@ class SchedulerAdapter:
     def quarantine(self, sequence: VllmSequence) -> None:
         # To vLLM it is a load in progress, for whose last token a block of each group is kept free.
         groups = self._manager.get_blocks(sequence.name).blocks
-        self._quarantined[sequence] = sum(1 + sum(not b.is_null for b in group) for group in groups)
+        in_vllm = sum(1 + sum(not block.is_null for block in group) for group in groups)
+        self._quarantined[sequence] = in_vllm + self._windows.count(sequence)
 
     def fits(self, sequence: VllmSequence) -> bool:
         """Whether it runs, or could have all its blocks while the quarantine lasts. A new one is a load."""
@@ -71,6 +75,7 @@ class SchedulerAdapter:
         self.sequences.pop(sequence.name, None)
         self._quarantined.pop(sequence, None)
         self._fair_queue.forget(sequence)
+        self._windows.remove(sequence)
         self._scheduler.finish_requests(sequence.name, RequestStatus.FINISHED_ABORTED)
         if sequence.reservation:
             self._end_reservation(sequence)
@@ -84,6 +89,8 @@ class SchedulerAdapter:
         for name in schedule.num_scheduled_tokens:
             native = (sequence := self.sequences[name]).native
             self._fair_queue.serve(sequence, max(0, native.num_tokens - native.num_computed_tokens))
+            if sequence.job:
+                self._windows.follow_job(sequence, len(sequence.job.prefix))
         running = schedule.scheduled_cached_reqs
         for name, groups in zip(running.req_ids, running.new_block_ids, strict=True):
             if groups and name not in self.admitted:
@@ -91,7 +98,7 @@ class SchedulerAdapter:
         return schedule
 
     def tables(self, sequence: VllmSequence, length: int) -> PageTables:
-        return self._cache.tables(self._manager.get_blocks(sequence.name).blocks, length)
+        return self._windows.tables(sequence, self._manager.get_blocks(sequence.name).blocks, length)
 
     def hit(self, native: Any) -> int:
         hit: int = self._manager.get_computed_blocks(native)[1]
@@ -143,9 +150,10 @@ class SchedulerAdapter:
                     for request in waiting:
                         queue.add_request(request)
 
-    def _cache_unless_probe(self, request: Any, *args: Any, **keywords: Any) -> None:
+    def _cache_unless_probe(self, request: Any, length: int) -> None:
         if not ((sequence := self.sequences.get(request.request_id)) and sequence.is_probe):
-            self._cache_blocks(request, *args, **keywords)
+            self._windows.advance(request, length)
+            self._cache_blocks(request, length)
 
     def _grant(self, sequence: VllmSequence, blocks: Any) -> None:
         request = sequence.request
@@ -154,18 +162,17 @@ class SchedulerAdapter:
         length = len(prefix) - 1
         hits: dict[str, dict[int, int]] = {}
         empty: dict[str, dict[int, int]] = {}
-        for plane, table in self._cache.tables(blocks, length).items():
+        self._windows.reserve(sequence, length)
+        pool = self._manager.block_pool.blocks
+        for plane, table in self._windows.tables(sequence, blocks, length).items():
             # vLLM hashes the blocks of a load only when it ends, so those with a hash are hits.
-            group = blocks[self._cache.groups[plane]]
-            hits[plane] = {
-                index: page for index, page in table.items() if group[index].block_hash is not None
-            }
+            hits[plane] = {index: page for index, page in table.items() if pool[page].block_hash is not None}
             empty[plane] = {index: page for index, page in table.items() if index not in hits[plane]}
             # A DFlash drafter's hit has a null block where this request's drafts will not look.
             manager = self._manager.coordinator.single_type_managers[self._cache.groups[plane]]
             if type(manager).__name__ == DFLASH_MANAGER:
                 unread = set(self._cache.layout.manifest(length)[plane]) - table.keys()
-                hits[plane] |= {index: group[index].block_id for index in unread}
+                hits[plane] |= dict.fromkeys(unread, self._manager.block_pool.null_block.block_id)
         self._fair_queue.serve(sequence)
         sequence.grant(Reservation(request.id, prefix, length, hits, empty))
 

@@ -29,7 +29,7 @@ STATS = {"0.32": "log_stats", "0.35": "collect_stats"}
 # A method is followed by the parameters that Baton passes, in order.
 MEMBERS = {
     "v1.engine.core.EngineCore": "__init__(vllm_config,executor_class,STATS) vllm_config scheduler "
-    "model_executor request_block_hasher shutdown()",
+    "model_executor shutdown()",
     "v1.executor.abstract.Executor": "get_class(vllm_config) execute_model(scheduler_output,non_block) "
     "sample_tokens(grammar_output,non_block) take_draft_token_ids()",
     "v1.core.sched.scheduler.Scheduler": "add_request(request) finish_requests(request_ids,finished_status) "
@@ -41,20 +41,24 @@ MEMBERS = {
     "v1.core.sched.output.CachedRequestData": "req_ids new_block_ids",
     "v1.core.sched.output.GrammarOutput": "structured_output_request_ids grammar_bitmask",
     "v1.core.kv_cache_manager.KVCacheManager": "get_blocks(request_id) get_computed_blocks(request) "
-    "evict_blocks(block_ids) block_pool coordinator kv_cache_config empty_kv_cache_blocks",
+    "evict_blocks(block_ids) block_pool coordinator kv_cache_config empty_kv_cache_blocks enable_caching",
     "v1.core.kv_cache_manager.KVCacheBlocks": "blocks",
     "v1.core.kv_cache_coordinator.KVCacheCoordinator": "get_num_blocks_to_allocate(request_id,num_tokens,"
     "new_computed_blocks,num_encoder_tokens,total_computed_tokens,num_local_computed_tokens,"
-    "num_tokens_main_model,apply_admission_cap) single_type_managers",
+    "num_tokens_main_model,apply_admission_cap) single_type_managers retention_interval "
+    "cache_blocks(request,num_computed_tokens)",
     "v1.core.single_type_kv_cache_manager.SingleTypeKVCacheManager": "block_size "
     "get_num_skipped_tokens(num_computed_tokens)",
     "v1.core.single_type_kv_cache_manager.ChunkedLocalAttentionManager": "attention_chunk_size",
-    "v1.core.block_pool.BlockPool": "blocks touch(blocks) free_blocks(ordered_blocks) get_num_free_blocks()",
+    "v1.core.block_pool.BlockPool": "blocks touch(blocks) free_blocks(ordered_blocks) get_num_free_blocks() "
+    "get_new_blocks(num_blocks) get_cached_block(block_hash,kv_cache_group_ids) hash_block_size null_block "
+    "cache_full_blocks(request,blocks,num_cached_blocks,num_full_blocks,block_size,kv_cache_group_id)",
     "v1.core.kv_cache_utils.KVCacheBlock": "block_id ref_cnt is_null block_hash",
     "v1.kv_cache_interface.KVCacheConfig": "num_blocks kv_cache_groups",
     "v1.request.Request": "spec_token_ids sampling_params "
     "request_id num_tokens num_computed_tokens is_prefill_chunk __lt__(other) "
-    "append_output_token_ids(token_ids) all_token_ids arrival_time priority status take_prefill_stats()",
+    "append_output_token_ids(token_ids) all_token_ids arrival_time priority status block_hashes "
+    "cache_salt num_prompt_tokens shared_prefix_boundary take_prefill_stats()",
     "v1.request.RequestStatus": "FINISHED_ABORTED RUNNING",
     "v1.engine.EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason "
     "new_prompt_logprobs_tensors",

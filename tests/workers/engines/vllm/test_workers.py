@@ -152,23 +152,28 @@ async def test_a_distant_budget_holds_although_the_first_steps_have_no_mask(pair
     assert answer.tokens == [70] * 270 + [3, 70, 70]
 
 
-@pytest.fixture(params=[False, True], ids=["by default", "every window kept"])
-def keeps_windows(request, pair, monkeypatch):
-    """By default vLLM caches a window only where a prompt ends, so no hit reaches into an answer."""
-    if request.param:
-        # What the option `prefix_cache_retention_interval` sets.
-        monkeypatch.setattr(pair.engine._scheduler.kv_cache_manager.coordinator, "retention_interval", BLOCK)
-    return request.param
+@pytest.mark.parametrize("interval", [0, BLOCK], ids=["by default", "every window kept"])
+async def test_the_windows_of_a_pulled_prompt_and_of_its_answer_stay_cached(pair, monkeypatch, interval):
+    # What the option `prefix_cache_retention_interval` sets.
+    monkeypatch.setattr(pair.engine._scheduler.kv_cache_manager.coordinator, "retention_interval", interval)
+    first = request(random_tokens(4 * BLOCK - 2), 4 * BLOCK + 8, salt=next(_salts))
+    tokens = [*first.prompt, *(await pair.sink.ask(first, pair.source)).tokens]
+    for length, blocks in ((4 * BLOCK - 1, 3), (7 * BLOCK + 3, 7 if interval else 3), (len(tokens), 8)):
+        asked = request(tokens[:length], 2, salt=first.salt)
+        answer = await pair.sink.ask(asked)
+        assert answer.cached_tokens == blocks * BLOCK
+        assert_same(answer, await quiet(pair, asked))
+    await assert_nothing_lost(pair)
 
 
 async def computed_by(pair):
     return np.array([await worker.metric("baton_prompt_tokens_total") for worker in (pair.source, pair.sink)])
 
 
-async def test_the_source_fetches_what_the_sink_holds_of_the_last_turn(pair, keeps_windows):
+async def test_the_source_fetches_what_the_sink_holds_of_the_last_turn(pair):
     first = request(random_tokens(100), 70, salt=next(_salts))
     prompt = [*first.prompt, *(await pair.sink.ask(first)).tokens, *random_tokens(40)]
-    asked, held = request(prompt, salt=first.salt), 5 * BLOCK if keeps_windows else 3 * BLOCK
+    asked, held = request(prompt, salt=first.salt), 5 * BLOCK
     before = await computed_by(pair)
     answer = await pair.sink.ask(asked, pair.source)
     assert answer.cached_tokens == held
@@ -178,7 +183,7 @@ async def test_the_source_fetches_what_the_sink_holds_of_the_last_turn(pair, kee
     await assert_nothing_lost(pair)
 
 
-async def test_a_moved_sequence_goes_on_from_the_leaving_workers_prefix_cache(pair, keeps_windows):
+async def test_a_moved_sequence_goes_on_from_the_leaving_workers_prefix_cache(pair):
     leaving, other = pair.sink, pair.source
     sampling = Sampling(seed=7, logprobs=0, frequency_penalty=0.5)
     asked = request(random_tokens(100), 3000, sampling, salt=next(_salts))
@@ -187,7 +192,7 @@ async def test_a_moved_sequence_goes_on_from_the_leaving_workers_prefix_cache(pa
         before = await computed_by(pair)
         rest = await other.ask(moved, leaving)
     pulled = len(asked.prompt) + len(begun.tokens) - 1
-    held = (pulled - 1) // BLOCK * BLOCK if keeps_windows else 3 * BLOCK
+    held = (pulled - 1) // BLOCK * BLOCK
     assert list(await computed_by(pair) - before) == [1, pulled - held]
     whole = await quiet(pair, replace(asked, max_tokens=moved.max_tokens))
     assert_same(Answer(begun.outputs + rest.outputs), whole)
