@@ -16,7 +16,7 @@ TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-install test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -45,6 +45,11 @@ test-slow: install install-tools
 test-vllm: install-vllm
 	.venv-vllm/bin/python -m pytest $(ON_VLLM) -k "not torch" $(ARGS)
 
+# V4's cache under the newest release's scheduler, whose source comes ahead of the CPU build.
+test-vllm-newest: install-vllm
+	VLLM_TARGET_DEVICE=cpu PYTHONPATH=$(CURDIR)/.venv-vllm/official/site .venv-vllm/bin/python -m pytest \
+		$(addprefix tests/workers/engines/vllm/test_v4_,cache.py drafters.py) $(ARGS)
+
 # The workers' tests again, on the model runner of GPUs. The variables are V2_RUNNER's, in tests/support.
 ON_V2_RUNNER = VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/v2_runner \
 	.venv-vllm/bin/python
@@ -58,7 +63,7 @@ test-install: install
 
 test-full: install install-tools install-vllm install-lm-eval
 	$(BIN)/pytest
-	$(MAKE) test-vllm test-vllm-v2 test-install
+	$(MAKE) test-vllm test-vllm-v2 test-vllm-newest test-install
 	tests/project/install.sh lowest
 	tests/project/install.sh git
 

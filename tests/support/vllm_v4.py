@@ -2,7 +2,8 @@
 
 The specs come from vLLM's model, built without weights; groups, views and scheduler are vLLM's too. A step
 writes bytes that depend on the layer and the tokens so far, and checks every byte that attention could read.
-Steps run on a thread of their own and are scheduled ahead, as on a GPU.
+Steps run on a thread of their own and are scheduled ahead, as on a GPU. With a drafter, some drafts are
+accepted, and the others leave wrong bytes behind.
 """
 
 import itertools
@@ -79,7 +80,17 @@ FLASH = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
+# For each method: what a checkpoint with that drafter adds to its config, and the drafter's layers.
+DRAFTERS = {
+    "mtp": ({"num_nextn_predict_layers": 1}, 1),
+    "dspark": (
+        {"dspark_block_size": 5, "dspark_target_layer_ids": [40, 41, 42], "dspark_markov_rank": 16},
+        3,
+    ),
+}
 _NOISE = np.random.default_rng(0).integers(0, 256, 1 << 16, dtype=np.uint8)
+_WRONG = 1
+"""The key of a draft that is not accepted."""
 _layers = {}
 
 if not OLD:
@@ -93,26 +104,41 @@ if not OLD:
     CpuPlatform.check_and_update_config = staticmethod(_check_config_without_triton)
 
 
-def write_flash(path):
+def write_flash(path, method=None):
     """The weights are another model's, and are never loaded."""
     write_tiny_model("v4", path)
-    (path / "config.json").write_text(json.dumps(FLASH))
+    (path / "config.json").write_text(json.dumps(FLASH | (DRAFTERS[method][0] if method else {})))
     return path
 
 
 def _cache_layers(config):
     """vLLM's cache layers by name, each with its spec, or from 0.35 on with its config."""
-    if not _layers:
+    method = config.speculative_config and config.speculative_config.method
+    if method not in _layers:
         with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             initialize_model_parallel()
             with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
                 initialize_model(config)
+                if method:
+                    _add_drafter(config, DRAFTERS[method][1])
             layers = config.compilation_config.static_forward_context
             describe = attn_utils.get_kv_cache_spec if OLD else attn_utils.get_kv_cache_layer_configs
-            _layers.update({name: (layers[name], kept) for name, kept in describe(config).items()})
+            _layers[method] = {name: (layers[name], kept) for name, kept in describe(config).items()}
             cleanup_dist_env_and_memory()
-    return _layers
+    return _layers[method]
+
+
+def _add_drafter(config, count):
+    """vLLM builds V4's drafters only for GPUs. Their caches are those of decoder layers after the model's."""
+    from vllm.models.deepseek_v4.cpu.model import DeepseekV4DecoderLayer
+
+    layers = config.compilation_config.static_forward_context
+    own = set(layers)
+    for number in range(count):
+        DeepseekV4DecoderLayer(config, f"model.layers.{FLASH['num_hidden_layers'] + number}")
+    for name in layers.keys() - own:
+        layers[name].is_draft_layer = True
 
 
 def _ratio_and_window(kept):
@@ -124,6 +150,8 @@ def _ratio_and_window(kept):
 class _Sequence:
     tokens: list
     blocks: list
+    forced: list | None
+    has_drafts: bool = False
 
 
 class ScriptedExecutor(Executor):
@@ -142,6 +170,7 @@ class ScriptedExecutor(Executor):
         }
         self.wrong, self.checked, self.zeroed = [], 0, 0
         self.before_step = lambda plan: None
+        self.drafter = {name for name, (layer, _) in self.layers.items() if vars(layer).get("is_draft_layer")}
         self._sequences = {}
         self._device = ThreadPoolExecutor(1)
         ScriptedExecutor.latest = self
@@ -193,8 +222,10 @@ class ScriptedExecutor(Executor):
             self.zero(block)
         starts = self._follow(plan)
         sampled = [
-            self._forward(name, starts[name], count) for name, count in plan.num_scheduled_tokens.items()
+            self._forward(name, starts[name], count, len(plan.scheduled_spec_decode_tokens.get(name, ())))
+            for name, count in plan.num_scheduled_tokens.items()
         ]
+        self.connector.wait_for_save()
         self.connector.get_transfer_results(plan.finished_req_ids)
         names = list(plan.num_scheduled_tokens)
         rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}} if OLD else {}
@@ -209,26 +240,43 @@ class ScriptedExecutor(Executor):
         starts, running = {}, plan.scheduled_cached_reqs
         for new in plan.scheduled_new_reqs:
             tokens = new.prefill_token_ids or new.prompt_token_ids
-            self._sequences[new.req_id] = _Sequence(list(tokens), [list(g) for g in new.block_ids])
+            blocks, forced = [list(g) for g in new.block_ids], new.sampling_params.allowed_token_ids
+            self._sequences[new.req_id] = _Sequence(list(tokens), blocks, forced)
             starts[new.req_id] = new.num_computed_tokens
         for i, name in enumerate(running.req_ids):
-            sequence, starts[name] = self._sequences[name], running.num_computed_tokens[i]
+            sequence = self._sequences[name]
+            # The scheduler counts on the drafts of a step in flight.
+            starts[name] = min(running.num_computed_tokens[i], len(sequence.tokens) - 1)
             if OLD and name in running.resumed_req_ids:
                 sequence.blocks = [[] for _ in self.groups]
             for held, more in zip(sequence.blocks, running.new_block_ids[i] or (), strict=False):
                 held += more
         return starts
 
-    def _forward(self, name, start, count):
-        sequence, end = self._sequences[name], start + count
-        keys = np.array(prefix_keys(sequence.tokens[:end]))
-        for blocks, layers in zip(sequence.blocks, self.groups, strict=True):
+    def _forward(self, name, start, count, drafts):
+        sequence, end, sampled = self._sequences[name], start + count, []
+        if end >= len(sequence.tokens):
+            accepted = min(drafts, next_token(sequence.tokens) % (drafts + 2)) if sequence.has_drafts else 0
+            for _ in range(1 + accepted):
+                sampled += sequence.forced or [next_token(sequence.tokens)]
+                sequence.tokens.append(sampled[-1])
+            sequence.has_drafts = True
+        right = len(sequence.tokens) - 1 if sampled else end
+        # A drafter also writes the tokens that it proposes.
+        ahead = min(end + self.vllm_config.num_lookahead_tokens, self.model_config.max_model_len)
+        keys = prefix_keys(sequence.tokens[: right + 1])
+        wrong = [_WRONG] * (ahead - right)
+        own = np.array(keys[:right] + wrong)
+        # MTP's state for a token comes from the token after it too. DSpark's does not.
+        looks_ahead = self.drafter and self.speculative_config.method == "mtp"
+        drafted = np.array(keys[1:] + wrong) if looks_ahead else own
+        for blocks, layers in zip(map(np.array, sequence.blocks), self.groups, strict=True):
             for layer in layers:
-                self._layer(layer, np.array(blocks), keys, start, end)
-        if end < len(sequence.tokens):
-            return []
-        sequence.tokens.append(next_token(sequence.tokens))
-        return sequence.tokens[-1:]
+                if layer in self.drafter:
+                    self._layer(layer, blocks, drafted, start, ahead)
+                else:
+                    self._layer(layer, blocks, own, start, end)
+        return sampled
 
     def _layer(self, layer, blocks, keys, start, end):
         cache, (ratio, window) = self.bytes[layer], _ratio_and_window(self.layers[layer][1])

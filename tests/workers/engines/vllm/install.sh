@@ -24,5 +24,14 @@ alias=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/v
 mkdir -p "$alias"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > "$alias/METADATA"
 
-# The official source of the newest supported release, which a test reads and nothing runs.
+# The newest supported release. Its kernels need CUDA, but its Python, the scheduler included, runs here.
 "$python" -m pip download --quiet --no-deps --only-binary :all: --dest "$venv/official" vllm==0.35.0
+"$python" - "$venv/official" <<'PYTHON'
+import sys
+from pathlib import Path
+from zipfile import ZipFile
+
+official = Path(sys.argv[1])
+with ZipFile(next(official.glob("vllm-0.35.*.whl"))) as wheel:
+    wheel.extractall(official / "site", [name for name in wheel.namelist() if name.endswith(".py")])
+PYTHON

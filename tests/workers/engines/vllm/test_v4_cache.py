@@ -1,83 +1,35 @@
 """Handoffs of DeepSeek-V4-Flash's real cache under vLLM's real scheduler, with steps scheduled ahead."""
 
 import asyncio
-import contextlib
 import threading
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import pytest_asyncio
 
-from tests.support.engines import Answer, random_tokens, request
-from tests.support.vllm_workers import Remote, needs_vllm, stop_here
+from tests.support.engines import Answer, random_tokens
+from tests.support.v4_workers import ON_NEWEST, assert_answered, assert_right, greedy, turn, v4_pair
+from tests.support.vllm_workers import needs_vllm
 from tests.support.waiting import until
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Committed, PrefillJob
-from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.tracing import PROBE_TENANT
-from workers.api.config import EngineConfig, WorkerConfig
-from workers.api.request import Sampling
-from workers.engines.registry import load_engine
-from workers.server.worker import Worker
 
-pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module")]
-
-
-@contextlib.asynccontextmanager
-async def scripted_worker(role, model, megabytes, transport):
-    from tests.support.vllm_v4 import ScriptedExecutor
-
-    options = {
-        "distributed_executor_backend": ScriptedExecutor,
-        "kv_cache_dtype": "fp8",
-        "kv_cache_memory_bytes": megabytes << 20,
-    }
-    engine = EngineConfig(str(model), dtype="bfloat16", engine="vllm", vllm_options=options)
-    config = WorkerConfig(role, engine, HandoffSettings(transport=transport, silence_seconds=60))
-    engine, shards = await asyncio.to_thread(load_engine, config)
-    worker = Worker(config, engine, shards)
-    await worker.start()
-    remote = Remote(worker.address)
-    remote.engine, remote.device, remote.blocks = engine, ScriptedExecutor.latest, await remote.idle()
-    yield remote
-    await remote.client.close()
-    await stop_here(worker, engine)
+pytestmark = [
+    needs_vllm,
+    pytest.mark.asyncio(loop_scope="module"),
+    *([] if ON_NEWEST else [pytest.mark.full]),
+]
 
 
 @pytest_asyncio.fixture(
     scope="module", loop_scope="module", params=["nixl", pytest.param("grpc", marks=pytest.mark.full)]
 )
 async def pair(tmp_path_factory, request):
-    from tests.support.vllm_v4 import write_flash
-
-    model = write_flash(tmp_path_factory.mktemp("flash"))
-    async with (
-        scripted_worker("prefill", model, 250, request.param) as source,
-        scripted_worker("decode", model, 200, request.param) as sink,
-    ):
-        yield SimpleNamespace(source=source, sink=sink)
-
-
-def greedy(prompt, count=2):
-    return request(prompt, count, Sampling(temperature=0))
-
-
-async def assert_right(pair, *asked):
-    answers = await asyncio.gather(*(pair.sink.ask(one, pair.source) for one in asked))
-    await assert_answered(pair, asked, answers)
-
-
-async def assert_answered(pair, asked, answers):
-    from tests.support.vllm_v4 import next_token
-
-    for one, answer in zip(asked, answers, strict=True):
-        assert answer.tokens == [next_token([*one.prompt, *answer.tokens[:i]]) for i in range(one.max_tokens)]
-    for worker in (pair.source, pair.sink):
-        assert worker.device.wrong == []
-        assert await worker.idle() == worker.blocks
+    async with v4_pair(tmp_path_factory.mktemp("flash"), request.param) as started:
+        yield started
 
 
 async def test_the_layout_covers_all_167_views_of_five_groups(pair):
@@ -163,6 +115,86 @@ async def test_a_next_turn_pulls_only_the_compressed_pages_that_the_sink_lacks(p
     await assert_right(pair, greedy(start + random_tokens(70)))
     (page_bytes,) = (plane.page_bytes for plane in pair.sink.engine.layout.planes if plane.role == "index_k")
     assert await pair.sink.metric("baton_transfer_bytes_total", plane="index_k") - before == page_bytes
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "replayed"),
+    [
+        pytest.param(2810, 30, 30, id="the answer passes a resume point"),
+        pytest.param(2760, 8, 8, id="the window at the prompt's resume point has slid out"),
+        pytest.param(2810, 30, 0, id="the answer is not sent back", marks=pytest.mark.full),
+    ],
+)
+async def test_a_next_turn_finds_its_prompt_cached_and_moves_nothing(
+    pair, monkeypatch, length, count, replayed
+):
+    monkeypatch.setattr(pair.sink.worker._requests, "_min_handoff_tokens", 128)
+    prompt = random_tokens(length, seed=length + replayed)
+    first, first_bytes, _ = await turn(pair, prompt, count)
+    prompt += [*first.tokens[:replayed], *random_tokens(20)]
+    answer, moved, _ = await turn(pair, prompt)
+    assert answer.cached_tokens == (length + replayed) // 256 * 256 >= 0.9 * len(prompt)
+    assert first_bytes > 20e6 and moved == 0
+
+
+async def test_a_long_next_turn_computes_and_moves_only_what_is_new(pair):
+    layout, prompt = pair.sink.engine.layout, random_tokens(500, seed=14)
+    prompt += [*(await turn(pair, prompt, 20))[0].tokens, *random_tokens(400)]
+    answer, moved, computed = await turn(pair, prompt)
+    # The fetch costs each worker one token.
+    assert (answer.cached_tokens, computed) == (512, len(prompt) - 512 + 2)
+
+    def lacking(length, hit):
+        manifest = layout.manifest(length)
+        return sum(p.page_bytes for p in layout.planes for i in manifest[p.name] if i >= hit // p.page_tokens)
+
+    assert moved == lacking(513, hit=256) + lacking(len(prompt) - 1, hit=512)
+
+
+@pytest.mark.full
+async def test_an_answer_leaves_only_its_last_window_in_the_cache(pair):
+    engine, prompt = pair.sink.engine, random_tokens(260, seed=15)
+    tokens = prompt + (await pair.sink.ask(greedy(prompt, 520))).tokens
+    hits = [length - 1 - engine.uncached(greedy(tokens[:length])) for length in (300, 600, 780)]
+    assert hits == [256, 256, 768]
+    assert pair.sink.device.wrong == []
+
+
+async def test_a_sink_that_is_short_of_blocks_pulls_only_the_live_window(pair):
+    engine, asked = pair.sink.engine, greedy(random_tokens(450, seed=16))
+    pool = engine._scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - 45)
+    answer = await pair.sink.ask(asked, pair.source)
+    pool.free_blocks(taken)
+    await assert_answered(pair, [asked], [answer])
+    assert engine.uncached(asked) == 449
+
+
+async def test_a_page_of_each_plane_is_one_descriptor(pair):
+    await assert_right(pair, greedy(random_tokens(9, seed=17)))
+    (shard,) = pair.sink.device.connector._rank._shards
+    if not shard._agent:
+        pytest.skip("gRPC has no descriptors")
+    (link,) = shard._agent._peers.values()
+    manifest = pair.sink.engine.layout.manifest(100_000)
+    posted = sum(len(link.theirs.rows(plane, [1] * len(indexes))[1]) for plane, indexes in manifest.items())
+    assert posted == sum(map(len, manifest.values())) < 850
+
+
+async def test_the_keys_of_the_prefix_cache_tell_apart_what_vllms_own_do(pair):
+    engine, tokens = pair.sink.engine, random_tokens(100)
+    prompts = [
+        tokens,
+        tokens[:64],
+        *([*tokens[:at], tokens[at] ^ 1, *tokens[at + 1 :]] for at in range(28, 38)),
+    ]
+    ours, theirs = [], []
+    for asked in (*map(greedy, prompts), replace(greedy(tokens), salt=b"another tenant")):
+        native = engine._request_sequence(asked).native
+        ours += native.block_hashes
+        native.block_hashes = []
+        theirs += engine._executor._core.request_block_hasher(native)
+    assert list(map(ours.index, ours)) == list(map(theirs.index, theirs))
 
 
 async def test_the_source_fetches_every_plane_of_what_the_sink_holds(pair):
