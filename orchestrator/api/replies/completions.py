@@ -8,7 +8,7 @@ import orjson
 from orchestrator.api.completion.choice import CONTENT, CompletionChoice, Delta
 from orchestrator.api.completion.echo import Echo
 from orchestrator.api.replies.base import data_line
-from orchestrator.api.replies.openai import ChoicesReply, finite
+from orchestrator.api.replies.openai import ChoicesReply, finite, serialized
 from workers.api.request import Output
 
 _CHUNK = b'%b"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
@@ -63,18 +63,14 @@ class CompletionsReply(ChoicesReply):
         params = self.completion.params
         if not params.echo or params.sampling.logprobs is None:
             return None
-        own: list[float | None] = [None]
-        best: list[orjson.Fragment | None] = [None]
-        for token, score in echo.rows(params.sampling.logprobs):
-            own.append(finite(score.logprob))
-            best.append(
-                orjson.Fragment(orjson.dumps(self._spelled(*score.top_logprobs, (token, score.logprob))))
-            )
+        assert echo.scores
+        rows = echo.rows(params.sampling.logprobs)
+        best = (self._spelled(*score.top_logprobs, (token, score.logprob)) for token, score in rows)
         return {
-            "tokens": [self.spell(token) for token in echo.tokens],
-            "token_logprobs": own,
-            "top_logprobs": best,
-            "text_offset": echo.offsets(self.completion.model.vocabulary),
+            "tokens": serialized(map(self.spell, echo.tokens)),
+            "token_logprobs": [None, *serialized(map(finite, echo.scores.logprobs))],
+            "top_logprobs": [None, *serialized(best)],
+            "text_offset": serialized(echo.offsets(self.completion.model.vocabulary)),
         }
 
     def _spelled(self, *scores: tuple[int, float]) -> dict[str, float]:

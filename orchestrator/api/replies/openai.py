@@ -1,7 +1,8 @@
 """What the replies of Completions and Chat Completions share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice, starmap
 from typing import Any, ClassVar
 
 import orjson
@@ -17,6 +18,7 @@ from orchestrator.api.replies.base import Reply, data_line
 from orchestrator.api.requests.base import ChoicesBody
 from orchestrator.config.errors import InvalidRequest
 from workers.api.request import Output
+from workers.api.scores import Score
 
 # A malformed answer gets this far only with a broken call, which the agent hands back to the model.
 FINISH_REASONS: dict[FinishReason | None, str | None] = {
@@ -29,6 +31,7 @@ FINISH_REASONS: dict[FinishReason | None, str | None] = {
 MAX_ECHOED_IDS = 1 << 21
 """Of the prompts, over the choices of a whole reply that has several."""
 _BYTES_PER_ECHOED_VALUE = 400
+_ITEMS_AT_ONCE = 1024
 _DONE = b"data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -109,13 +112,12 @@ class ChoicesReply(Reply):
         def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
             return {"logprob": finite(logprob), "rank": rank, "decoded_token": self.spell(token)}
 
-        rows: list[Any] = [None]
-        for token, score in echo.rows(alternatives):
-            row = {str(token): entry(token, score.logprob, score.rank)}
-            for rank, (other, logprob) in enumerate(score.top_logprobs, 1):
-                row[str(other)] = entry(other, logprob, rank)
-            rows.append(orjson.Fragment(orjson.dumps(row)))
-        return {"prompt_logprobs": rows}
+        def row(token: int, score: Score) -> dict[str, Any]:
+            best = enumerate(score.top_logprobs, 1)
+            own = {str(token): entry(token, score.logprob, score.rank)}
+            return own | {str(other): entry(other, logprob, rank) for rank, (other, logprob) in best}
+
+        return {"prompt_logprobs": [None, *serialized(starmap(row, echo.rows(alternatives)))]}
 
     def spell(self, token: int) -> str:
         """A token that is only part of a character is spelled as its bytes, so that no two look alike."""
@@ -154,6 +156,14 @@ def _check_echoed_ids(completion: Completion) -> None:
             f"{MAX_ECHOED_IDS}. Ask for fewer choices, or stream the reply.",
             param="return_token_ids",
         )
+
+
+def serialized(items: Iterable[Any]) -> list[orjson.Fragment]:
+    """A long array's items as runs of JSON, so that few of them exist as objects at a time."""
+    rest, runs = iter(items), []
+    while run := list(islice(rest, _ITEMS_AT_ONCE)):
+        runs.append(orjson.Fragment(orjson.dumps(run)[1:-1]))
+    return runs
 
 
 def finite(logprob: float | None) -> float:
