@@ -59,6 +59,7 @@ async def test_a_model_with_recurrent_state_has_no_prefix_cache_by_default(tmp_p
     torch.manual_seed(0)
     sizes = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    sizes |= {"conv_dim": 64, "block_dim": 64}
     config = Lfm2Config(**sizes, **heads, layer_types=["conv", "full_attention"], initializer_range=0.2)
     Lfm2ForCausalLM(config).save_pretrained(tmp_path)
     with pytest.raises(UnsupportedError, match="recurrent state; serve it with --prefill 0"):
