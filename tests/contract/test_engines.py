@@ -1,5 +1,6 @@
 """What a client may rely on whichever engine runs. One deployment for each, on one tiny model."""
 
+import contextlib
 import json
 import math
 import os
@@ -196,15 +197,16 @@ def test_hanging_up_during_the_handoff_frees_both_workers(baton, pool_sizes):
 
 
 def test_an_answer_resumes_after_its_worker_was_silent(baton):
-    def suspend():
+    @contextlib.contextmanager
+    def suspended():
         os.kill(worker["pid"], signal.SIGSTOP)
         try:
-            wait_for(lambda: not baton.workers("decode"), "the router to give up")
+            yield
         finally:
             os.kill(worker["pid"], signal.SIGCONT)
 
     (worker,) = baton.workers("decode")
-    assert_answers_outlive(baton, 1, suspend, "baton_request_retries_total")
+    assert_answers_outlive(baton, 1, suspended(), "baton_request_retries_total")
     assert [row["id"] for row in baton.workers("decode")] == [worker["id"]]
 
 

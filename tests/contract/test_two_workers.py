@@ -3,6 +3,7 @@
 tests/chaos and tests/e2e/test_scaling.py show the same of the torch engine, whose answers end too soon here.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -35,18 +36,22 @@ def each_has_an_answer(baton):
 
 
 def test_an_answer_outlives_its_killed_worker(baton):
+    @contextlib.contextmanager
     def kill():
         each_has_an_answer(baton)
         os.kill(baton.workers("decode")[0]["pid"], signal.SIGKILL)
+        yield
 
-    assert_answers_outlive(baton, 2, kill, "baton_request_retries_total")
+    assert_answers_outlive(baton, 2, kill(), "baton_request_retries_total")
 
 
 def test_an_answer_moves_from_a_leaving_worker(baton):
+    @contextlib.contextmanager
     def scale_down():
         each_has_an_answer(baton)
         subprocess.run([BATON, "scale", "--decode=1", f"--url={baton.url}"], env=environment(), check=True)
+        yield
 
     retries = baton.metric("baton_request_retries_total")
-    assert_answers_outlive(baton, 2, scale_down, "baton_migrations_total")
+    assert_answers_outlive(baton, 2, scale_down(), "baton_migrations_total")
     assert baton.metric("baton_request_retries_total") == retries

@@ -27,14 +27,17 @@ _OPTIONS = {
 }
 
 
+@contextlib.contextmanager
 def deploy(engine, folder, **options):
     model = write_tiny_llama(folder, architectures=["LlamaForCausalLM"], head_dim=32)
     common = {"dtype": "float32", "page_tokens": PAGE, "chunk_tokens": 128, "threads": 1}
-    return serve(model, **common | _OPTIONS[engine] | options)
+    with serve(model, **common | _OPTIONS[engine] | options) as baton:
+        assert ("Using V2 Model Runner" in baton.log()) == (engine == "vllm-v2")
+        yield baton
 
 
 def assert_answers_outlive(baton, count, event, counter):
-    """`event` comes in the middle of `count` seeded answers, and must raise the metric `counter`."""
+    """The context `event` is entered amid `count` seeded answers, and left once `counter` has risen."""
     settings = {"temperature": 1, "seed": 5, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
     prompts = [prompt_of(20, (counter, count, number)) for number in range(count)]
     before, sent = baton.metric(counter), baton.metric("baton_output_tokens_total")
@@ -42,8 +45,8 @@ def assert_answers_outlive(baton, count, event, counter):
         streams = [open_streams.enter_context(streaming(baton, each, 3900, **settings)) for each in prompts]
         # So that a page of each answer is cached.
         answers = [list(islice(stream, PAGE)) for stream in streams]
-        event()
-        wait_for(lambda: baton.metric(counter) > before, counter)
+        with event:
+            wait_for(lambda: baton.metric(counter) > before, counter)
         most = int(baton.metric("baton_output_tokens_total") - sent) - PAGE * (count - 1)
         for answer, stream in zip(answers, streams, strict=True):
             answer += islice(stream, most + 10 - PAGE)

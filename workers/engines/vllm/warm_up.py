@@ -12,12 +12,12 @@ from workers.api.request import Request, Sampling
 
 _GREEDY = Sampling(temperature=0)
 _CUTS = [Sampling(top_p=0.9), Sampling(top_k=20), Sampling(top_k=20, top_p=0.9)]
-_ALL_ELSE = Sampling(0.7, frequency_penalty=0.1, logit_bias={3: 1.0}, logprobs=5, min_p=0.01)
+_ALL_ELSE = Sampling(0.7, frequency_penalty=0.1, logit_bias={3: 1.0}, logprobs=5, min_p=0.01, unseeded=True)
 _GRAMMAR = "start: /[a-z]+/"
 _ANSWER_TOKENS = 3
 """One comes from the prompt's step and one from decoding. A drafter's first drafts are checked by then."""
 _SHORT_PROMPT = 8
-_WIDE_BATCH = 16
+_WIDE_BATCH = 8
 
 
 def warm_up_batches(max_length: int, step_tokens: int) -> Sequence[Sequence[Request]]:
@@ -34,10 +34,11 @@ def warm_up_batches(max_length: int, step_tokens: int) -> Sequence[Sequence[Requ
     lengths = [4**power for power in range(2, step_tokens.bit_length()) if 4**power < step_tokens]
     lengths.append(step_tokens + step_tokens // 4)
     # A seed, or a greedy request beside it, sends a request to another sampler.
-    alone = [*_CUTS, *(replace(cut, unseeded=True) for cut in _CUTS), _ALL_ELSE]
+    cuts = [replace(cut, unseeded=unseeded) for cut in _CUTS for unseeded in (False, True)]
     return [
         *([request(_GREEDY, length)] for length in lengths),
-        *([request(sampling)] for sampling in alone),
+        *([replace(request(cut), max_tokens=1)] for cut in cuts),
+        [request(_ALL_ELSE)],
         [request(_GREEDY, grammar=_GRAMMAR)],
         [request(_GREEDY, _SHORT_PROMPT + more) for more in range(_WIDE_BATCH)],
     ]
