@@ -44,17 +44,27 @@ class Machine(_message.Message):
     def __init__(self, gpus: _Optional[_Iterable[str]] = ..., gpu_devices: _Optional[bool] = ..., nixl_problem: _Optional[str] = ..., rdma: _Optional[bool] = ..., can_lock_memory: _Optional[bool] = ..., shared_memory_bytes: _Optional[float] = ...) -> None: ...
 
 class Pair(_message.Message):
-    __slots__ = ("source", "error", "transport", "fallback", "bytes", "seconds")
+    __slots__ = ("source", "error", "transport", "fallback", "bytes", "seconds", "reason", "nixl_over_tcp", "read_bytes", "read_seconds", "link_bytes_a_second")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    NIXL_OVER_TCP_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LINK_BYTES_A_SECOND_FIELD_NUMBER: _ClassVar[int]
     source: str
     error: str
     transport: str
     fallback: bool
     bytes: float
     seconds: float
-    def __init__(self, source: _Optional[str] = ..., error: _Optional[str] = ..., transport: _Optional[str] = ..., fallback: _Optional[bool] = ..., bytes: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+    reason: str
+    nixl_over_tcp: bool
+    read_bytes: float
+    read_seconds: float
+    link_bytes_a_second: float
+    def __init__(self, source: _Optional[str] = ..., error: _Optional[str] = ..., transport: _Optional[str] = ..., fallback: _Optional[bool] = ..., bytes: _Optional[float] = ..., seconds: _Optional[float] = ..., reason: _Optional[str] = ..., nixl_over_tcp: _Optional[bool] = ..., read_bytes: _Optional[float] = ..., read_seconds: _Optional[float] = ..., link_bytes_a_second: _Optional[float] = ...) -> None: ...

@@ -10,11 +10,21 @@ _ROUND_TRIP_SECONDS = 0.5
 """A probe below `_TELLING_BYTES` measures a round trip rather than the link, and may take this long."""
 _SLOW_FACTOR, _NOISE_SECONDS = 4, 0.1
 """A pair is also slow if it takes so many times as long as the fastest like it, and so much longer."""
+_LINK_SHARE, _READ_OVERHEAD_SECONDS = 0.25, 0.01
+"""Reads should reach this share of their link's rate, with so long allowed for starting and ending them."""
 _PROBE_CHECKS = {
     "own": "differed from its first ones, or were not finite",
     "handoff": "differed when a prefill worker computed the prompt",
     "peers": "differed from those of most other workers",
 }
+_TCP_ADVICE = (
+    "Put both pools in one pod, on GPUs that reach each other (`nvidia-smi topo -p2p r`), or give both "
+    "an RDMA device. Check that UCX_TLS leaves these in. `--transport grpc` accepts TCP."
+)
+_LINK_ADVICE = (
+    "Ask again while the workers are idle. On GPUs, see in `nvidia-smi topo -m` whether the path crosses "
+    "between CPUs, and check PCIe's ACS and, for RDMA, GPUDirect."
+)
 _WRONG_ADVICE = "The workers' logs have the details. Test the devices and memory of those that they name."
 
 
@@ -57,13 +67,18 @@ def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Findi
     if pair["error"]:
         advice = "Both need the same model, settings and cluster token, and open ports between them."
         return Finding("fault", subject, f"The handoff failed ({pair['error']}). {advice}")
-    rate = pair["bytes"] / pair["seconds"]
     measured = f"{pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms"
-    speed = f"{rate / 1e9:.2f} GB/s" if rate >= 1e8 else f"{rate / 1e6:.1f} MB/s"
-    text = f"{pair['transport']}: {measured}, {speed}."
-    if pair["fallback"]:
-        advice = "Put both pools in one pod, or give both an RDMA device; `--transport grpc` accepts TCP."
-        return Finding("warning", subject, f"{text} NIXL has no direct path. {advice}")
+    text = f"{pair['transport']}: {measured}, {_speed(pair['bytes'] / pair['seconds'])}."
+    # A worker of 0.1.0 tells nothing of its path.
+    if reason := pair.get("reason"):
+        text += f" Path: {reason}."
+    if pair["fallback"] or pair.get("nixl_over_tcp"):
+        return Finding("warning", subject, f"{text} NIXL has no direct path. {_TCP_ADVICE}")
+    if (link := pair.get("link_bytes_a_second")) and pair["read_seconds"]:
+        moved, seconds = pair["read_bytes"], pair["read_seconds"]
+        text += f" The reads alone ran at {_speed(moved / seconds)}, on a link of {_speed(link)}."
+        if moved >= _TELLING_BYTES and seconds > _READ_OVERHEAD_SECONDS + moved / (_LINK_SHARE * link):
+            return Finding("warning", subject, f"{text} That is slow for this link. {_LINK_ADVICE}")
     beside_others = pair["seconds"] > max(_SLOW_FACTOR * fastest_seconds, fastest_seconds + _NOISE_SECONDS)
     allowed = pair["bytes"] / _SLOW_BYTES_A_SECOND if pair["bytes"] >= _TELLING_BYTES else _ROUND_TRIP_SECONDS
     if beside_others or pair["seconds"] > allowed:
@@ -72,6 +87,10 @@ def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Findi
         )
         return Finding("warning", subject, f"{text} That is slow. {advice}")
     return Finding("ok", subject, text)
+
+
+def _speed(rate: float) -> str:
+    return f"{rate / 1e9:.2f} GB/s" if rate >= 1e8 else f"{rate / 1e6:.1f} MB/s"
 
 
 def of_checkup(checkup: Mapping[str, Any]) -> Iterator[Finding]:

@@ -153,9 +153,9 @@ class Handoffs:
                 self._metrics.count_handoff(outcome)
             span.end(outcome, failed=outcome not in (COMMITTED, Cause.CANCELLED))
 
-    async def transport(self, address: str) -> str:
-        """The name of the transport from the source at `address`. Raises `HandoffFailed`."""
-        return (await self._peers.get(address)).transport
+    async def peer(self, address: str) -> Peer:
+        """The connection to the source at `address`. Raises `HandoffFailed`."""
+        return await self._peers.get(address)
 
     async def close(self) -> None:
         await asyncio.gather(self._source.close(), self._sink.close())

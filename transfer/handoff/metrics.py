@@ -57,6 +57,8 @@ class ReadClock:
     """Shares out the time for which any read from one source is under way, so that none counts twice."""
 
     def __init__(self) -> None:
+        self.busy_seconds = 0.0
+        """For how long any read has been under way."""
         self._reads = 0
         self._share = 0.0
         """The seconds that a read would have been charged, had it been under way all along."""
@@ -72,6 +74,7 @@ class ReadClock:
 
     def _advance(self, now: float, change: int) -> float:
         if self._reads:
+            self.busy_seconds += now - self._at
             self._share += (now - self._at) / self._reads
         self._at = now
         self._reads += change

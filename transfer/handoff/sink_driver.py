@@ -193,10 +193,11 @@ class SinkDriver:
         pull.reads -= 1
         self._note_progress(peer, began, pull.now())
         seconds = peer.clock.end(time.monotonic(), share_before)
+        moved = 0 if errors else len(read.pages) * plane.page_bytes * len(transports)
+        peer.read_bytes += moved
         if not pull.origin.is_probe:
             self._metrics.read_seconds.labels(plane.role, peer.transport).inc(seconds)
             if not errors:
-                moved = len(read.pages) * plane.page_bytes * len(transports)
                 self._metrics.bytes.labels(plane.role, peer.transport).inc(moved)
         if errors and peer.transport == "nixl":
             # A NIXL read fails only with its connection.

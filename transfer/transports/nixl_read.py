@@ -10,7 +10,8 @@ from transfer.transports.shard import Shard
 
 
 class NixlTransport:
-    def __init__(self, shard: Shard, peer: str) -> None:
+    def __init__(self, shard: Shard, peer: str, path: str) -> None:
+        self.path = path
         self._shard = shard
         self._peer = peer
 
@@ -24,8 +25,7 @@ class NixlTransport:
                 lambda c: c.cancelled() or c.exception() or shard.disconnect(peer.id)
             )
             raise ReadFailed(f"NIXL did not connect in {seconds:g} s")
-        connecting.result()
-        return cls(shard, peer.id)
+        return cls(shard, peer.id, connecting.result())
 
     async def read(self, offer: Offer, pages: Sequence[int]) -> None:
         await self._shard.read(self._peer, offer.plane, offer.pages, pages)

@@ -28,8 +28,8 @@ class Shard(Digester, Protocol):
 
     def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]: ...
 
-    def connect(self, peer: ShardInfo) -> Awaitable[None]:
-        """Prepare NIXL reads from a peer's shard."""
+    def connect(self, peer: ShardInfo) -> Awaitable[str]:
+        """Prepare NIXL reads from a peer's shard. Gives the path that they take, if UCX tells."""
 
     def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Awaitable[None]:
         """A NIXL READ. Ends, or raises `ReadFailed`, only when no more bytes can land; that may be never."""
@@ -55,7 +55,7 @@ class LocalShard(LocalDigester):
     def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]:
         return asyncio.wrap_future(self._work.submit(self._store.scatter, plane, pages, data))
 
-    def connect(self, peer: ShardInfo) -> Awaitable[None]:
+    def connect(self, peer: ShardInfo) -> Awaitable[str]:
         assert self._agent and peer.nixl
         return asyncio.wrap_future(self._agent.connect(peer.id, peer.nixl))
 

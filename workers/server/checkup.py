@@ -12,6 +12,8 @@ from transfer.handoff.peer import HandoffFailed, is_fallback
 from transfer.handoff.service import Context
 from transfer.pages.reservations import Reservation
 from transfer.protocol.settings import HandoffSettings
+from transfer.transports.link_rates import link_rate
+from transfer.transports.ucx_paths import is_tcp
 from workers.api.engine import Engine
 from workers.api.request import Request
 from workers.server.machine import examine_machine
@@ -49,7 +51,9 @@ class CheckupService(CheckupServicer):
             return reservation
 
         try:
+            peer = await self._handoffs.peer(address)
             for _ in range(2):
+                bytes_before, seconds_before = peer.read_bytes, peer.clock.busy_seconds
                 reservation = (await self._handoffs.pull(address, length, reserve)).reservation
                 seconds = time.monotonic() - began
                 moved = sum(
@@ -57,13 +61,19 @@ class CheckupService(CheckupServicer):
                     for plane in layout.planes
                 )
                 self._engine.release(reservation)
-            transport = await self._handoffs.transport(address)
         except HandoffFailed as failure:
             return pb.Pair(source=source, error=str(failure))
+        read_bytes, read_seconds = peer.read_bytes - bytes_before, peer.clock.busy_seconds - seconds_before
+        gpus = {shard.nixl.device for shard in self._handoffs.greeting.shards if shard.nixl}
         return pb.Pair(
             source=source,
-            transport=transport,
-            fallback=is_fallback(self._settings, transport),
+            transport=peer.transport,
+            fallback=is_fallback(self._settings, peer.transport),
             bytes=moved,
             seconds=seconds,
+            reason=peer.reason,
+            nixl_over_tcp=any(map(is_tcp, peer.paths)),
+            read_bytes=read_bytes,
+            read_seconds=read_seconds,
+            link_bytes_a_second=await asyncio.to_thread(link_rate, peer.paths, len(gpus)),
         )

@@ -1,6 +1,5 @@
 """What a worker's machine offers to handoffs. protos/checkup.proto documents the fields."""
 
-import resource
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ import torch
 from transfer.pages.layout import Layout, Plane, Role
 from transfer.pages.store import PageStore
 from transfer.protocol.settings import HandoffSettings
-from transfer.rpc.host import has_rdma
+from transfer.rpc.host import can_lock_memory, has_rdma
 from transfer.transports.shard import LocalShard
-
-_CAP_IPC_LOCK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -28,14 +25,12 @@ class Machine:
 
 
 def examine_machine(nixl_problem: str) -> Machine:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    unlimited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
     return Machine(
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         gpu_devices=Path("/dev/nvidiactl").exists(),
         nixl_problem=nixl_problem,
         rdma=has_rdma(),
-        can_lock_memory=unlimited or bool(int(status["CapEff"], 16) & _CAP_IPC_LOCK),
+        can_lock_memory=can_lock_memory(),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").total,
     )
 

@@ -22,6 +22,7 @@ HEALTHY = {
     "shared_memory_bytes": 16 * 2**30,
 }
 PAIR = {"source": "p", "error": "", "transport": "nixl", "fallback": False, "bytes": 1e8, "seconds": 0.01}
+READS = {"read_bytes": 1e8, "read_seconds": 0.1, "seconds": 0.11}
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,10 @@ PAIR = {"source": "p", "error": "", "transport": "nixl", "fallback": False, "byt
         ({"shared_memory_bytes": 64 * 2**20}, {}, "Mount 16 GiB"),
         ({}, {"transport": "grpc", "fallback": True}, "one pod"),
         ({}, {"seconds": 10}, "UCX_NET_DEVICES"),
+        ({}, {"nixl_over_tcp": True, "reason": "as configured: over tcp/lo"}, "tcp/lo. NIXL has no direct"),
+        ({}, READS | {"link_bytes_a_second": 64e9}, "1.00 GB/s, on a link of 64.00 GB/s. That is slow"),
+        ({}, READS | {"link_bytes_a_second": 3e9}, None),
+        ({}, READS | {"link_bytes_a_second": 64e9, "read_bytes": 1e6}, None),
         ({}, {"bytes": 1e4}, None),
         ({}, {"bytes": 1e6, "seconds": 1}, "1.0 MB/s. That is slow"),
         ({}, {"error": "mismatch: dtype"}, "same model"),
@@ -103,6 +108,8 @@ async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):
         "",
         [],
     )
+    assert (pair["reason"], pair["read_bytes"]) == ("same host: zero-copy over cma/memory", pair["bytes"])
+    assert 0 < pair["read_seconds"] < pair["seconds"] and pair["link_bytes_a_second"] > 0
     assert (overview.handoffs["committed"], overview.moved_bytes["nixl"]) == (2, 2 * pair["bytes"])
     assert "baton_prompt_tokens_total" in overview.workers[0].metrics
     assert [(w.pages.live, w.pages.pinned) for w in overview.workers] == [(0, 0), (0, 0)]

@@ -82,9 +82,10 @@ class Device:
             raise ReadFailed("the connection broke")
 
     def connect(self, peer):
-        return self.soon(_nothing)
+        return self.soon(str)
 
-    disconnect = connect
+    def disconnect(self, peer):
+        return self.soon(_nothing)
 
     def close(self):
         pass

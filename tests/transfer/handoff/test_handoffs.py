@@ -313,7 +313,7 @@ async def test_a_refusal_names_the_field_that_differs():
             await sink.pull(source.address, TOKENS)
 
 
-@pytest.mark.parametrize(("offered", "chosen"), [("auto", "nixl (same host)"), ("grpc", "grpc (NIXL is not")])
+@pytest.mark.parametrize(("offered", "chosen"), [("auto", "nixl (same host"), ("grpc", "grpc (NIXL is not")])
 async def test_the_transport_is_chosen_and_logged_once_for_each_pair(caplog, offered, chosen):
     caplog.set_level(logging.INFO, "transfer")
     async with node(transport=offered) as source, node() as sink:

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import pytest
+from nixl import _bindings as nixl
 
 from tests.support.paths import ROOT
 from tests.support.pattern import node
@@ -66,3 +67,19 @@ async def test_a_source_that_stops_and_then_dies_strands_no_page(source, transpo
         with pytest.raises(HandoffFailed):
             await sink.pull(address, TOKENS)
         await until(sink.engine.is_idle)
+
+
+async def test_nixl_forgets_a_source_that_dies_while_nothing_is_read(source):
+    """For as long as NIXL has a peer's keys, UCX may keep its GPU memory from its replacement."""
+    process, address = source
+    async with node() as sink:
+        await sink.fetch(address, TOKENS)
+        agent = sink.shards[0]._agent
+        (name,) = agent._peers
+
+        def is_known():
+            return agent._agent.checkRemoteMD(name, nixl.nixlXferDList(nixl.DRAM_SEG)) == nixl.NIXL_SUCCESS
+
+        assert is_known()
+        process.kill()
+        await until(lambda: not is_known())

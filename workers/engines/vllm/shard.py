@@ -54,7 +54,7 @@ class RankShard:
     def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]:
         return self._call("scatter", plane, list(pages), data)
 
-    def connect(self, peer: ShardInfo) -> Awaitable[None]:
+    def connect(self, peer: ShardInfo) -> Awaitable[str]:
         return self._call("connect", peer)
 
     def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Awaitable[None]:
