@@ -67,9 +67,11 @@ test-full: install install-tools install-vllm install-lm-eval
 	tests/project/install.sh lowest
 	tests/project/install.sh git
 
-# Uses the Python at hand if there is no .venv. It needs what docs/development.md lists, but no Ray or NIXL.
+# Installs nothing. It uses PYTHON if you name one or there is no .venv, and skips the parts that lack a package.
 test-gpu:
-	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/pytest)),$(BIN)/python,$(PYTHON)) \
+		-m pytest -p tests.support.gpu_report -q -rfE --tb=short --disable-warnings \
+		--continue-on-collection-errors tests/gpu $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.proof.soak

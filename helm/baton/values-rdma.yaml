@@ -23,12 +23,9 @@ rdma:
   # The name that your device plugin gives.
   resource: rdma/ib
 
-env:
-  # Without tcp, a broken fabric fails the handoff instead of slowing it unseen.
-  UCX_TLS: rc,cuda_copy,cuda_ipc,self
-  # Name the ports that are near the GPUs, such as mlx5_0:1,mlx5_1:1.
-  UCX_NET_DEVICES: all
-  # On RoCE, also set UCX_IB_GID_INDEX to the index of the RoCE v2 entry that `show_gids` lists.
+# Workers use every RDMA port that is up. To keep to some, set UCX_NET_DEVICES, as in mlx5_0:1,mlx5_1:1.
+# On RoCE, set UCX_IB_GID_INDEX to the index of the RoCE v2 entry that `show_gids` lists.
+env: {}
 
 # Make this claim first, ReadWriteMany, with room for the weights.
 modelCache:

@@ -21,10 +21,6 @@ prefill: {replicas: 1, maxReplicas: 1, cpus: 16, memoryGi: 192}
 decode: {replicas: 1, maxReplicas: 1, cpus: 16, memoryGi: 192}
 drainSeconds: 900
 
-env:
-  # UCX does not connect without tcp, though pages travel by cuda_ipc.
-  UCX_TLS: cuda_ipc,cuda_copy,sm,tcp,self
-
 # Make this claim first, with room for the weights. The routers mount it too, for the tokenizer.
 modelCache:
   persistentVolumeClaim: {claimName: baton-models}

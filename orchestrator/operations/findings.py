@@ -68,10 +68,9 @@ def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Findi
         advice = "Both need the same model, settings and cluster token, and open ports between them."
         return Finding("fault", subject, f"The handoff failed ({pair['error']}). {advice}")
     measured = f"{pair['bytes'] / 1e6:.1f} MB in {pair['seconds'] * 1e3:.1f} ms"
-    text = f"{pair['transport']}: {measured}, {_speed(pair['bytes'] / pair['seconds'])}."
     # A worker of 0.1.0 tells nothing of its path.
-    if reason := pair.get("reason"):
-        text += f" Path: {reason}."
+    reason = f" ({pair['reason']})" if pair.get("reason") else ""
+    text = f"{pair['transport']}: {measured}, {_speed(pair['bytes'] / pair['seconds'])}{reason}."
     if pair["fallback"] or pair.get("nixl_over_tcp"):
         return Finding("warning", subject, f"{text} NIXL has no direct path. {_TCP_ADVICE}")
     if (link := pair.get("link_bytes_a_second")) and pair["read_seconds"]:

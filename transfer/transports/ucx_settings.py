@@ -17,7 +17,8 @@ GPU_DEFAULTS = {
 def set_up_ucx(settings: HandoffSettings, on_gpu: bool, environ: MutableMapping[str, str]) -> bool:
     """Set UCX's variables, without which it listens on every interface. Returns whether it may use RDMA."""
     if on_gpu:
-        set_gpu_defaults(environ)
+        for name, value in GPU_DEFAULTS.items():
+            environ.setdefault(name, value)
     if not (wanted := environ.get(_DEVICES)) and not is_loopback(settings.host):
         wanted = "all"
     # On one host, RDMA serves only GPUs that cannot reach each other. Where it could not lock their pages,
@@ -30,12 +31,6 @@ def set_up_ucx(settings: HandoffSettings, on_gpu: bool, environ: MutableMapping[
     # `auto` never uses NIXL's TCP between hosts, so that stays on loopback whatever the variable says.
     environ[_DEVICES] = wanted if forced and wanted else ",".join([*ports, "lo"])
     return bool(ports)
-
-
-def set_gpu_defaults(environ: MutableMapping[str, str]) -> None:
-    """Before a process's first agent: UCX refuses a later one whose cache is set differently."""
-    for name, value in GPU_DEFAULTS.items():
-        environ.setdefault(name, value)
 
 
 def _allows(devices: str, port: str) -> bool:

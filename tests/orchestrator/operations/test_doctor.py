@@ -35,7 +35,7 @@ READS = {"read_bytes": 1e8, "read_seconds": 0.1, "seconds": 0.11}
         ({"shared_memory_bytes": 64 * 2**20}, {}, "Mount 16 GiB"),
         ({}, {"transport": "grpc", "fallback": True}, "one pod"),
         ({}, {"seconds": 10}, "UCX_NET_DEVICES"),
-        ({}, {"nixl_over_tcp": True, "reason": "as configured: over tcp/lo"}, "tcp/lo. NIXL has no direct"),
+        ({}, {"nixl_over_tcp": True, "reason": "as configured: over tcp/lo"}, "tcp/lo). NIXL has no direct"),
         ({}, READS | {"link_bytes_a_second": 64e9}, "1.00 GB/s, on a link of 64.00 GB/s. That is slow"),
         ({}, READS | {"link_bytes_a_second": 3e9}, None),
         ({}, READS | {"link_bytes_a_second": 64e9, "read_bytes": 1e6}, None),

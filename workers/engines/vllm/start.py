@@ -18,6 +18,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
+from transfer.transports.ucx_settings import set_up_ucx
 from workers.api.config import EngineConfig
 from workers.api.vllm_options import (
     UnsupportedError,
@@ -69,6 +70,8 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     check_heads(checkpoint.config, config.pool_ranks)
     check_shared_memory([worker_ranks(config.vllm_options)])
     _prepare_environment(config)
+    # To move experts, vLLM may start a NIXL agent before ours. The two must have the same settings.
+    set_up_ucx(settings, torch.cuda.device_count() > 0, os.environ)
     # vLLM reads its variables when it is imported.
     from workers.engines.vllm.engine import VllmEngine
 
