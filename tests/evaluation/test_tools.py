@@ -76,11 +76,23 @@ def test_lm_evals_loglikelihoods_are_those_of_transformers(baton, tmp_path):
 @pytest.mark.skipif(not VLLM.exists(), reason="needs vLLM: run `make install-vllm`")
 @pytest.mark.parametrize(("backend", "path"), [("vllm", "completions"), ("openai-chat", "chat/completions")])
 def test_vllm_bench_serve_completes_every_request(baton, tmp_path, backend, path):
+    """The prompts are long enough that some wait for over a second, and get a comment first."""
     run(
         *(VLLM, "bench", "serve", "--base-url", baton.url, "--backend", backend, "--endpoint", f"/v1/{path}"),
-        *("--dataset-name", "random", "--random-input-len", "24", "--random-output-len", "6"),
-        *("--num-prompts", "4", "--min-p", "0.1", "--save-result", "--result-filename", "result.json"),
+        *("--dataset-name", "random", "--random-input-len", "200", "--random-output-len", "6"),
+        *(
+            "--num-prompts",
+            "4",
+            "--min-p",
+            "0.1",
+            "--save-detailed",
+            "--save-result",
+            "--result-filename",
+            "result.json",
+        ),
         home=tmp_path,
     )
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (4, 0, 4 * 6)
+    assert (result["completed"], result["failed"], result["total_output_tokens"]) == (4, 0, 4 * 6), result[
+        "errors"
+    ]

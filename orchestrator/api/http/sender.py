@@ -27,6 +27,9 @@ _BYTES_PER_TOKEN = 100
 _BYTES_PER_LOGPROB = 128
 _BYTES_PER_WHOLE_LOGPROB = 512
 """A whole reply is built from all of them at once."""
+_KEEP_ALIVE = b": keep-alive\n\n"
+_AFTER_KEEP_ALIVE = b":\n\n"
+"""`vllm bench serve` strips each read, so to it a comment that came alone has not ended. This one ends it."""
 _SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -50,18 +53,28 @@ class EventStream:
         self._offset = 0
         """How much of the first in `_unsent` has been sent."""
         self._turn: asyncio.Event | None = None
+        self._after_keep_alive = False
 
     @property
     def held_bytes(self) -> int:
         return sum({id(piece): len(piece) for piece in self._unsent}.values())  # Events may share a piece.
 
     def add(self, pieces: list[bytes], *, last: bool = False) -> None:
+        if self._after_keep_alive and pieces:
+            pieces, self._after_keep_alive = [_AFTER_KEEP_ALIVE + pieces[0], *pieces[1:]], False
         self._unsent.extend(pieces)
         self.ended = last
+
+    async def keep_alive(self) -> None:
+        self._unsent.append(_KEEP_ALIVE)
+        self._after_keep_alive = True
+        await self.write()
 
     async def write(self, data: bytes = b"") -> None:
         """Send all that was added, and `data`. What a cancelled write has not sent goes with the next."""
         unsent = self._unsent
+        if self._after_keep_alive and data:
+            data, self._after_keep_alive = _AFTER_KEEP_ALIVE + data, False
         if not unsent and self.blocked_since is None and self.begun and 0 < len(data) <= _SLICE_BYTES:
             # The path of nearly every token.
             self.written_at = self.blocked_since = time.monotonic()
@@ -223,7 +236,7 @@ class ReplySender:
             if wait > 0:
                 await asyncio.sleep(wait)
             else:
-                await events.write(b": keep-alive\n\n")
+                await events.keep_alive()
 
 
 async def send_in_slices(response: Response, send: Send) -> None:

@@ -53,6 +53,28 @@ def test_a_failure_in_mid_stream_is_the_last_event(http, backend, path):
     assert (error.get("type") or error["code"]) in ("server_error", "api_error")
 
 
+async def test_a_reader_that_strips_each_write_loses_no_event_after_a_comment():
+    """`vllm bench serve` is one. It sees an event end at a blank line inside a read, or with whole JSON."""
+    seen, held = [], b""
+
+    async def send(message):
+        nonlocal held
+        *ended, held = (held + message.get("body", b"").strip()).split(b"\n\n")
+        seen.extend(event for event in ended if not event.startswith(b":"))
+        if held.startswith(b"data: "):
+            seen.append(held)
+            held = b""
+
+    stream = EventStream(send, {})
+    await stream.keep_alive()
+    stream.add([b"data: 1\n\n"])
+    await stream.write(b"data: 2\n\n")
+    await stream.keep_alive()
+    await stream.keep_alive()
+    await stream.write(b"data: 3\n\n")
+    assert seen == [b"data: 1", b"data: 2", b"data: 3"]
+
+
 def test_comments_cover_waits_before_and_between_tokens(http, backend):
     backend.say([Pause(0.7), "one", Pause(0.7), "</think>Yes"])
     text = http.post(CHAT, json={"messages": HI, "stream": True}).text
