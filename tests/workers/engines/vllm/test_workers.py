@@ -159,7 +159,7 @@ async def test_the_windows_of_a_pulled_prompt_and_of_its_answer_stay_cached(pair
     first = request(random_tokens(4 * BLOCK - 2), 4 * BLOCK + 8, salt=next(_salts))
     tokens = [*first.prompt, *(await pair.sink.ask(first, pair.source)).tokens]
     for length, blocks in ((4 * BLOCK - 1, 3), (7 * BLOCK + 3, 7 if interval else 3), (len(tokens), 8)):
-        asked = request(tokens[:length], 2, salt=first.salt)
+        asked = request(tokens[:length], 1, salt=first.salt)
         answer = await pair.sink.ask(asked)
         assert answer.cached_tokens == blocks * BLOCK
         assert_same(answer, await quiet(pair, asked))
