@@ -51,7 +51,7 @@ _BYTES_PER_PROMPT_TOKEN = 4
 _ANY_BODY = TypeAdapter(Body)
 _MAX_ALIAS = 1024
 _HUNG_UP = 499
-_SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id"
+_SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id", "x-claude-code-session-id"
 
 
 class Service:

@@ -13,7 +13,7 @@ def claude(machine, documented, backend):
     """Runs one turn, in which the model gives these answers. Returns the prompts that they answered."""
     variables = dict(re.findall(r"^export (\w+)=(.*)", "".join(documented("sh")), re.MULTILINE))
 
-    def turn(*arguments, answers, **more):
+    def turn(*arguments, answers):
         prompts = []
 
         def answer(prompt):
@@ -24,9 +24,7 @@ def claude(machine, documented, backend):
 
         backend.answer = answer
         program = "@anthropic-ai/claude-code-linux-*/claude"
-        output = machine.run(
-            program, "--permission-mode", "acceptEdits", "-p", *arguments, **variables | more
-        )
+        output = machine.run(program, "--permission-mode", "acceptEdits", "-p", *arguments, **variables)
         assert len(prompts) == len(answers)
         assert answers[-1].partition("</think>")[2] in output
         return prompts
@@ -34,7 +32,7 @@ def claude(machine, documented, backend):
     return turn
 
 
-def test_a_session_outlives_an_image_and_shares_its_prefix_with_the_next(claude, machine):
+def test_a_session_outlives_an_image_and_shares_its_prefix_with_the_next(claude, machine, backend):
     chart, page = machine.project / "chart.png", machine.project / "game.html"
     chart.write_bytes(base64.b64decode(PIXEL))
     look = "Look first.</think>" + call_block("Read", file_path=chart)
@@ -48,6 +46,8 @@ def test_a_session_outlives_an_image_and_shares_its_prefix_with_the_next(claude,
     assert third.startswith(second + draft)
     assert fourth.startswith(third + write)
     assert page.read_text() == "<table></table>"
+    [session] = {request.session for request in backend.requests}
+    assert session
 
     [other] = claude("Something else entirely", answers=["Hm.</think>Done."])
     assert other.partition("<｜User｜>")[0] == first.partition("<｜User｜>")[0]
@@ -56,9 +56,7 @@ def test_a_session_outlives_an_image_and_shares_its_prefix_with_the_next(claude,
 @pytest.mark.full
 def test_it_finds_a_tool_by_search(claude):
     search = "Find it.</think>" + call_block("ToolSearch", query="select:NotebookEdit")
-    first, second = claude(
-        "Edit a notebook", answers=[search, "So.</think>Found."], ENABLE_TOOL_SEARCH="true"
-    )
+    first, second = claude("Edit a notebook", answers=[search, "So.</think>Found."])
     assert '{"name": "NotebookEdit"' not in first
     assert '{"name": "NotebookEdit"' in second
     assert "<tool_result>NotebookEdit" in second

@@ -41,3 +41,35 @@ def test_it_carries_on_after_malformed_turns_and_runs_a_namespaced_tool(codex, b
     assert last.startswith(after_error + goal)
     assert "Win at tic-tac-toe" in last.removeprefix(after_error + goal)
     assert not (machine.project / "cut.html").exists()
+
+
+def test_under_an_alias_it_patches_a_file_and_searches_for_tools(codex, backend, machine):
+    patch = '*** Begin Patch\n*** Add File: log.txt\n+Left "Oban" at six.\n*** End Patch\n'
+    answers = [
+        "Patch it.</think>" + call_block("apply_patch", input=patch),
+        "Now a goal.</think>" + call_block("tool_search", query="create goal"),
+        "Found.</think>" + call_block("goals__get_goal"),
+        "That is all.</think>All done.",
+    ]
+    backend.say(*answers)
+    assert "All done." in codex("--model", "gpt-5.5", "Start a log")
+
+    first, second, third, last = backend.prompts
+    assert (machine.project / "log.txt").read_text() == 'Left "Oban" at six.\n'
+    assert second.startswith(first + answers[0])
+    assert ['{"name": "goals__get_goal"' in prompt for prompt in (second, third)] == [False, True]
+    assert answers[1] in third
+    assert '"goal":null' in last.removeprefix(third)
+
+
+@pytest.mark.full
+def test_its_default_model_declares_its_tools_in_the_history(codex, backend, machine):
+    config = machine.home / ".codex" / "config.toml"
+    config.write_text(config.read_text().replace('model = "deepseek-v4-flash"', ""))
+    run = "Compute.</think>" + call_block("functions__exec", input="text(6 * 7 + 1000)")
+    backend.say(run, "So.</think>All done.")
+    assert "All done." in codex("Compute it")
+
+    first, second = backend.prompts
+    assert second.startswith(first + run)
+    assert "1042" in second.removeprefix(first + run)

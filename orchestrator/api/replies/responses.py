@@ -15,6 +15,7 @@ from orchestrator.api.replies.blocks import BlocksReply
 from orchestrator.api.replies.custom_input import CustomInput, custom_input
 from orchestrator.api.requests.responses import ResponsesBody
 from orchestrator.api.requests.responses_items import pack_reasoning
+from orchestrator.api.requests.responses_tools import TOOL_SEARCH
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ _SUMMARY = _Form(
 )
 _FUNCTION = _Form("fc", "response.function_call_arguments")
 _CUSTOM = _Form("ctc", "response.custom_tool_call_input")
+_SEARCH = _Form("tsc", "")
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: dict[str, Any] = {
     "instructions": None,
@@ -61,7 +63,11 @@ class ResponsesReply(BlocksReply):
     def __init__(self, completion: Completion, body: ResponsesBody) -> None:
         super().__init__(completion, body)
         toolbox = body.toolbox()
-        self._names, self._custom = toolbox.namespaced, toolbox.custom
+        self._names = toolbox.namespaced
+        self._calls = dict.fromkeys(toolbox.custom, _CUSTOM) | (
+            {TOOL_SEARCH: _SEARCH} if toolbox.searches else {}
+        )
+        """The forms of the calls that are not a function's."""
         self._reasoning = _SUMMARY if body.reasoning.wants_summary() else _THOUGHT
         self._packs_reasoning = body.wants_encrypted_reasoning()
         # Written by json, which unlike orjson takes integers of any size.
@@ -80,8 +86,8 @@ class ResponsesReply(BlocksReply):
         """While a call to a custom tool is open."""
 
     def shows_broken(self, call: Part) -> bool:
-        """Free text that is cut short looks like any other."""
-        return call.name not in self._custom
+        """Only a function's call carries its arguments as text, which then does not parse."""
+        return call.name not in self._calls
 
     def start(self) -> bytes:
         response = self._response("in_progress")
@@ -101,6 +107,8 @@ class ResponsesReply(BlocksReply):
         return added + self._event(f"{form.part_events}.added", **place, part=_text(form, ""))
 
     def extend_part(self, part: Part, text: str) -> bytes:
+        if part.kind is CALL and self._form(part) is _SEARCH:
+            return b""
         if self._input and not (text := self._input.feed(text)):
             return b""
         return self._delta(text)
@@ -113,6 +121,8 @@ class ResponsesReply(BlocksReply):
         if self._input:
             rest = item["input"][self._input.length :]
             events = (self._delta(rest) if rest else b"") + self._event(name, **place, input=item["input"])
+        elif form is _SEARCH:
+            events = b""
         elif part.kind is CALL:
             events = self._event(name, **place, name=item["name"], arguments=item["arguments"])
         else:
@@ -153,7 +163,7 @@ class ResponsesReply(BlocksReply):
 
     def _form(self, part: Part) -> _Form:
         if part.kind is CALL:
-            return _CUSTOM if part.name in self._custom else _FUNCTION
+            return self._calls.get(part.name, _FUNCTION)
         return self._reasoning if part.kind is REASONING else _MESSAGE
 
     def _delta(self, text: str) -> bytes:
@@ -196,9 +206,16 @@ class ResponsesReply(BlocksReply):
             "status": ("incomplete" if cut else "completed") if done else "in_progress",
         }
         text = part.text if done else ""
+        if self._form(part) is _SEARCH:
+            call = {
+                "call_id": part.call_id,
+                "execution": "client",
+                "arguments": orjson.Fragment(text or "{}"),
+            }
+            return {"type": "tool_search_call", **item, **call}
         if part.kind is CALL:
             item |= {"call_id": part.call_id, **(self._names.get(part.name) or {"name": part.name})}
-            if part.name in self._custom:
+            if self._form(part) is _CUSTOM:
                 return {"type": "custom_tool_call", **item, "input": custom_input(text)}
             return {"type": "function_call", **item, "arguments": text}
         if part.kind is CONTENT:

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, TypeIs
 
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
@@ -23,20 +23,12 @@ from orchestrator.api.requests.content import (
     text_of,
 )
 from orchestrator.api.requests.limits import NO_BUDGET, Budget
+from orchestrator.api.requests.messages_tools import AnyTool, ToolChangeBlock, change_text, changed_tools
 from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
 from orchestrator.api.requests.system import as_reminder, note_unavailable, system_text
-from orchestrator.api.requests.tools import (
-    Function,
-    UnavailableTool,
-    arguments_text,
-    check_tools,
-    split_tools,
-    tool_result,
-)
+from orchestrator.api.requests.tools import arguments_text, check_tools, tool_result
 from orchestrator.api.requests.validation import Array, Maybe, Object, OneOf, unsupported
 from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
-
-_TOOL_KEYS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
 
 
 class ThinkingBlock(TypedDict):
@@ -72,16 +64,14 @@ class AssistantMessage(TypedDict):
     content: Maybe[Annotated[str | Array[Annotated[AssistantBlock, PART]], OneOf()]]
 
 
+class TurnConfig(Object):
+    effort: EffortName = ""
+
+
 class SystemMessage(TypedDict):
     role: Literal["system"]
-    content: Maybe[Content]
-
-
-class MessagesTool(Function):
-    type: Literal["custom", ""] = "custom"
-    input_schema: dict[str, Any] | None = None
-
-    keys = _TOOL_KEYS
+    content: Maybe[Annotated[str | Array[Annotated[AnyText | ToolChangeBlock, PART]], OneOf()]]
+    output_config: Maybe[TurnConfig]
 
 
 class MessagesToolMode(Object):
@@ -117,7 +107,7 @@ class MessagesConversation(ConversationBody):
         Array[Annotated[UserMessage | AssistantMessage | SystemMessage, OneOf("role")]], Field(min_length=1)
     ]
     system: Text = ""
-    tools: Array[Annotated[MessagesTool, OneOf("type", other=UnavailableTool)]] = ()
+    tools: Array[AnyTool] = ()
     tool_choice: Annotated[MessagesToolMode | MessagesNamedTool, OneOf("type")] = MessagesToolMode()
     thinking: MessagesThinking = MessagesThinking()
     output_config: OutputConfig = OutputConfig()
@@ -140,10 +130,16 @@ class MessagesConversation(ConversationBody):
     def to_conversation(self) -> Conversation:
         template, mode = self.chat_template_kwargs, self.thinking.type
         refuse_unreadable_question("messages", self.messages)
-        (tools, unavailable), tool_choice = split_tools(self.tools), self.tool_choice.to_tool_choice()
+        systems = [message for message in self.messages if message["role"] == "system"]
+        changes = [
+            block for message in systems for block in parts_of(message["content"]) if _is_change(block)
+        ]
+        tools, unavailable, allowed = changed_tools(self.tools, changes)
+        tool_choice = replace(self.tool_choice.to_tool_choice(), allowed=allowed)
         check_tools(tools, tool_choice, unavailable)
         messages = note_unavailable(list(self._history()), unavailable)
-        asked = self.output_config.effort or template.reasoning_effort
+        efforts = [config.effort for message in systems if (config := message["output_config"])]
+        asked = next(filter(None, reversed(efforts)), self.output_config.effort or template.reasoning_effort)
         switch = mode != "disabled" if mode else template.thinks()
         thinking, effort = self._thinking(asked != "none" and switch, asked)
         # This API has no `strict` here, and always keeps to the schema.
@@ -168,8 +164,8 @@ class MessagesConversation(ConversationBody):
             if message["role"] != "system":
                 later.append((message["role"] == "assistant", parts_of(message["content"])))
             elif not later:
-                yield Message("system", system_text(message["content"]))
-            elif text := system_text(message["content"]):
+                yield Message("system", _system_message(message))
+            elif text := _system_message(message):
                 later.append((False, [as_reminder(text)]))
         # In this API, neighbouring messages of one role are one turn.
         for answers, turn in groupby(later, itemgetter(0)):
@@ -189,6 +185,15 @@ class MessagesBody(MessagesConversation, SamplingBody):
             stop=self.stop_sequences,
             budgets=[self.thinking.budget_tokens],
         )
+
+
+def _is_change(block: AnyText | ToolChangeBlock) -> TypeIs[ToolChangeBlock]:
+    return not isinstance(block, str) and "tool" in block
+
+
+def _system_message(message: SystemMessage) -> str:
+    blocks = parts_of(message["content"])
+    return system_text([change_text(block) if _is_change(block) else block for block in blocks])
 
 
 def _user_turn(blocks: Iterable[UserBlock]) -> list[Message]:

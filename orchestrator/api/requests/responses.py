@@ -1,12 +1,13 @@
 """OpenAI's Responses, without stored state."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
 from orchestrator.api.requests.content import EffortName, OutputFormat, PlainFormat
 from orchestrator.api.requests.parts import refuse_unreadable_question
-from orchestrator.api.requests.responses_items import Items, added_tools, history
+from orchestrator.api.requests.responses_items import Item, Items, added_tools, history, updated
 from orchestrator.api.requests.responses_tools import ResponsesTools, Toolbox, flat_name
 from orchestrator.api.requests.system import note_unavailable, system_text
 from orchestrator.api.requests.tools import FORCED_TOOL_CURE, ToolMode, check_tools
@@ -93,13 +94,15 @@ class ResponsesConversation(ConversationBody):
         tools = toolbox.tools
         check_tools(tools, tool_choice, toolbox.unavailable)
         template = self.chat_template_kwargs
-        asked = self.reasoning.effort or template.reasoning_effort
+        asked, form = updated(
+            self._items(), self.reasoning.effort or template.reasoning_effort, self.text.format
+        )
         thinking, effort = self._thinking(asked != "none" and template.thinks(), asked)
         return Conversation(
             messages=note_unavailable(messages, toolbox.unavailable),
             tools=tools,
             tool_choice=tool_choice,
-            response_format=self.only_format(self.text.format.to_format()),
+            response_format=self.only_format(form.to_format()),
             thinking=thinking,
             effort=effort,
             drop_thinking=template.drop_thinking,
@@ -107,7 +110,10 @@ class ResponsesConversation(ConversationBody):
         )
 
     def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools, () if isinstance(self.input, str) else added_tools(self.input))
+        return Toolbox(self.tools, added_tools(self._items()))
+
+    def _items(self) -> Sequence[Item]:
+        return () if isinstance(self.input, str) else self.input
 
     def _tool_choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, str):

@@ -9,19 +9,18 @@ from typing import Annotated, Any, Literal, TypeGuard
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from orchestrator.api.requests.content import PART_SEPARATOR, text_of
+from orchestrator.api.requests.content import PART_SEPARATOR, EffortName, OutputFormat, text_of
 from orchestrator.api.requests.parts import AnyObject, Content, left_out
-from orchestrator.api.requests.responses_tools import AnyTool, ResponsesTools, flat_name
+from orchestrator.api.requests.responses_tools import TOOL_SEARCH, AnyTool, ResponsesTools, Toolbox, flat_name
 from orchestrator.api.requests.system import system_text
 from orchestrator.api.requests.tools import arguments_text, custom_call, tool_result
-from orchestrator.api.requests.validation import UNSUPPORTED_VALUE, Array, Maybe, OneOf, invalid
+from orchestrator.api.requests.validation import UNSUPPORTED_VALUE, Array, Maybe, OneOf, invalid, unsupported
 from orchestrator.chat.conversation import Message, ToolCall
 
 _PACKED = "baton-1."
 # Leaving one of these out would change what the request means.
 _CURES = {
     "item_reference": "Nothing is stored here. Set `store: false`, so that your client sends whole items",
-    "configuration_update": "Set `reasoning`, `text` and `tools` on the request itself",
     "compaction_trigger": "Ask the model for a summary instead",
 }
 
@@ -72,9 +71,37 @@ class CallOutputItem(TypedDict):
     output: Maybe[Content]
 
 
+class SearchCallItem(TypedDict):
+    """It has a `call_id` only if the client ran the search."""
+
+    type: Literal["tool_search_call"]
+    call_id: Maybe[str]
+    arguments: Maybe[Any]
+
+
 class AddedToolsItem(TypedDict):
     type: Literal["additional_tools", "tool_search_output"]
+    call_id: Maybe[str]
     tools: Maybe[ResponsesTools]
+
+
+class NewReasoning(TypedDict):
+    effort: Maybe[EffortName]
+
+
+class NewText(TypedDict):
+    format: Maybe[OutputFormat]
+
+
+class UpdateItem(TypedDict):
+    """Replaces the request's own settings."""
+
+    type: Literal["configuration_update"]
+    reasoning: Maybe[NewReasoning]
+    text: Maybe[NewText]
+    tools: Annotated[
+        None, unsupported({}, "is not supported. Change the request's `tools`"), Field(default=None)
+    ]
 
 
 Item = (
@@ -84,7 +111,9 @@ Item = (
     | CallItem
     | CustomCallItem
     | CallOutputItem
+    | SearchCallItem
     | AddedToolsItem
+    | UpdateItem
 )
 
 
@@ -118,6 +147,14 @@ def added_tools(items: Iterable[Item]) -> Iterator[AnyTool]:
             yield from item["tools"] or ()
 
 
+def updated(items: Iterable[Item], effort: EffortName, form: OutputFormat) -> tuple[EffortName, OutputFormat]:
+    for item in items:
+        if item["type"] == "configuration_update":
+            effort = (item["reasoning"]["effort"] if item["reasoning"] else None) or effort
+            form = (item["text"]["format"] if item["text"] else None) or form
+    return effort, form
+
+
 @dataclass
 class _AssistantTurn:
     """This API spreads one over several items."""
@@ -149,13 +186,19 @@ def history(items: Iterable[Item]) -> Iterator[Message]:
             turn.calls.append(
                 custom_call(item["call_id"], flat_name(item["namespace"], item["name"]), item["input"])
             )
+        elif item["type"] == "tool_search_call" and item["call_id"]:
+            turn.calls.append(ToolCall(item["call_id"], TOOL_SEARCH, arguments_text(item["arguments"])))
+        elif item["type"] == "tool_search_output" and item["call_id"]:
+            yield from turn.end()
+            found = Toolbox(item["tools"] or (), ()).tools
+            yield tool_result(item["call_id"], "\n".join(tool.name for tool in found))
         elif _is_answer(item):
             if turn.texts and not turn.calls:
                 yield from turn.end()
             turn.texts.append(text_of(item["content"]))
         elif (kind := item["type"] or "").endswith("_call"):
             (turn.texts or turn.hosted_calls).append(left_out(kind))
-        elif kind not in ("additional_tools", "tool_search_output"):
+        elif kind not in ("additional_tools", "tool_search_output", "configuration_update"):
             yield from turn.end()
             yield _given(item)
     yield from turn.end()

@@ -1,7 +1,7 @@
 """The tools of Responses, as the flat list of functions that the model sees."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from orchestrator.api.requests.tools import CustomTool, OpenAiFunction, Unavaila
 from orchestrator.api.requests.validation import Array, Object, OneOf
 from orchestrator.chat.conversation import Tool
 
+TOOL_SEARCH = "tool_search"
 _MAX_NAMESPACE = 256
 """A namespace's name is repeated in each of its functions' names."""
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
@@ -32,7 +33,21 @@ class Namespace(Object):
     tools: Array[Annotated[ResponsesFunction | ResponsesCustomTool, OneOf("type")]] = ()
 
 
-_Declared = ResponsesFunction | ResponsesCustomTool | Namespace
+class ToolSearch(Object):
+    """Finds tools that are not yet declared. Where the client runs it, it is a function in all but name."""
+
+    type: Literal["tool_search"]
+    execution: str = "server"
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+    def to_tool(self) -> Tool:
+        return Tool(
+            {"name": TOOL_SEARCH, "description": self.description, "parameters": self.parameters or {}}
+        )
+
+
+_Declared = ResponsesFunction | ResponsesCustomTool | Namespace | ToolSearch
 ResponsesTools = Array[Annotated[_Declared, OneOf("type", other=UnavailableTool)]]
 AnyTool = _Declared | UnavailableTool
 
@@ -50,6 +65,7 @@ class Toolbox:
         self.namespaced: dict[str, dict[str, str]] = {}
         """For the name under which the model knows each nested tool, the caller's fields for it."""
         self.custom: set[str] = set()
+        self.searches = False
         first = list(self._flatten(declared))
         later = {tool.name: tool for tool in self._flatten(added)}
         self.tools = [*(tool for tool in first if tool.name not in later), *later.values()]
@@ -58,6 +74,12 @@ class Toolbox:
         for entry in entries:
             if isinstance(entry, UnavailableTool):
                 self.unavailable.append(entry.label)
+            elif isinstance(entry, ToolSearch):
+                if entry.execution == "client":
+                    self.searches = True
+                    yield entry.to_tool()
+                else:
+                    self.unavailable.append(TOOL_SEARCH)
             elif isinstance(entry, Namespace):
                 # Said once, on the first tool: on each, it would grow the prompt by their product.
                 for index, nested in enumerate(entry.tools):

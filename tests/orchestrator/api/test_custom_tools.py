@@ -1,4 +1,4 @@
-"""Tools whose input is free text, in the two APIs that have them."""
+"""Tools that the model sees as functions, and whose calls go out in another form."""
 
 import json
 import random
@@ -60,6 +60,20 @@ def test_in_chat_a_call_goes_out_as_bare_text_and_comes_back(http, backend):
     first, _, second, through_responses = backend.prompts
     assert second.startswith(first + SCRIPT)
     assert first == through_responses
+
+
+def test_a_search_for_tools_that_the_client_runs_goes_out_and_comes_back(http, backend):
+    script = "Find.</think>" + call_block("tool_search", query="edit")
+    backend.say(script)
+    request = {"input": HI, "tools": [{"type": "tool_search", "execution": "client"}]}
+    stream = events(http.post(RESPONSES, json=request | {"stream": True}))
+    TypeAdapter(list[ResponseStreamEvent]).validate_python(stream)
+    output = stream[-1]["response"]["output"]
+    assert (output[-1]["type"], output[-1]["arguments"]) == ("tool_search_call", {"query": "edit"})
+    found = {"type": "tool_search_output", "call_id": output[-1]["call_id"], "tools": [FLAT]}
+    http.post(RESPONSES, json=request | {"input": [*HI, *output, found]})
+    for text in ("Edits files.", script, "<tool_result>patch</tool_result>"):
+        assert text in backend.prompts[1]
 
 
 def test_one_in_a_namespace_keeps_it(http, backend):

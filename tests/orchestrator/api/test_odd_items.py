@@ -212,6 +212,32 @@ def test_tools_that_the_history_adds_can_be_called():
     assert [(tool.name, tool.function["description"]) for tool in tools] == [("run", ""), ("read", "Newer.")]
 
 
+def test_a_system_message_of_messages_adds_and_withdraws_tools():
+    def change(kind, **tool):
+        return system([{"type": f"tool_{kind}", "tool": tool}])
+
+    history = [user("Hi"), change("addition", definition={"name": "run"}), change("removal", name="read")]
+    changed = read(MESSAGES, *history, tools=TOOLS[MESSAGES])
+    assert ([tool.name for tool in changed.tools], changed.tool_choice.allowed) == (["read", "run"], {"run"})
+    assert "[Tool added: run]" in changed.messages[0].content
+    assert "[Tool withdrawn: read]" in changed.messages[0].content
+    assert (
+        read(MESSAGES, *history, change("addition", name="read"), tools=TOOLS[MESSAGES]).tool_choice.allowed
+        is None
+    )
+
+
+def test_the_last_effort_in_the_history_replaces_the_requests():
+    turns = [system([]) | {"output_config": config} for config in ({"effort": "high"}, {"effort": "max"}, {})]
+    messages = read(MESSAGES, user("Hi"), *turns, output_config={"effort": "low"})
+    updates = [{"reasoning": {"effort": "max"}}, {"text": {"format": {"type": "json_object"}}}]
+    items = [{"type": "configuration_update", **update} for update in updates]
+    responses = read(RESPONSES, user("Hi"), *items, reasoning={"effort": "low"})
+    for conversation in (messages, responses):
+        assert (conversation.effort, conversation.messages) == ("max", [Message("user", "Hi")])
+    assert responses.response_format
+
+
 @pytest.mark.parametrize("item", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])
 def test_a_reference_is_refused_with_the_cure(item):
     with pytest.raises(InvalidRequest, match=r"input\[1\].*`store: false`"):
