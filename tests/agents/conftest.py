@@ -57,8 +57,8 @@ class Machine:
         self.home.mkdir()
         self.project.mkdir()
 
-    def run(self, program, *arguments, **variables):
-        return self._run([installed(program), *arguments], variables)
+    def run(self, program, *arguments, stdin="", may_fail=False, **variables):
+        return self._run([installed(program), *arguments], variables, stdin, may_fail)
 
     def run_script(self, source):
         """JavaScript that may import the installed packages."""
@@ -66,23 +66,23 @@ class Machine:
         (self.project / "script.mjs").write_text(source)
         return self._run(["node", "script.mjs"], {})
 
-    def _run(self, command, variables):
+    def _run(self, command, variables, stdin="", may_fail=False):
         with subprocess.Popen(
             command,
             cwd=self.project,
             env={"PATH": os.environ["PATH"], "HOME": str(self.home), **variables},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
         ) as agent:
             try:
-                output, _ = agent.communicate(timeout=300)
+                output, _ = agent.communicate(stdin, timeout=300)
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(agent.pid, signal.SIGKILL)
-        assert agent.returncode == 0, output
+        assert agent.returncode == 0 or may_fail, output
         return output
 
 

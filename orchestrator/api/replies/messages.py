@@ -5,9 +5,11 @@ from typing import Any
 import orjson
 
 from orchestrator.api.completion.choice import CALL, CONTENT, REASONING, FinishReason, Part
+from orchestrator.api.completion.completion import Completion
 from orchestrator.api.errors import ApiError, anthropic_error
 from orchestrator.api.replies.base import named_event
 from orchestrator.api.replies.blocks import BlocksReply
+from orchestrator.api.requests.base import SamplingBody
 
 _STOP_REASONS: dict[FinishReason | None, str] = {
     FinishReason.STOP: "end_turn",
@@ -26,6 +28,11 @@ _SIGNATURE = "unsigned"
 
 
 class MessagesReply(BlocksReply):
+    def __init__(self, completion: Completion, body: SamplingBody) -> None:
+        super().__init__(completion, body)
+        # Claude Code, resuming a session, drops the reasoning of any model but the one it asks for.
+        self._model = body.model or completion.model.name
+
     def shows_broken(self, call: Part) -> bool:
         """The anthropic SDK completes arguments that are cut short, and would have the call run."""
         return False
@@ -65,7 +72,7 @@ class MessagesReply(BlocksReply):
             "id": self.completion.id,
             "type": "message",
             "role": "assistant",
-            "model": self.completion.model.name,
+            "model": self._model,
             "content": content,
             **stop_fields,
             "usage": self._usage(),

@@ -72,6 +72,7 @@ class SystemMessage(TypedDict):
     role: Literal["system"]
     content: Maybe[Annotated[str | Array[Annotated[AnyText | ToolChangeBlock, PART]], OneOf()]]
     output_config: Maybe[TurnConfig]
+    clear_at: Maybe[str]
 
 
 class MessagesToolMode(Object):
@@ -160,9 +161,14 @@ class MessagesConversation(ConversationBody):
         if system := system_text(self.system):
             yield Message("system", system)
         later: list[tuple[bool, Sequence[Any]]] = []
-        for message in self.messages:
+        last_user = max(
+            (i for i, message in enumerate(self.messages) if message["role"] == "user"), default=0
+        )
+        for index, message in enumerate(self.messages):
             if message["role"] != "system":
                 later.append((message["role"] == "assistant", parts_of(message["content"])))
+            elif message["clear_at"] == "next_user_message" and index < last_user:
+                continue
             elif not later:
                 yield Message("system", _system_message(message))
             elif text := _system_message(message):

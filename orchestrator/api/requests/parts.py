@@ -16,6 +16,11 @@ _PLACEHOLDERS = {
     **dict.fromkeys(("image", "image_url", "input_image"), _IMAGE),
     **dict.fromkeys(("document", "file", "input_file"), _DOCUMENT),
 }
+# Claude Code knows these phrases, and drops the part. Otherwise it resends it with every later message.
+_CAUSES = {
+    "image": "Could not process image, since this model reads only text",
+    "document": "Could not process PDF or other binary data, since this model reads only text",
+}
 _TEXT_MEDIA = ("text/", "application/json", "application/xml")
 _SYSTEM_ROLES = ("system", "developer", "latest_reminder")
 
@@ -134,9 +139,8 @@ def refuse_unreadable_question(field: str, entries: Sequence[Mapping[str, Any]])
             break
     for place, part in enumerate(_parts(entries[turns[-1]])):
         if isinstance(part, LeftOut):
-            problem = (
-                f"is {part.kind!r}, which this model cannot read. Send text only: remove it, or describe it"
-            )
+            cause = _CAUSES.get(part.kind, "This model cannot read that")
+            problem = f"is {part.kind!r}. {cause}. Send text only: remove it, or describe it"
             raise invalid(f"{field}[{turns[-1]}].content[{place}].type", problem, UNSUPPORTED_VALUE)
 
 

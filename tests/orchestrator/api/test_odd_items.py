@@ -276,3 +276,9 @@ def test_a_later_system_message_of_messages_is_a_reminder_as_in_deepseeks_recipe
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
 def test_a_later_system_message_of_the_other_apis_stays_in_place(path):
     assert said(path, user("a"), system("s"), user("b")) == [("user", "a"), ("system", "s"), ("user", "b")]
+
+
+def test_a_system_message_for_one_turn_goes_with_the_next_user_message():
+    history = [user("a"), system("s") | {"clear_at": "next_user_message"}, assistant("b"), user("c")]
+    assert said(MESSAGES, *history[:2]) == [("user", "a\n\n<system-reminder>\ns\n</system-reminder>")]
+    assert said(MESSAGES, *history) == [("user", "a"), ("assistant", "b"), ("user", "c")]

@@ -42,6 +42,7 @@ async def test_an_alias_works_on_every_route_that_checks_the_name(start):
         replies.append(await http.get(f"/v1/models/{name}"))
         assert {reply.status_code for reply in replies} == {200 if name in served else 404}, name
     assert "--model-alias" in replies[0].text
+    assert (await http.post(MESSAGES, json=BODIES[MESSAGES] | {"model": "gpt-5"})).json()["model"] == "gpt-5"
 
 
 async def test_the_models_root_is_its_hub_name_or_its_folder(start, model, tmp_path):
