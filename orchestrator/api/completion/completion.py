@@ -92,6 +92,12 @@ def prepare_completion(
         ]
         grammar_spec = response_spec(source.response_format) if source.response_format else None
         in_reasoning = False
+    if params.max_prompt_tokens and (longest := max(map(len, prompts))) > params.max_prompt_tokens:
+        raise InvalidRequest(
+            f"The prompt has {longest} tokens, more than `truncate_prompt_tokens`, and Baton cuts no prompt. "
+            "Shorten it, or leave that field out.",
+            param="truncate_prompt_tokens",
+        )
     stop_tokens = (*(() if params.ignore_eos else model.stop_tokens), *params.stop_tokens)
     choices: list[CompletionChoice] = []
     echoed, alternatives = 0, params.prompt_alternatives

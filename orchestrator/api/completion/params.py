@@ -42,6 +42,8 @@ class CompletionParams:
     echo: bool = False
     """Whether each answer follows its prompt. With logprobs, so do the prompt's."""
     prompt_logprobs: int | None = None
+    max_prompt_tokens: int | None = None
+    """The length to which the caller wants a prompt cut. None ever is, so a longer one is refused."""
 
     @property
     def prompt_alternatives(self) -> int | None:

@@ -102,6 +102,7 @@ class SamplingBody(Body, LimitFields, UnsupportedExtensions):
     cache_salt: str = ""
     priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
     prompt_cache_key: str = ""
+    truncate_prompt_tokens: MaxTokens | None = None
     prompt_logprobs: Annotated[int, integer(0, MAX_LOGPROBS)] | None = None
 
     @field_validator("logit_bias", mode="before")
@@ -168,6 +169,7 @@ class SamplingBody(Body, LimitFields, UnsupportedExtensions):
             keep_stop=self.include_stop_str_in_output or self.no_stop_trim,
             thinking_budget=self.smallest_budget(*budgets),
             echo=echo,
+            max_prompt_tokens=self.truncate_prompt_tokens,
             prompt_logprobs=self.prompt_logprobs,
         )
 

@@ -35,7 +35,6 @@ class UnsupportedExtensions(Object):
     repetition_detection: Annotated[None, unsupported({})] = None
 
     # The prompt.
-    truncate_prompt_tokens: Annotated[None, unsupported()] = None
     input_ids: Annotated[None, unsupported()] = None
     session_params: Annotated[None, unsupported({})] = None
     previous_input_messages: Annotated[None, unsupported([])] = None

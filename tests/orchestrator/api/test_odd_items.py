@@ -282,3 +282,16 @@ def test_a_system_message_for_one_turn_goes_with_the_next_user_message():
     history = [user("a"), system("s") | {"clear_at": "next_user_message"}, assistant("b"), user("c")]
     assert said(MESSAGES, *history[:2]) == [("user", "a\n\n<system-reminder>\ns\n</system-reminder>")]
     assert said(MESSAGES, *history) == [("user", "a"), ("assistant", "b"), ("user", "c")]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_length_to_cut_the_prompt_to_is_refused_only_if_it_would_cut(http, backend, path):
+    longer = {"prompt": "a b c"} if "prompt" in BODIES[path] else {}
+
+    def post(length):
+        return http.post(path, json=BODIES[path] | longer | {"truncate_prompt_tokens": length})
+
+    assert post(-1).status_code == 200
+    length = len(backend.requests[0].prompt)
+    assert post(length).status_code == 200
+    assert "leave that field out" in post(length - 1).json()["error"]["message"]
