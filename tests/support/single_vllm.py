@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workers.checkpoint.files import locate
 from workers.engines.vllm import start
 
 
@@ -19,6 +20,9 @@ def single_vllm(config, requests):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     options = config.vllm_options | {"speculative_config": dict(config.vllm_options["speculative_config"])}
+    if locate(config.model, weights=False).config.get("kv_lora_rank"):
+        # As in a worker: with vLLM's own CPU operators, MLA's answers are wrong.
+        options["compilation_config"] = {"custom_ops": ["none"]}
     llm = LLM(
         config.model,
         dtype=config.dtype,

@@ -16,8 +16,8 @@ DRAFTS = 3
 _FIRST = "model.layers.0."
 
 
-def write_drafters(folder):
-    """Returns the model's folder, and a `speculative_config` for each method."""
+def write_drafters(folder, *, repetitive=False):
+    """Returns the model's folder, and a `speculative_config` for each method. N-grams need repetition."""
     folder = Path(folder)
     model = write_tiny_llama(folder / "model", architectures=["LlamaForCausalLM"], head_dim=32)
     config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
@@ -28,6 +28,9 @@ def write_drafters(folder):
         tensors[f"{norm}.weight"].fill_(1)
     for part in ("self_attn.o_proj", "mlp.down_proj"):
         tensors[f"model.layers.1.{part}.weight"] *= 0.1
+    if repetitive:
+        tensors[f"{_FIRST}self_attn.o_proj.weight"] *= 0.1
+        tensors["lm_head.weight"][24:] *= 0.3
     _write(model, config, tensors)
 
     config |= {"num_hidden_layers": 1}

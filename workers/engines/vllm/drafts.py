@@ -27,6 +27,7 @@ class Drafts:
         self.late_tokens = self._most and self._most * config.max_concurrent_batches + 1
         """vLLM may cache a block only in a step that starts so many tokens after the block's end."""
         self._step_tokens: int = config.scheduler_config.max_num_batched_tokens
+        self._step_requests: int = config.scheduler_config.max_num_seqs
         self._own_tokens = 1 + (self._most and config.speculative_config.max_num_new_slots_for_drafting)
         """What a decoding request takes of a step without drafts."""
         self.accepted = self.rejected = 0
@@ -35,7 +36,9 @@ class Drafts:
         """Before a step is scheduled. Drafts never take the place of another request's token."""
         if not self._most or not (running := self._scheduler.running):
             return
-        room = max(0, self._step_tokens // len(running) - self._own_tokens)
+        # Those that wait count too, or the running ones' drafts would keep them out.
+        requests = min(len(self._scheduler.requests), self._step_requests)
+        room = max(0, self._step_tokens // requests - self._own_tokens)
         for native in running:
             # A new list, since requests share their placeholders.
             native.spec_token_ids = native.spec_token_ids[: room if _may_draft(native) else 0]

@@ -152,6 +152,10 @@ def configure(config: EngineConfig, checkpoint: Checkpoint) -> Any:
             "a handoff cannot carry this model's recurrent state; serve it with --prefill 0"
         )
     check_drafter(vllm_config)
+    if vllm_config.speculative_config:
+        # vLLM copies this before a platform that cannot cut prompts raises it. Long ones would never run.
+        scheduling = vllm_config.scheduler_config
+        scheduling.max_num_scheduled_tokens = scheduling.max_num_batched_tokens
     if uses_v1_runner(vllm_config):
         from workers.engines.vllm.v1_sampler import use_v1_sampler
 

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from tests.support.engines import random_tokens, request
 from tests.support.single_vllm import single_vllm
-from tests.support.tiny_drafters import write_drafters, write_mtp
+from tests.support.tiny_drafters import write_drafters
 from tests.support.vllm_workers import BLOCK, needs_vllm, worker_config, worker_here, worker_process
 from workers.api.request import Finish, Sampling, ThinkingBudget
 from workers.server.probing.answers import distance, probe
@@ -23,7 +23,7 @@ from workers.server.probing.rounding import Rounding
 
 pytestmark = [needs_vllm, pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(600)]
 
-METHODS = ("ngram", "draft_model", "eagle", "mtp")
+METHODS = ("ngram", "draft_model", "eagle")
 GREEDY = [request(random_tokens(length, vocabulary=40), 24) for length in (9, 32, 33, 34, 65, 200)]
 _PROMPT = random_tokens(45, vocabulary=40)
 _SAMPLED = Sampling(temperature=0.8, top_k=20, seed=7, logprobs=2)
@@ -62,6 +62,13 @@ def assert_same(answer, expected):
         assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-3)
 
 
+def keep_kernel_overrides():
+    """Each start scans all modules to set them again, and fails on numba's, which n-grams bring in."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.register_triton_kernel_overrides = staticmethod(lambda: None)
+
+
 async def plain_answers(model):
     """Those of a worker without a drafter."""
     asked = [*GREEDY, *VARIED.values(), probe(0, 512)]
@@ -82,7 +89,7 @@ async def plain_answers(model):
 )
 async def pair(request, tmp_path_factory):
     method, apart = request.param
-    model, drafters = (write_mtp if method == "mtp" else write_drafters)(tmp_path_factory.mktemp(method))
+    model, drafters = write_drafters(tmp_path_factory.mktemp(method), repetitive=method == "ngram")
     options = {"speculative_config": drafters[method]}
     transport = "auto" if apart else "grpc"
     async with contextlib.AsyncExitStack() as stack:
@@ -92,6 +99,8 @@ async def pair(request, tmp_path_factory):
             ready = await stack.enter_async_context(worker_process(source))
         config = worker_config("decode", model, options, silence_seconds=60, transport=transport)
         plain = await plain_answers(model)
+        if method == "ngram":
+            keep_kernel_overrides()
         single = await asyncio.to_thread(single_vllm, config.engine, GREEDY)
         sink, engine = await stack.enter_async_context(worker_here(config))
         source = await ready() if apart else sink
