@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 import typer
 
@@ -27,6 +28,7 @@ NAMES = {
     "start_worker": ("workers.server", "workers.server.worker"),
     "write_tiny_model": ("workers.tiny_model", "workers.checkpoint.tiny_model"),
 }
+PER_POOL = ("gpus_per_worker", "vllm_options")
 
 
 class Member:
@@ -80,7 +82,18 @@ class Member:
         return _plain(self.load_config(flags, variables, file and Path(file)))
 
     async def application_settings(self, args):
-        return _plain(self.config_from_args(args))
+        """With what each pool's workers get, in place of the settings that have several ways to say it."""
+        config = self.config_from_args(args)
+        with mock.patch("ray.cluster_resources", return_value={"CPU": 2}):
+            application = resolve_name("orchestrator.cluster.application:build")(args)
+        built = resolve_name("ray.serve._private.build_app:build_app")(application, name="baton")
+        gpus = {each.name: each.ray_actor_options["num_gpus"] for each in built.deployments}
+        settings = {key: value for key, value in _plain(config).items() if not key.endswith(PER_POOL)}
+        for role in config.pools:
+            settings[f"{role}'s GPUs"] = gpus[role]
+            worker = config.worker(role, host="127.0.0.1", threads=1, credentials=self.Credentials("token"))
+            settings[f"{role}'s options"] = worker.engine.vllm_options
+        return settings
 
 
 def _plain(config):

@@ -85,11 +85,19 @@ def leaves(value, path=""):
 
 def test_the_chart_knows_every_value_that_it_did(released):
     def names(chart):
-        paths = leaves(json.loads((chart / "values.schema.json").read_text()))
-        return {path[: found.end()] for path in paths for found in re.finditer(r"/properties/\w+", path)}
+        schema = json.loads((chart / "values.schema.json").read_text())
+
+        def under(rule, path):
+            if "$ref" in rule:
+                rule = schema["definitions"][rule["$ref"].rpartition("/")[2]]
+            for name, inner in rule.get("properties", {}).items():
+                yield path + name
+                yield from under(inner, f"{path}{name}.")
+
+        return set(under(schema, ""))
 
     old = names(released.root / "helm/baton")
-    assert "/properties/ingress/properties/host" in old
+    assert {"ingress.host", "prefill.tolerations"} <= old
     assert old - names(CHART) == set()
 
 
