@@ -48,7 +48,7 @@ class ServedModel:
 
 def load_model(settings: ApiSettings) -> ServedModel:
     """Raises `CheckpointError`. It is also the check to run before anything is started."""
-    checkpoint = locate(settings.model, weights=False)
+    checkpoint = locate(settings.model, settings.revision, weights=False)
     try:
         tokenizer = Tokenizer.from_file(str(checkpoint.path / "tokenizer.json"))
     except Exception as error:  # The library raises nothing narrower.

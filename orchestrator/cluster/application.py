@@ -12,6 +12,7 @@ from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args
 
 HEALTH_CHECK_SECONDS = 30
+MAX_FAILED_STARTS = 1_000_000
 STOP_SECONDS = 5
 """What a replica may take to stop after its drain, before Serve kills it."""
 
@@ -46,6 +47,8 @@ def deployment(replica: type, name: str, count: int, config: Config, gpus: float
             "resources": slot,
             "runtime_env": {"env_vars": REPLICA},
         },
+        # That leaves the limit to RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, which the chart lifts.
+        max_constructor_retry_count=MAX_FAILED_STARTS,
         health_check_period_s=2,
         health_check_timeout_s=HEALTH_CHECK_SECONDS,
         graceful_shutdown_wait_loop_s=0.05,

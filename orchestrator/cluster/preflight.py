@@ -17,7 +17,7 @@ from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import Config
 from workers.api.vllm_options import UnsupportedError
 from workers.api.vllm_requirements import check_heads, check_shared_memory
-from workers.checkpoint.files import locate, require_protected_code
+from workers.checkpoint.files import Checkpoint, locate, require_protected_code
 from workers.engines.torch.servable import check_servable
 
 
@@ -41,22 +41,24 @@ def preflight(config: Config) -> Config:
     # In a cluster the routers may run elsewhere, but nobody would then ask for loopback.
     if not config.address or api.on_loopback:
         _check_free(config.host, config.port, "--port")
+    checkpoint = locate(config.model, config.revision, weights=False)
+    config = config.model_copy(update={"revision": checkpoint.commit})
     if config.engine == "torch":
-        check_servable(locate(config.model, weights=False), memory=math.inf if config.address else None)
+        check_servable(checkpoint, memory=math.inf if config.address else None)
     elif config.engine == "vllm" and not config.address and find_spec("vllm") is None:
         raise ConfigError("--engine vllm needs vLLM; run pip install '.[vllm]' in a clone of Baton")
     if config.engine == "vllm":
-        _check_ranks(config)
-    name = load_model(api).name
-    model = config.model
+        _check_ranks(config, checkpoint)
+    name = load_model(config.api()).name
+    model, revision = config.model, config.revision
     # A cluster's nodes download for themselves; here, once is enough, and the user sees its progress.
     if not config.address or Path(model).expanduser().is_dir():
-        checkpoint = locate(model, weights=not config.address)
-        model = str(checkpoint.path.absolute())
+        checkpoint = locate(model, revision, weights=not config.address)
+        model, revision = str(checkpoint.path.absolute()), None
         if any(config.pool_vllm_options(role).get("trust_remote_code") for role in config.pools):
             require_protected_code(checkpoint)  # Each worker checks too, but only once Ray has started.
     _check_ray_token(config)
-    return config.model_copy(update={"model": model, "served_model_name": name})
+    return config.model_copy(update={"model": model, "revision": revision, "served_model_name": name})
 
 
 def listen(host: str, port: int, *, shared: bool) -> socket.socket:
@@ -65,9 +67,9 @@ def listen(host: str, port: int, *, shared: bool) -> socket.socket:
     return socket.create_server((host, port), family=family, reuse_port=shared)
 
 
-def _check_ranks(config: Config) -> None:
+def _check_ranks(config: Config, checkpoint: Checkpoint) -> None:
     try:
-        check_heads(locate(config.model, weights=False).config, config.pool_ranks)
+        check_heads(checkpoint.config, config.pool_ranks)
         if not config.address:
             check_shared_memory([config.ranks(role) for role, n in config.pools.items() for _ in range(n)])
     except UnsupportedError as error:

@@ -16,6 +16,8 @@ from orchestrator.cluster.credentials import cluster_credentials
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.folders import leave_shared_folders
 from orchestrator.cluster.ray_internals import keep_replica_log_open, keep_replica_on_loopback, replica_id
+from orchestrator.cluster.revision import model_key, with_commit
+from orchestrator.cluster.switchover import wait_until_routable
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import with_secrets
@@ -33,7 +35,8 @@ class WorkerReplica:
 
         self._drain_seconds = config.drain_seconds
         application = _application(config)
-        self._directory = Directory(application, config.model)
+        self._directory = Directory(application, model_key(config))
+        config = await asyncio.to_thread(with_commit, config, application)
         threads = min(threads, os.cpu_count() or 1)
         credentials = await asyncio.to_thread(
             cluster_credentials, with_secrets(config, os.environ), application
@@ -74,7 +77,8 @@ class RouterReplica:
         self._url = url_of(config.host, config.port, node)
         endpoint = f"{node}:{config.port}"
         application = _application(config)
-        self._directory = Directory(application, config.model)
+        self._directory = Directory(application, model_key(config))
+        config = await asyncio.to_thread(with_commit, config, application)
         credentials = await asyncio.to_thread(cluster_credentials, config, application)
         self._dispatcher = Dispatcher(
             max_requests=config.max_requests,
@@ -100,6 +104,8 @@ class RouterReplica:
         if others := await asyncio.to_thread(self._directory.others_at, endpoint):
             raise ConfigError(f"the application {min(others)} listens on {endpoint}; choose another port")
         self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
+        if config.slots:
+            await wait_until_routable(lambda: self._dispatcher.ready, config.start_seconds)
 
     async def url_if_ready(self) -> str | None:
         return self._url if self._dispatcher.ready else None

@@ -31,3 +31,4 @@ class ApiSettings:
     admin_key: str = field(default="", repr=False)
     on_loopback: bool = True
     """Whether only this host can reach the port."""
+    revision: str | None = None

@@ -44,6 +44,11 @@ class Config(BaseModel):
     model: str = Field(
         default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder."
     )
+    revision: str | None = Field(
+        default=None,
+        pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./+-]*$",
+        description="The hub model's commit, tag or branch; by default, main.",
+    )
     served_model_name: str | None = Field(
         default=None, description="The model's name in the API; by default, --model."
     )

@@ -15,6 +15,7 @@ from tests.support.paths import ROOT
 from transfer.rpc import channels
 from transfer.transports import nixl_agent
 from workers.api import checkup_client, client, vllm_requirements
+from workers.checkpoint import hub
 from workers.engines.base import matchers
 from workers.server.probing import prober, runner
 
@@ -42,6 +43,8 @@ DEADLINES = {
     "A sink's next message": [CONFIG.lease_seconds],
     "Pages that are in quarantine, for a request": [CONFIG.silence_seconds],
     "The reads of a failed handoff": [CONFIG.quarantine_seconds],
+    "The hub, after a failed download": [*hub.RETRY_SECONDS],
+    "A decode worker, for a new router with `--slots`": [CONFIG.start_seconds],
     "Fetching, loading and warming up the model": [CONFIG.start_seconds],
     "`nvcc` to tell its version": [vllm_requirements.NVCC_SECONDS],
     "The application to be ready": [CONFIG.start_seconds],

@@ -15,6 +15,7 @@ EngineName = Literal["torch", "vllm"]
 class EngineConfig:
     model: str
     """A hub name or a folder."""
+    revision: str | None = None
     dtype: DType = "auto"
     index_dtype: IndexDType = "auto"
     """How index-K is stored; `auto` follows `dtype`."""

@@ -32,6 +32,11 @@ class Checkpoint:
         return self.hub_name or str(self.path)
 
     @property
+    def commit(self) -> str | None:
+        """Of a hub model, whose cache names each snapshot's folder so."""
+        return self.path.name if self.hub_name else None
+
+    @property
     def model_type(self) -> str:
         return str(self.config.get("model_type"))
 
@@ -122,7 +127,7 @@ class Checkpoint:
         return value
 
 
-def locate(model: str, *, weights: bool) -> Checkpoint:
+def locate(model: str, revision: str | None = None, *, weights: bool) -> Checkpoint:
     """Open a folder, or a hub model, downloading what is missing: without `weights`, only the small files."""
     path = Path(model).expanduser()
     if model and path.is_dir():
@@ -132,40 +137,33 @@ def locate(model: str, *, weights: bool) -> Checkpoint:
                 f"change ({reason}); start in another directory for the hub's model, "
                 f"or give ./{model} or an absolute path for the folder"
             )
+        if revision:
+            raise CheckpointError(f"{model} is a folder, which has no revisions; remove the revision")
         checkpoint = _open(path)
     elif path.exists() or not _HUB_NAME.fullmatch(model):
         raise CheckpointError(f"{model!r} is not a folder; give a model's folder or its name on the hub")
     else:
-        checkpoint = _from_hub(model, weights)
+        checkpoint = _from_hub(model, revision, weights)
     if weights:
         require_weights(checkpoint)
     return checkpoint
 
 
-def _from_hub(name: str, weights: bool) -> Checkpoint:
-    from huggingface_hub import errors, snapshot_download
+def _from_hub(name: str, revision: str | None, weights: bool) -> Checkpoint:
+    from workers.checkpoint import hub
 
     patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
-    # The cache comes first: a start needs no network, and a restarted worker keeps its peers' revision.
+    # The cache comes first, so that a start needs no network.
     with suppress(OSError, ValueError, CheckpointError):
-        cached = _open(Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True)), name)
+        cached = _open(hub.cached(name, revision, patterns), name)
         if weights:
             require_weights(cached)
         if (cached.path / "tokenizer.json").exists():
             return cached
     try:
-        return _open(Path(snapshot_download(name, allow_patterns=patterns)), name)
-    except errors.GatedRepoError as error:
-        raise CheckpointError(f"{name} is gated; accept its terms on the hub and set HF_TOKEN") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        problem = f"{name} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN"
-        raise CheckpointError(problem) from error
-    except errors.LocalEntryNotFoundError as error:
-        problem = f"{name} is not a folder or a cached model, and the hub cannot be reached"
-        raise CheckpointError(f"{problem}; check the name and the network") from error
-    except Exception as error:  # the hub's HTTP libraries raise types of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"cannot download {name} ({cause}); check the network and the disk") from error
+        return _open(hub.download(name, revision, patterns), name)
+    except hub.DownloadError as error:
+        raise CheckpointError(str(error)) from error
 
 
 def _open(path: Path, hub_name: str | None = None) -> Checkpoint:

@@ -132,7 +132,7 @@ def test_hub_failures(monkeypatch, error, cause):
 def test_the_hub_is_asked_only_for_what_the_cache_lacks(monkeypatch, tmp_path):
     asked = []
 
-    def download(name, allow_patterns, local_files_only=False):
+    def download(name, revision, allow_patterns, local_files_only=False):
         asked.extend([] if local_files_only else [name])
         return folder(tmp_path, weights=not local_files_only)
 

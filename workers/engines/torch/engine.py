@@ -21,8 +21,8 @@ class TorchEngine(SteppingEngine):
     def __init__(self, config: EngineConfig) -> None:
         """Load the model and warm it up. Blocks; raises `CheckpointError`."""
         # The runner checks the size, since it knows the device and the dtype.
-        check_servable(locate(config.model, weights=False), memory=math.inf)
-        checkpoint = locate(config.model, weights=True)
+        check_servable(locate(config.model, config.revision, weights=False), memory=math.inf)
+        checkpoint = locate(config.model, config.revision, weights=True)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         self.runner = runner = self._thread.submit(Runner, config, checkpoint).result()
         self.store, self.identity = runner.store, runner.identity

@@ -60,7 +60,7 @@ _CPU_CACHE_BYTES = 1 << 30
 def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine", Sequence[Shard]]:
     """Blocks. Raises `UnsupportedError` or `CheckpointError`, besides what vLLM raises."""
     check_options(config.vllm_options, disaggregated=config.disaggregated)
-    checkpoint = locate(config.model, weights=True)
+    checkpoint = locate(config.model, config.revision, weights=True)
     if config.vllm_options.get("trust_remote_code"):
         require_protected_code(checkpoint)
     check_drafter_files(config.vllm_options)
