@@ -20,7 +20,10 @@ singlePod: true
 prefill: {replicas: 1, maxReplicas: 1, cpus: 16, memoryGi: 192}
 decode: {replicas: 1, maxReplicas: 1, cpus: 16, memoryGi: 192}
 drainSeconds: 900
+# There are no spare GPUs for a second cluster.
+upgradeStrategy: Replace
 
-# Make this claim first, with room for the weights. The routers mount it too, for the tokenizer.
+# Make this claim first, with room for the weights. The routers mount it too, for the tokenizer,
+# so ReadWriteOnce does only if they run on the same node. Otherwise use ReadWriteMany.
 modelCache:
   persistentVolumeClaim: {claimName: baton-models}

@@ -30,6 +30,12 @@ prefill:
   memoryGi: 32
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
 decode:
   replicas: 1
   minReplicas: 0
@@ -38,6 +44,12 @@ decode:
   memoryGi: 32
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
 router:
   replicas: 2
   minReplicas: 0
@@ -46,6 +58,12 @@ router:
   memoryGi: 5
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
 head:
   cpus: 2
   memoryGi: 8
@@ -56,6 +74,9 @@ head:
 sharedMemoryGi: 16
 # How long a stopping router or worker may finish its streams.
 drainSeconds: 300
+# NewCluster starts the new pods beside the old ones, and so needs a second set of GPUs.
+# Replace drains and deletes the old ones, and serves nothing until the new ones are ready.
+upgradeStrategy: NewCluster
 
 rdma:
   # The device plugin's resource, such as rdma/ib. Each worker asks for one.
@@ -64,6 +85,7 @@ rdma:
   networks: ""
 
 # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models.
+# It keeps the weights and the compiled kernels. Pods on several nodes need ReadWriteMany.
 # By default each pod downloads for itself.
 modelCache: {}
 

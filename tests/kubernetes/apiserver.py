@@ -20,6 +20,7 @@ class ApiServer:
         self._folder, self._stack = folder, stack
         port, token = free_port(), secrets.token_hex()
         url = f"https://127.0.0.1:{port}"
+        self.port, self.certificate = port, folder / "apiserver.crt"
         store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
             serialization.Encoding.PEM,
@@ -48,7 +49,7 @@ class ApiServer:
             "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --token-auth-file=tokens",
             "--service-account-key-file=key --service-account-signing-key-file=key",
             "--service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24",
-            "--disable-admission-plugins=ServiceAccount",
+            "--disable-admission-plugins=ServiceAccount --authorization-mode=RBAC",
         )
         headers = {"Authorization": f"Bearer {token}"}
         client = httpx.Client(base_url=url, headers=headers, verify=False, trust_env=False, timeout=120)

@@ -11,6 +11,16 @@ from tests.support.paths import ROOT
 
 CHART = ROOT / "helm" / "baton"
 VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
+SPREAD = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {}}
+NODES = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}]}
+POD_SETTINGS = {
+    "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": NODES}},
+    "topologySpreadConstraints": [SPREAD],
+    "podAnnotations": {"team": "007"},
+    "priorityClassName": "serving",
+    "runtimeClassName": "nvidia",
+    "serviceAccountName": "models",
+}
 EVERYTHING = {
     "image": {"pullSecrets": ["pull"]},
     "decode": {"replicas": 3, "nodeSelector": {"pool": "gpu"}, "tolerations": [{"operator": "Exists"}]},
@@ -82,8 +92,8 @@ class Release:
     def environment(self, group):
         """The variables that a kubelet would give the container."""
         return {
-            entry["name"]: entry["value"].replace("$$", "$")
-            if "value" in entry
+            entry["name"]: entry.get("value", "").replace("$$", "$")
+            if "valueFrom" not in entry
             else self.secret(entry["valueFrom"]["secretKeyRef"]["key"])
             for entry in self.container(group)["env"]
         }

@@ -83,7 +83,8 @@ class Pod:
         command = f"ray start --block {role} " + " ".join(f"--{name}={flags[name]}" for name in flags)
         environment = release.environment(group) | LOOPBACK | LONG_TIMEOUTS
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": release.secret("auth_token")}
-        environment |= {"HOME": str(self.home), "HF_HOME": str(self.home), "HF_HUB_OFFLINE": "1"}
+        environment |= {"HOME": str(self.home), "HF_HOME": str(self.home)}
+        environment["HF_HUB_OFFLINE"] = "0" if "HF_ENDPOINT" in environment else "1"
         environment |= {
             "RAY_TMPDIR": str(scratch / "tmp"),
             "PATH": os.environ["PATH"],

@@ -1,14 +1,19 @@
-"""Writes the config's keys into the chart's schema: `python -m tests.kubernetes.settings_schema`."""
+"""Writes the config's keys and rules into the chart: `python -m tests.kubernetes.settings_schema`."""
 
 import json
 
+from orchestrator.chat.deepseek.profiles import PROFILES
+from orchestrator.chat.tool_formats.registry import AUTO, TOOL_FORMATS
 from orchestrator.config.keys import SECRETS
 from orchestrator.config.lists import LISTS
 from orchestrator.config.settings import Config
-from orchestrator.config.vllm_settings import GPU_KEYS
+from orchestrator.config.vllm_settings import _TORCH_ONLY, GPU_KEYS
 from tests.support.paths import ROOT
+from workers.api import vllm_options
 
 SCHEMA = ROOT / "helm" / "baton" / "values.schema.json"
+VLLM_RULES = SCHEMA.with_name("files") / "vllm_options.json"
+CHOICES = {"profile": [*PROFILES], "tool_format": [AUTO, *sorted(TOOL_FORMATS)]}
 FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", *GPU_KEYS, *SECRETS}
 FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", "dashboard", "dashboard_port"}
 
@@ -20,12 +25,26 @@ def settings():
         if key not in FROM_VALUES | FIXED:
             rule = field.get("anyOf", [field])[0]
             rule = {name: rule[name] for name in rule if name not in ("title", "default", "description")}
+            rule |= {"enum": CHOICES[key]} if key in CHOICES else {}
             rule["type"] = [rule["type"], *["string"] * (key in LISTS), "null"]
             properties[key] = {"enum": [*rule["enum"], None]} if "enum" in rule else rule
     return properties
 
 
+def vllm_rules():
+    return {
+        "torchOnly": _TORCH_ONLY,
+        "refused": vllm_options._REFUSED,
+        "oneOnly": [*vllm_options._ONE_ONLY],
+        "notHandedOff": vllm_options._NOT_HANDED_OFF,
+        "otherParallelism": [*vllm_options._OTHER_PARALLELISM],
+        "speculationShorthands": vllm_options._SPECULATION_SHORTHANDS,
+        "cachelessDrafters": [*vllm_options._CACHELESS_DRAFTERS],
+    }
+
+
 if __name__ == "__main__":
+    VLLM_RULES.write_text(json.dumps(vllm_rules(), indent=2) + "\n")
     schema = json.loads(SCHEMA.read_text())
     schema["properties"]["settings"]["properties"] = settings()
     SCHEMA.write_text(json.dumps(schema, indent=2) + "\n")

@@ -20,7 +20,7 @@ from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args, load_config, with_secrets
 from orchestrator.operations.routes import add_routes
 from tests.kubernetes import settings_schema
-from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
+from tests.kubernetes.chart import CHART, EVERYTHING, POD_SETTINGS, VALUES_FILES, Refused, Release
 from tests.support.paths import ROOT
 from workers.checkpoint.tiny_model import write_tiny_model
 
@@ -86,6 +86,36 @@ def test_without_prefill_workers_there_is_no_such_group():
     assert [*demands(release)] == [each["name"] for each in release.application["deployments"]]
 
 
+@pytest.mark.parametrize(
+    ("role", "single", "group"),
+    [("router", False, "router"), ("prefill", False, "prefill"), ("decode", True, "workers")],
+)
+def test_pod_settings_reach_their_pods_and_no_others(role, single, group):
+    release = Release({role: POD_SETTINGS, "singlePod": single})
+    for name, each in release.groups.items():
+        team = {"team": each["template"]["metadata"]["annotations"].get("team")}
+        found = release.pod(name) | {"podAnnotations": team}
+        matching = [key for key in POD_SETTINGS if found.get(key) == POD_SETTINGS[key]]
+        assert matching == ([*POD_SETTINGS] if name == group else [])
+
+
+def test_compiled_kernels_go_to_the_model_volume():
+    mounts = release_of("values.yaml").container("decode")["volumeMounts"]
+    assert {"name": "models", "mountPath": "/models"} in mounts
+    assert release_of("values.yaml").environment("decode")["TRITON_CACHE_DIR"].startswith("/models/")
+    assert release_of("values-v4-flash.yaml").environment("workers")["VLLM_CACHE_ROOT"].startswith("/models/")
+    fixed = Release({"modelCache": {"persistentVolumeClaim": {"claimName": "models", "readOnly": True}}})
+    assert "TRITON_CACHE_DIR" not in fixed.environment("decode")
+
+
+def test_failed_starts_do_not_end_an_install():
+    """Serve gives up at the lower of these two."""
+    release = release_of("values.yaml")
+    declared = application.deployment(dict, "decode", 1, config_from_args(release.args), 1)
+    assert declared._deployment_config.max_constructor_retry_count >= 10**6
+    assert int(release.environment("head")["RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT"]) >= 10**6
+
+
 def test_the_name_in_the_settings_is_the_applications():
     assert Release().application["name"] == "baton"
     assert Release({"settings": {"name": "second"}}).application["name"] == "second"
@@ -94,6 +124,7 @@ def test_the_name_in_the_settings_is_the_applications():
 def test_the_schema_has_the_configs_keys():
     stored = json.loads(settings_schema.SCHEMA.read_text())["properties"]["settings"]["properties"]
     assert stored == settings_schema.settings(), "run python -m tests.kubernetes.settings_schema"
+    assert json.loads(settings_schema.VLLM_RULES.read_text()) == settings_schema.vllm_rules(), "run it"
     assert Config.model_fields.keys() >= settings_schema.FROM_VALUES | settings_schema.FIXED
 
 
@@ -123,7 +154,9 @@ def test_each_wait_outlasts_the_one_inside_it():
     release = Release({"drainSeconds": 1000})
     serve = config_from_args(release.args).drain_seconds + application.STOP_SECONDS
     assert release.spec["rayClusterDeletionDelaySeconds"] >= 1000
-    for group in release.groups:
+    assert release.environment("head")["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == "0"
+    assert release.pod("head")["terminationGracePeriodSeconds"] == 30
+    for group in release.groups.keys() - {"head"}:
         ray = int(release.environment(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         assert 1000 < serve < ray < release.pod(group)["terminationGracePeriodSeconds"]
 
@@ -163,12 +196,14 @@ def test_selectors_find_their_pods():
 
 def test_a_pools_size_changes_in_place_and_anything_else_makes_a_new_cluster():
     def identity(release):
-        """What KubeRay compares leaves out each group's sizes."""
-        return release.args, [group["template"] for group in release.groups.values()]
+        """What KubeRay compares leaves out each group's sizes and tolerations."""
+        templates = [group["template"] for group in release.groups.values()]
+        return release.args, [(each["metadata"], each["spec"] | {"tolerations": None}) for each in templates]
 
+    tolerant = {"decode": {"tolerations": [{"operator": "Exists"}]}}
     before = identity(release_of("values.yaml"))
     assert identity(Release({"decode": {"replicas": 3}, "router": {"replicas": 1}})) == before
-    for change in ({"settings": {"max_length": 99}}, {"decode": {"maxReplicas": 9}}):
+    for change in ({"settings": {"max_length": 99}}, {"decode": {"maxReplicas": 9}}, tolerant):
         assert identity(Release(change))[1] != before[1]
 
 
@@ -229,6 +264,14 @@ def test_text_stays_text(text):
             },
             "nodeSelectors differ in a",
         ),
+        (
+            {"singlePod": True, "prefill": {"runtimeClassName": "a"}, "decode": {"runtimeClassName": "b"}},
+            "prefill.runtimeClassName and decode.runtimeClassName differ",
+        ),
+        ({"settings": {"model": "/models/mine", "revision": "v1"}}, "has no revisions"),
+        ({"settings": {"profile": "v5"}}, "/settings/profile"),
+        ({"settings": {"tool_format": "hermse"}}, "/settings/tool_format"),
+        ({"upgradeStrategy": "Recreate"}, "/upgradeStrategy"),
         ({"monitoring": {"alerts": True}}, "turn both on"),
     ],
 )

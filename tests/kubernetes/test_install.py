@@ -1,44 +1,14 @@
 """Real Helm against a real API server that holds KubeRay's schema. No operator or kubelet runs."""
 
-import contextlib
 import shutil
 
 import pytest
 
-from tests.kubernetes.apiserver import ApiServer
 from tests.kubernetes.chart import CHART, EVERYTHING, VALUES_FILES, Refused, Release
-from tests.support.network import require_isolation
-from tests.support.paths import shared
 from tests.support.waiting import wait_for
 
 RAY_SERVICES = "/apis/ray.io/v1/namespaces/default/rayservices"
 PODS = "/api/v1/namespaces/default/pods"
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    require_isolation()
-    schema = shared("data", "kuberay", "ray.io_rayservices.yaml")
-    folder = tmp_path_factory.mktemp("kubernetes")
-    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KUBECACHEDIR", str(folder))
-        server = ApiServer(folder, stack)
-        server.define_from(schema)
-        for kind in ("PodMonitor", "PrometheusRule"):
-            server.define(any_fields(kind))
-        yield server
-
-
-def any_fields(kind):
-    """Stands in for a type of the Prometheus Operator's, and checks none of its fields."""
-    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    version = {"name": "v1", "served": True, "storage": True, "schema": schema}
-    names = {"kind": kind, "plural": plural}
-    return {
-        "metadata": {"name": f"{plural}.{group}"},
-        "spec": {"group": group, "names": names, "scope": "Namespaced", "versions": [version]},
-    }
 
 
 def pods_of(cluster):
@@ -86,7 +56,7 @@ def test_a_broken_values_file_is_rejected(server, values, cause):
 @pytest.mark.full
 def test_a_broken_template_is_rejected(server, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "chart")
-    template = chart / "templates" / "rayservice.yaml"
+    template = chart / "templates" / "_cluster.tpl"
     template.write_text(template.read_text().replace("maxReplicas:", "maxReplica:"))
     with pytest.raises(Refused, match="maxReplica"):
         server.helm("install", "mistyped", chart)

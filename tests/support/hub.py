@@ -1,22 +1,27 @@
-"""A model hub on loopback, for the real client."""
+"""A model hub of the tests' own, for the real client."""
 
 import contextlib
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from urllib.parse import unquote, urlsplit
 
 NAME = "some/model"
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host, port):
+        super().__init__((host, port), _Handler)
+        self.url = f"http://{host}:{self.server_port}"
         self.commits, self.refs = {}, {}
         self.failures = []
         """The statuses with which the next requests are answered."""
+
+    def server_bind(self):
+        TCPServer.server_bind(self)  # HTTPServer's would look the address up in DNS.
+        self.server_port = self.server_address[1]
 
     def push(self, files, ref="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -58,8 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def running_hub():
-    with Hub() as hub:
+def running_hub(host="127.0.0.1", port=0):
+    with Hub(host, port) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub

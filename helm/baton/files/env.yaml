@@ -2,6 +2,8 @@
 # orchestrator/cluster/environment.py gives the reasons for Ray's.
 HF_HOME: /models/huggingface
 RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+# By default, three failed starts, as while the hub is down, end an install for good.
+RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT: "1000000"
 RAY_SERVE_SLOW_STARTUP_WARNING_S: "1800"
 RAY_USAGE_STATS_ENABLED: "0"
 RAY_enable_worker_prestart: "0"

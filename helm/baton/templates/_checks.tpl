@@ -37,16 +37,9 @@
 {{- if and $values.settings.deterministic (ne $gpus (int $pools.decode)) }}
 {{- fail "settings.deterministic needs the same gpusPerWorker in both pools, since unequal sizes round differently" }}
 {{- end }}
-{{- range $key := list "vllm_options" (print $role "_vllm_options") }}
-{{- range $name, $size := get $values.settings $key | default dict }}
-{{- if and (eq (replace "-" "_" $name) "tensor_parallel_size") (ne (int $size) (int (max 1 $gpus))) }}
-{{- fail (printf "settings.%s.%s is %v, but gpusPerWorker is %d for %s; remove the option, and set %s.gpusPerWorker" $key $name $size $gpus $role $role) }}
 {{- end }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- if and $vllm $values.settings.cache_tokens }}
-{{- fail "settings.cache_tokens is for the torch engine; set kv_cache_memory_bytes in settings.vllm_options instead" }}
+{{- if $vllm }}
+{{- include "baton.vllmChecks" . }}
 {{- end }}
 {{- if and (eq (int $pools.decode) 0) (eq (toString $values.settings.device) "cuda") }}
 {{- fail "settings.device is cuda, but gpusPerWorker is 0" }}
@@ -59,11 +52,38 @@
 {{- end }}
 
 {{- if $values.singlePod }}
-{{- range $key, $value := $values.prefill.nodeSelector }}
-{{- if ne (get $values.decode.nodeSelector $key | default $value) $value }}
-{{- fail (printf "singlePod puts both pools on one node, but their nodeSelectors differ in %s" $key) }}
+{{- range $map, $plural := dict "nodeSelector" "nodeSelectors" "podAnnotations" "podAnnotations" }}
+{{- range $key, $value := get $values.prefill $map | default dict }}
+{{- if ne (get (get $values.decode $map | default dict) $key | default $value) $value }}
+{{- fail (printf "singlePod puts both pools in one pod, but their %s differ in %s" $plural $key) }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- range list "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+{{- if gt (list (get $values.prefill .) (get $values.decode .) | compact | uniq | len) 1 }}
+{{- fail (printf "singlePod puts both pools in one pod, but prefill.%s and decode.%s differ" . .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- with $values.settings.planner_gpus }}
+{{- $least := 0 }}
+{{- range $pools }}
+{{- $least = add $least (max 1 .) }}
+{{- end }}
+{{- if lt (int .) (int $least) }}
+{{- fail (printf "settings.planner_gpus is %d, but one worker in each pool takes %d" (int .) $least) }}
+{{- end }}
+{{- end }}
+
+{{- range $values.settings.cors_origins | default "" | join "," | splitList "," }}
+{{- if not (regexMatch `^(\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/?)?$` (trim . | lower)) }}
+{{- fail (printf "%q in settings.cors_origins is not an origin; write each with no path or wildcard, such as https://chat.example.com" .) }}
+{{- end }}
+{{- end }}
+
+{{- if and $values.settings.revision (regexMatch "^[/.~]" (toString $values.settings.model)) }}
+{{- fail "settings.model is a folder, which has no revisions; remove settings.revision" }}
 {{- end }}
 
 {{- if and $values.monitoring.alerts (not $values.monitoring.podMonitor) }}

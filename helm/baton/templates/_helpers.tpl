@@ -27,6 +27,14 @@ labels:
 {{ .Values.auth.existingSecret | default (printf "%s-keys" .Release.Name) }}
 {{- end }}
 
+{{- define "baton.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (.Values.settings.engine | default "torch")) }}
+{{- end }}
+
+{{- define "baton.readOnlyModels" -}}
+{{- range .Values.modelCache }}{{ if or .readOnly .reference }}true{{ end }}{{ end }}
+{{- end }}
+
 {{/* The GPUs of a worker, as JSON, for each pool that has workers. */}}
 {{- define "baton.gpus" -}}
 {{- $gpus := dict }}
@@ -80,6 +88,11 @@ workers it has room for, and `gpus` what those take together.
 {{- end }}
 {{- $_ = set $group "nodeSelector" (merge dict $prefill.nodeSelector $decode.nodeSelector) }}
 {{- $_ = set $group "tolerations" (concat $prefill.tolerations $decode.tolerations | uniq) }}
+{{- $_ = set $group "topologySpreadConstraints" (concat ($prefill.topologySpreadConstraints | default list) ($decode.topologySpreadConstraints | default list) | uniq) }}
+{{- $_ = set $group "podAnnotations" (merge dict ($prefill.podAnnotations | default dict) ($decode.podAnnotations | default dict)) }}
+{{- range list "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+{{- $_ = set $group . (get $prefill . | default (get $decode .)) }}
+{{- end }}
 {{- $groups = append $groups $group }}
 {{- else }}
 {{- range $role := list "prefill" "decode" }}

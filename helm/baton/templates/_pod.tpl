@@ -22,16 +22,21 @@ template:
       # KubeRay would apply new settings by restarting replicas in place, and would ignore new limits.
       # A change here makes it start a new cluster, and switch over once that is ready.
       checksum/settings: {{ list (include "baton.args" .root) $group.minReplicas $group.maxReplicas | toJson | sha256sum | quote }}
+      {{- $annotations := deepCopy ($group.podAnnotations | default dict) }}
       {{- if and $group.workers $values.rdma.networks }}
-      k8s.v1.cni.cncf.io/networks: {{ $values.rdma.networks | quote }}
+      {{- $networks := list (get $annotations "k8s.v1.cni.cncf.io/networks") $values.rdma.networks | compact }}
+      {{- $_ := set $annotations "k8s.v1.cni.cncf.io/networks" (join "," $networks) }}
+      {{- end }}
+      {{- range $name, $text := omit $annotations "checksum/settings" }}
+      {{ toJson $name }}: {{ toJson $text }}
       {{- end }}
   spec:
     enableServiceLinks: false
     # Only the autoscaler, beside the head, calls Kubernetes.
     automountServiceAccountToken: {{ $head }}
-    terminationGracePeriodSeconds: {{ add $values.drainSeconds 45 }}
+    terminationGracePeriodSeconds: {{ ternary 30 (add $values.drainSeconds 45) $head }}
     {{- with $values.podSecurityContext }}
-    securityContext: {{ toJson . }}
+    securityContext: {{ include "baton.pruned" . }}
     {{- end }}
     {{- with $values.image.pullSecrets }}
     imagePullSecrets:
@@ -42,12 +47,14 @@ template:
     {{- with $group.nodeSelector }}
     nodeSelector: {{ toJson . }}
     {{- end }}
-    {{- with $group.tolerations }}
-    tolerations: {{ toJson . }}
+    {{- range $key := list "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+    {{- with get $group $key }}
+    {{ $key }}: {{ include "baton.pruned" . }}
+    {{- end }}
     {{- end }}
     containers:
       - name: ray
-        image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default (printf "%s-%s" .root.Chart.AppVersion ($values.settings.engine | default "torch"))) | quote }}
+        image: {{ include "baton.image" .root | quote }}
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -58,7 +65,7 @@ template:
         resources:
           limits:
             cpu: {{ int $group.cpus | quote }}
-            memory: {{ int $group.memoryGi }}Gi
+            memory: {{ include "baton.gibibytes" $group.memoryGi }}
             {{- if $gpus }}
             nvidia.com/gpu: {{ $gpus | quote }}
             {{- end }}
@@ -100,9 +107,9 @@ template:
           {{- end }}
     volumes:
       - name: shm
-        emptyDir: {medium: Memory, sizeLimit: {{ max 1 (mul $group.workers $values.sharedMemoryGi) }}Gi}
+        emptyDir: {medium: Memory, sizeLimit: {{ include "baton.gibibytes" (max 1 (mul $group.workers $values.sharedMemoryGi)) }} }
       {{- if not $head }}
-      - {{ merge (dict "name" "models") ($values.modelCache | default (dict "emptyDir" dict)) | toJson }}
+      - {{ merge (dict "name" "models") ($values.modelCache | default (dict "emptyDir" dict)) | include "baton.pruned" }}
       {{- end }}
       {{- with $values.auth.tlsSecret }}
       - name: tls
@@ -115,6 +122,14 @@ template:
 {{- $env := .root.Files.Get "files/env.yaml" | fromYaml }}
 {{- /* On SIGTERM Ray waits this long for the node to empty. Serve begins the drain in time to end within it. */}}
 {{- $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add $values.drainSeconds 30) }}
+{{- if eq .group.name "head" }}
+{{- /* It has no streams, and never empties. */}}
+{{- $_ = set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" 0 }}
+{{- end }}
+{{- if and .group.gpus (ne (toString $values.settings.engine) "vllm") (not (include "baton.readOnlyModels" .root)) }}
+{{- /* A vLLM worker puts every library's kernels under VLLM_CACHE_ROOT by itself. */}}
+{{- $_ = set $env "TRITON_CACHE_DIR" "/models/kernels/triton" }}
+{{- end }}
 {{- if not .group.gpus }}
 {{- /* An image that says `all` would show a pod without GPUs every GPU of its node. */}}
 {{- $_ = set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
@@ -125,7 +140,9 @@ template:
 {{- range $name, $value := $env }}
 {{- /* toJson keeps 1000000 from becoming 1e+06, and $$ keeps Kubernetes from expanding $(NAME). */}}
 - name: {{ quote $name }}
-  value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | toJson }}
+  {{- with kindIs "string" $value | ternary $value (toJson $value) }}
+  value: {{ replace "$" "$$" . | toJson }}
+  {{- end }}
 {{- end }}
 {{- range list "api_keys" "admin_key" "cluster_token" }}
 - name: BATON_{{ upper . }}

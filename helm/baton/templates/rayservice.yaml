@@ -33,34 +33,7 @@ spec:
       # KubeRay selects every worker group's pods. Only the routers' have a port of this name.
       ports:
         - {name: serve, port: 8000, targetPort: serve}
+  {{- $cluster := include "baton.cluster" . | fromYaml }}
+  {{- $_ := set $cluster.headGroupSpec.template.metadata.annotations "checksum/cluster" (include "baton.checksum" .) }}
   rayClusterConfig:
-    rayVersion: "2.61.0"
-    authOptions:
-      mode: token
-      secretName: {{ include "baton.secret" . | quote }}
-    enableInTreeAutoscaling: true
-    autoscalerOptions:
-      version: v2
-      securityContext:
-        allowPrivilegeEscalation: false
-        capabilities:
-          drop: [ALL]
-    {{- if .Values.redis.address }}
-    gcsFaultToleranceOptions:
-      redisAddress: {{ .Values.redis.address | quote }}
-      {{- with .Values.redis.passwordSecret }}
-      redisPassword:
-        valueFrom:
-          secretKeyRef: {name: {{ quote . }}, key: password}
-      {{- end }}
-    {{- end }}
-    headGroupSpec:
-      {{- include "baton.node" (dict "root" . "group" (merge (dict "name" "head" "workers" 0) .Values.head)) | nindent 6 }}
-    workerGroupSpecs:
-      {{- range include "baton.groups" . | fromJsonArray }}
-      - groupName: {{ .name }}
-        replicas: {{ max .replicas .minReplicas }}
-        minReplicas: {{ int .minReplicas }}
-        maxReplicas: {{ int .maxReplicas }}
-        {{- include "baton.node" (dict "root" $ "group" .) | nindent 8 }}
-      {{- end }}
+    {{- toYaml $cluster | nindent 4 }}
