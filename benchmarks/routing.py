@@ -11,7 +11,8 @@ from collections import Counter, deque
 
 import typer
 
-from orchestrator.routing.policy import Candidate, RouteQuery, RoutingPolicy
+from orchestrator.routing.policy import RouteQuery, RoutingPolicy
+from orchestrator.routing.room import Candidate
 from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents

@@ -15,7 +15,7 @@ class StatusRequest(_message.Message):
     def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint", "max_sequences", "step_tokens", "min_handoff_tokens", "owed_tokens")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,10 @@ class StatusReply(_message.Message):
     CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_HANDOFF_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     id: str
@@ -58,7 +62,11 @@ class StatusReply(_message.Message):
     cache_epoch: int
     features: _containers.RepeatedScalarFieldContainer[str]
     answer_fingerprint: str
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ...) -> None: ...
+    max_sequences: int
+    step_tokens: int
+    min_handoff_tokens: int
+    owed_tokens: int
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., step_tokens: _Optional[int] = ..., min_handoff_tokens: _Optional[int] = ..., owed_tokens: _Optional[int] = ...) -> None: ...
 
 class Introduction(_message.Message):
     __slots__ = ("peers", "sources", "sinks", "cache_epoch")

@@ -8,8 +8,9 @@ from dataclasses import replace
 from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.introductions import POLLS_AN_INTRODUCTION, introduction
 from orchestrator.routing.metrics import WRONG_WORKERS, LastMetrics
-from orchestrator.routing.policy import Candidate, RoutingPolicy
+from orchestrator.routing.policy import RoutingPolicy
 from orchestrator.routing.readiness import Unready, WorkerState, ask_status, leaving, unready
+from orchestrator.routing.room import Candidate, Ticket, places_for_router
 from orchestrator.routing.speed import SpeedMonitor
 from orchestrator.routing.timeouts import Timeouts
 from workers.api.client import Session, WorkerClient
@@ -46,6 +47,10 @@ class WorkerConnection:
         self.assigned = 0
         """This router's requests that are there now."""
         self.polls_metrics = False
+        self.routers = 1
+        """How many share the worker."""
+        self._tickets: dict[Ticket, None] = {}
+        self._foreign_prompts = 0, 0
         self._policy, self._speeds, self._last_metrics = policy, speeds, last_metrics
         self._last_failure = Unready(worker_id, WorkerState.STARTING, "it has not answered yet")
         self._foreign = 0
@@ -63,11 +68,28 @@ class WorkerConnection:
     def candidate(self) -> Candidate | None:
         if self.status is None or not self.listed or self.status.draining:
             return None
-        load = self.assigned + self._foreign
-        return Candidate(self.status, load, late=self._missed > 0, slow=self.id in self._speeds.slow)
+        places = places_for_router(self.status, self.routers, self._foreign)
+        return Candidate(
+            self.status,
+            self.assigned + self._foreign,
+            late=self._missed > 0,
+            slow=self.id in self._speeds.slow,
+            tickets=tuple(self._tickets),
+            places=None if places is None else places - (self.assigned - len(self._tickets)),
+            foreign_prompts=self._foreign_prompts,
+        )
 
-    def assign(self, change: int) -> None:
+    def assign(self, change: int, ticket: Ticket | None = None) -> None:
+        """With a request's ticket, it counts as starting there, until `note_output` or until it leaves."""
         self.assigned += change
+        if ticket and change > 0:
+            self._tickets[ticket] = None
+        elif ticket:
+            self._tickets.pop(ticket, None)
+        self._update_policy()
+
+    def note_output(self, ticket: Ticket) -> None:
+        del self._tickets[ticket]
         self._update_policy()
 
     def set_listed(self, listed: bool) -> None:
@@ -118,7 +140,7 @@ class WorkerConnection:
             await asyncio.sleep(self._timeouts.poll_period)
 
     async def _poll(self) -> None:
-        assigned, self._heard = self.assigned, False
+        assigned, owed, self._heard = self.assigned, self._own_tokens(), False
         answer = await self.ask(metrics=self.polls_metrics)
         if isinstance(answer, Unready):
             self._on_no_answer(answer)
@@ -132,11 +154,15 @@ class WorkerConnection:
             return
         self.status = answer
         self._foreign = max(0, answer.running + answer.waiting - max(assigned, self.assigned))
+        self._foreign_prompts = self._foreign, max(0, answer.owed_tokens - max(owed, self._own_tokens()))
         self._speeds.observe(answer, asyncio.get_running_loop().time())
         self._update_policy()
         self._on_up(self)
         if answer.first_answers and self.candidate:
             self._introduce(answer)
+
+    def _own_tokens(self) -> int:
+        return sum(ticket.tokens for ticket in self._tickets if ticket.computed_on == self.id)
 
     def _introduce(self, status: WorkerStatus) -> None:
         self._answers += 1

@@ -1,4 +1,4 @@
-"""Sends requests to workers, and moves them when a decode worker fails or leaves."""
+"""Sends requests to workers as they have room, and moves them when a decode worker fails or leaves."""
 
 import asyncio
 import itertools
@@ -8,18 +8,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
 from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.connection import WorkerConnection
-from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers, max_sources
-from orchestrator.routing.metrics import MIGRATIONS, RETRIES, LastMetrics, merge_expositions, reporter
+from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers
+from orchestrator.routing.metrics import MIGRATIONS, QUEUED, RETRIES, LastMetrics, merge_expositions, reporter
 from orchestrator.routing.policy import Route, RoutingPolicy, WorkerPool
+from orchestrator.routing.queue import Queue, Round
 from orchestrator.routing.reports import FingerprintCheck, status_report
 from orchestrator.routing.request import KeptPages, RoutedRequest
 from orchestrator.routing.request_table import RequestTable
-from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes, short_hashes_by_slice
+from orchestrator.routing.short_hashes import SLICE_TOKENS, hash_near_end, short_hashes, short_hashes_by_slice
 from orchestrator.routing.speed import SpeedMonitor
 from orchestrator.routing.states import BEFORE_OUTPUT, ON_WORKER, State
 from orchestrator.routing.timeouts import Timeouts
@@ -57,9 +59,15 @@ class Dispatcher:
         self._tasks = Tasks()
         self._workers: dict[str, WorkerConnection] = {}
         self._requests = RequestTable()
+        self._queue = Queue()
+        self._bottleneck = "decode"
+        self._to_move: dict[RoutedRequest, None] = {}
+        """Those that run on a leaving worker."""
         # Unique among routers too, whatever ids the requests have.
         self._attempt_ids = map(f"{secrets.token_hex(4)}.{{}}".format, itertools.count())
         self._warm_at = math.inf
+        for role in self._policy.pools:
+            QUEUED.labels(role).set_function(partial(lambda role: self.queued()[role], role))
 
     async def follow(self, addresses: Mapping[str, str], endpoints: Collection[str] = ()) -> None:
         """Take the directory's word on the workers (id to address) and on the routers' endpoints."""
@@ -84,6 +92,7 @@ class Dispatcher:
         # A scrape reaches any one of the routers on a port, so each must keep up with the counters itself.
         shares_port = sum(endpoint == self._endpoint for endpoint in endpoints) > 1
         for worker in self._workers.values():
+            worker.routers = max(1, len(endpoints))
             worker.set_listed(worker.id in addresses)
             worker.polls_metrics = shares_port and self._reports(worker.id)
         self._fingerprints.warn_of_mismatches()
@@ -92,7 +101,7 @@ class Dispatcher:
         self._last_metrics.forget_departed(self._workers)
 
     async def close(self) -> None:
-        for routed in self._requests.in_state(*State):
+        for routed in self._requests.in_state(*State):  # The queued ones before those that would make room.
             routed.close()
         await self.follow({})
 
@@ -125,8 +134,12 @@ class Dispatcher:
                 self._enqueue(routed)
         return list(batch)
 
+    def queued(self) -> dict[str, int]:
+        """How many requests wait for room in each pool. All count for the one that the first waits for."""
+        return dict.fromkeys(self._policy.pools, 0) | {self._bottleneck: self._requests.count(State.QUEUED)}
+
     async def status(self) -> dict[str, Any]:
-        return await status_report(self._workers.values(), self._speeds.slow)
+        return await status_report(self._workers.values(), self._speeds.slow) | {"queued": self.queued()}
 
     async def metrics(self) -> bytes:
         ours = [worker for worker in self._workers.values() if worker.status and self._reports(worker.id)]
@@ -163,29 +176,59 @@ class Dispatcher:
         return self._epoch.salt(routed.request.salt)
 
     def _enqueue(self, routed: RoutedRequest) -> None:
+        if routed.state is State.HASHING:
+            self._queue.join(routed, self._policy.uncached(routed.query))
         self._requests.advance(routed, State.QUEUED)
-        self._dispatch(routed)
+        self._dispatch_queued()
 
     def _dispatch_queued(self) -> None:
-        for routed in self._requests.in_state(State.QUEUED):
-            self._dispatch(routed)
+        """Call this whenever a request has come, or a worker may have more room."""
+        round = Round()
+        self._start_moves(round)
+        for routed in round.order(self._requests.in_state(State.QUEUED)):
+            if routed.awaits_poll:
+                continue
+            if (route := self._route(routed, round)) is None:
+                if routed.needs_isolation and self._requests.count(State.ISOLATED):
+                    routed.clear_deadline()  # It waits for another request, not for a worker to appear.
+                self._set_deadline(routed)
+            elif route.waits_for:
+                routed.clear_deadline()
+                round.note_wait(routed, route)
+            else:
+                self._start_attempt(routed, route)
+        self._bottleneck = round.bottleneck or "decode"
 
-    def _dispatch(self, routed: RoutedRequest) -> None:
-        """Start a queued request on a worker, if one will do."""
-        kept = routed.kept
-        if route := self._route(routed, kept.worker if kept else None):
+    def _start_moves(self, round: Round) -> None:
+        """A leaving worker stops each sequence for which another has a place. It goes on with the others."""
+        for routed in list(self._to_move):
+            route = self._route(routed, round, routed.decode)
+            if route and route.waits_for:
+                round.kept_free.add(route.waits_for)
+                if not route.room_elsewhere:
+                    return
+                continue
+            del self._to_move[routed]  # With nowhere to go, it is looked at again after the next poll.
+            if route:
+                self._requests.advance(routed, State.MOVING)
+                routed.target = self._workers[route.decode]
+                routed.target.assign(1)
+                routed.decode.move(routed.attempt_id)
+
+    def _go_on_from_kept(self, routed: RoutedRequest, kept: KeptPages) -> None:
+        """It never waits here, since its worker is leaving with its pages."""
+        if route := self._route(routed, Round(), kept.worker):
             self._start_attempt(routed, route)
-        elif kept:
+        else:
             # Wherever it was to go has gone too, as in a shutdown.
             self._release_kept(routed)
             self._start_attempt(routed, Route(kept.worker.id, ()))
-        else:
-            if routed.needs_isolation and self._requests.in_state(State.ISOLATED):
-                routed.clear_deadline()  # It waits for another request, not for a worker to appear.
-            self._set_deadline(routed)
 
-    def _route(self, routed: RoutedRequest, leaving: WorkerConnection | None) -> Route | None:
-        query, decoders = routed.query, self._policy.decode.members
+    def _route(
+        self, routed: RoutedRequest, round: Round, leaving: WorkerConnection | None = None
+    ) -> Route | None:
+        query = replace(routed.query, waiting=round.waiting, kept_free=round.kept_free)
+        decoders = self._policy.decode.members
         routed.pool_size = max(routed.pool_size, len(decoders))
         if routed.needs_isolation:
             taken = {other.decode.id for other in self._requests.in_state(State.ISOLATED)}
@@ -193,57 +236,66 @@ class Dispatcher:
         if leaving and leaving.status:
             request = routed.request
             length = min(len(request.prompt) + request.max_tokens, leaving.status.max_length)
-            query = replace(query, length=length)
+            query = replace(query, length=length, tokens=0, is_move=True)
         return self._policy.route(query)
 
     def _start_attempt(self, routed: RoutedRequest, route: Route) -> None:
-        if routed.scores_prompt:
-            route = Route(route.decode, ())
-        self._policy.note(route, routed.query)
-        sources = [self._workers[id] for id in route.sources[: max_sources(routed.failures_in_a_row)]]
+        query, ticket = routed.query, routed.ticket
+        self._policy.note(route, query)
+        ticket.decode, ticket.computed_on, ticket.tokens = route.decode, route.computed_on, route.tokens
+        ticket.middle = hash_near_end(routed.hashes, query.tokens, route.tokens)
+        sources = [self._workers[id] for id in route.sources]
         if routed.kept:
             sources.insert(0, routed.kept.worker)
         routed.attempt_id = f"{routed.request.id}.{next(self._attempt_ids)}"
         routed.decode, routed.source = self._workers[route.decode], sources[0] if sources else None
         self._requests.advance(routed, State.ISOLATED if routed.needs_isolation else State.STARTING)
         for worker in (routed.decode, *sources[:1]):
-            worker.assign(1)
+            worker.assign(1, ticket)
         remainder = replace(routed.remainder(), salt=self._salt(routed))
         routed.decode.start(remainder, [source.address for source in sources])
 
     def _end_attempt(self, routed: RoutedRequest, state: State, *, cancel: bool = False) -> None:
         self._requests.advance(routed, state)
         self._release_source(routed)
-        routed.decode.assign(-1)
+        self._to_move.pop(routed, None)
+        if routed.target:
+            routed.target.assign(-1)
+            routed.target = None
+        routed.decode.assign(-1, routed.ticket)
         if cancel:
             routed.decode.cancel(routed.attempt_id)
 
     def _on_outputs(self, outputs: list[Output]) -> None:
         """The path of every token."""
-        by_attempt = self._requests.by_attempt
+        by_attempt, more_room = self._requests.by_attempt, False
         for output in outputs:
             routed = by_attempt.get(output.request_id)
             if routed is None:
                 continue  # Its attempt was cancelled or replaced.
             if output.finish is not None:
                 self._on_last_output(routed, output)
+                more_room = True
                 continue
             if routed.state in BEFORE_OUTPUT:
                 self._on_first_output(routed)
+                more_room = True
             if not routed.deliver(output):
                 self._end_attempt(routed, State.PAUSED, cancel=True)
+                more_room = True
+        if more_room:
+            self._dispatch_queued()
 
     def _on_first_output(self, routed: RoutedRequest) -> None:
-        was_isolated = routed.state is State.ISOLATED
         self._requests.advance(routed, State.RUNNING)
+        self._queue.leave(routed, served=True)
+        routed.decode.note_output(routed.ticket)
         routed.begun_on = routed.decode.status or routed.begun_on
         routed.computed_by.update(worker.id for worker in (routed.decode, routed.source) if worker)
         self._release_source(routed)
         if routed.kept:
             MIGRATIONS.inc()
             self._release_kept(routed)
-        if was_isolated:
-            self._dispatch_queued()
 
     def _on_last_output(self, routed: RoutedRequest, output: Output) -> None:
         if output.finish is Finish.DISCARD and routed.decode.id in routed.computed_by:
@@ -259,7 +311,7 @@ class Dispatcher:
             self._end_attempt(routed, State.QUEUED)
             routed.decode.assign(1)  # The connection must stay open, since its end would free the pages.
             routed.kept = KeptPages(routed.decode, routed.attempt_id)
-            self._dispatch(routed)
+            self._go_on_from_kept(routed, routed.kept)
         else:
             if routed.state in BEFORE_OUTPUT:
                 self._on_first_output(routed)
@@ -268,7 +320,10 @@ class Dispatcher:
 
     def _on_up(self, worker: WorkerConnection) -> None:
         if worker.assigned and not worker.candidate:
-            self._move_off(worker)
+            running = self._requests.in_state(State.RUNNING)
+            self._to_move.update((routed, None) for routed in running if routed.decode is worker)
+        for routed in self._requests.in_state(State.QUEUED):
+            routed.awaits_poll = False
         now = time.monotonic()
         if now < self._warm_at:
             # A new router is not ready until its pools are, or the first prompts would skip the handoff.
@@ -279,19 +334,13 @@ class Dispatcher:
                 self._warm_at = min(self._warm_at, now + self._timeouts.warm_up)
         self._dispatch_queued()
 
-    def _move_off(self, worker: WorkerConnection) -> None:
-        """Ask a leaving worker to stop each sequence that has somewhere to go. It finishes the others."""
-        for routed in self._requests.in_state(State.RUNNING):
-            if routed.decode is worker and self._route(routed, worker):
-                self._requests.advance(routed, State.MOVING)
-                worker.move(routed.attempt_id)
-
     def _on_down(self, worker: WorkerConnection, reason: str) -> None:
         for routed in self._requests.in_state(*State):
             if routed.kept and routed.kept.worker is worker:
                 self._release_kept(routed)
         for routed in [each for each in self._requests.by_attempt.values() if each.decode is worker]:
             self._retry(routed, reason)
+        self._dispatch_queued()
 
     def _on_wrong(self, worker: WorkerConnection) -> None:
         """An answer that it had a part in cannot go on. An attempt with no token yet may hold its pages."""
@@ -319,10 +368,11 @@ class Dispatcher:
             )
             return
         RETRIES.inc()
-        if routed.kept or any(other not in failed_on for other in self._policy.decode.members):
-            self._dispatch(routed)
-        else:
-            self._set_deadline(routed)  # It waits until a poll shows that one of them is still healthy.
+        if routed.kept:
+            self._go_on_from_kept(routed, routed.kept)
+        elif all(other in failed_on for other in self._policy.decode.members):
+            routed.awaits_poll = True
+            self._set_deadline(routed)
 
     def _set_deadline(self, routed: RoutedRequest) -> None:
         if routed.deadline is None:
@@ -330,6 +380,9 @@ class Dispatcher:
             routed.deadline = loop.call_later(self._timeouts.replacement, self._on_deadline, routed)
 
     def _on_deadline(self, routed: RoutedRequest) -> None:
+        if not routed.awaits_poll and self._route(routed, Round()):
+            routed.clear_deadline()  # One has come, and it waits behind others for room there.
+            return
         reason = f"No decode worker could take the request within {self._timeouts.replacement:g} seconds."
         found = [each.status for each in self._policy.decode.members.values()]
         if found and (begun_on := routed.begun_on) and not any(each.can_continue(begun_on) for each in found):
@@ -340,18 +393,22 @@ class Dispatcher:
 
     def _fail(self, routed: RoutedRequest, reason: str) -> None:
         self._requests.advance(routed, State.FINISHED)
+        self._queue.leave(routed, served=False)
         routed.deliver(Output(routed.request.id, None, Finish.ERROR, error=reason))
 
     def _close(self, routed: RoutedRequest) -> None:
-        if routed.state in ON_WORKER:
+        if on_worker := routed.state in ON_WORKER:
             self._end_attempt(routed, State.CLOSED, cancel=True)
         else:
             self._requests.advance(routed, State.CLOSED)
+        self._queue.leave(routed, served=False)
         self._release_kept(routed)
+        if on_worker:
+            self._dispatch_queued()
 
     def _release_source(self, routed: RoutedRequest) -> None:
         if routed.source is not None:
-            routed.source.assign(-1)
+            routed.source.assign(-1, routed.ticket)
             routed.source = None
 
     def _release_kept(self, routed: RoutedRequest) -> None:

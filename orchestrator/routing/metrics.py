@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Iterable
 
 import xxhash
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
 RETRIES = Counter("baton_request_retries", "Requests that the router resumed after a decode worker failed.")
 MIGRATIONS = Counter("baton_migrations", "Running sequences that went on from a leaving worker.")
 # Counted here, since such a worker is restarted before its own metrics are next read.
 WRONG_WORKERS = Counter("baton_wrong_workers", "Workers that left service since they computed wrongly.")
+QUEUED = Gauge("baton_requests_queued", "Requests in the router's queue, by the pool that is full.", ["role"])
 
 MAX_DEPARTED = 64
 """How many workers that have gone keep their counters on the page."""

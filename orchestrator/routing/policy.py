@@ -1,4 +1,4 @@
-"""The choice of workers for a request: by cached prefix and load together.
+"""The choice of workers for a request: by cached prefix, load and room together.
 
 A decision looks at a few workers, however many there are: the least loaded, those with the longest hits, and
 the one that the request's session had last.
@@ -6,11 +6,14 @@ the one that the request's session had last.
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 from orchestrator.routing.cache_index import CacheIndex
+from orchestrator.routing.room import Candidate, Ticket
 from orchestrator.routing.short_hashes import ShortHashes
 from workers.api.status import WorkerStatus
 
@@ -22,21 +25,11 @@ SESSION_TOKENS = 128
 """What a session's last worker is taken to have cached beyond its last short hash."""
 OVERLOAD = 4
 """A worker with this many sequences above twice the lightest load is overloaded: no hit makes up for that."""
+BURST = 16
+"""So many of a worker's load do not count for a request that shares a cold prefix on its way there."""
+WAIT_TOKENS = 2048
+"""How many cached tokens make up for a wait for room, and again for each request that waits there first."""
 _HOLDERS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    status: WorkerStatus
-    load: int
-    """Sequences running or waiting there."""
-    late: bool = False
-    """It did not answer its last poll in time."""
-    slow: bool = False
-
-    @property
-    def rank(self) -> tuple[bool, bool, int, str]:
-        return self.late, self.slow, self.load, self.status.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +48,16 @@ class RouteQuery:
     """Those that the decode worker must have."""
     fingerprint: str | None = None
     """That of the pages wanted of a source."""
+    tokens: int = 0
+    """Those that must be cached or computed before its next output."""
+    max_sources: int = MAX_SOURCES
+    ticket: Ticket = field(default_factory=Ticket)
+    is_move: bool = False
+    """It runs on a leaving worker, and stays there until another has a place for it at once."""
+    waiting: Mapping[str, int] = field(default_factory=dict)
+    """How many requests ahead of it wait for each worker."""
+    kept_free: Collection[str] = ()
+    """Decode workers that have no room for it, whatever their load."""
 
     def fits(self, status: WorkerStatus) -> bool:
         return (
@@ -71,6 +74,30 @@ class Route:
     decode: str
     sources: tuple[str, ...]
     """Prefill workers, best first. With none, the decode worker computes the prompt."""
+    computed_on: str = field(default="", compare=False)
+    tokens: int = field(default=0, compare=False)
+    """The worker that is expected to compute the prompt, and how much of it."""
+    waits_for: str | None = None
+    """One of these workers that has no room yet."""
+    room_elsewhere: bool = field(default=False, compare=False)
+    """It waits by choice, for a worker that has its prefix."""
+
+
+class Cost(NamedTuple):
+    avoided: bool
+    late: bool
+    slow: bool
+    overloaded: bool
+    tokens: int
+    load: int
+    worker: str
+
+
+class Option(NamedTuple):
+    cost: Cost
+    candidate: Candidate
+    lacking: int
+    room: bool
 
 
 class WorkerPool:
@@ -81,7 +108,7 @@ class WorkerPool:
         self.max_lengths: Counter[int] = Counter()
         self.cache = CacheIndex()
         self._load_tokens = load_tokens
-        self._by_load: list[tuple[bool, bool, int, str]] = []
+        self._by_load: list[tuple[bool, bool, bool, int, str]] = []
         self._sessions: OrderedDict[int, str] = OrderedDict()
 
     def add(self, candidate: Candidate) -> None:
@@ -96,10 +123,13 @@ class WorkerPool:
                 del self.max_lengths[length]
             del self._by_load[bisect_left(self._by_load, candidate.rank)]
 
-    def best(self, query: RouteQuery, count: int) -> list[WorkerStatus]:
-        """Ties always fall the same way, so that a quiet deployment keeps hitting one cache."""
+    def best(self, query: RouteQuery, count: int, has_room: Callable[[Candidate, int], bool]) -> list[Option]:
+        """`has_room` is asked with the tokens that the worker lacks.
+
+        Ties always fall the same way, so that a quiet deployment keeps hitting one cache.
+        """
         members = self.members
-        fit = (worker for _, _, _, worker in self._by_load if query.fits(members[worker].status))
+        fit = (worker for *_, worker in self._by_load if query.fits(members[worker].status))
         lightest = list(islice(fit, count + len(query.avoid)))
         if not lightest:
             return []
@@ -107,13 +137,20 @@ class WorkerPool:
         last = None if query.session is None else self._sessions.get(query.session)
         hits = self.cache.hits(query.hashes, [*lightest, last] if last else lightest, _HOLDERS)
 
-        def cost(each: Candidate) -> tuple[bool, bool, bool, bool, int, str]:
+        def option(each: Candidate) -> Option:
             worker = each.status.id
-            tokens = each.load * self._load_tokens - hits[worker] - SESSION_TOKENS * (worker == last)
-            return worker in query.avoid, each.late, each.slow, each.load >= overload, tokens, worker
+            lacking = max(0, query.tokens - hits[worker])
+            room = has_room(each, lacking)
+            load = max(0, each.load - BURST) if _joins(query, each) else each.load
+            tokens = load * self._load_tokens + each.delay(lacking) - hits[worker]
+            tokens += _wait_tokens(query, worker) * (not room) - SESSION_TOKENS * (worker == last)
+            cost = Cost(
+                worker in query.avoid, each.late, each.slow, load >= overload, tokens, each.load, worker
+            )
+            return Option(cost, each, lacking, room)
 
         found = [each for worker in hits if (each := members.get(worker)) and query.fits(each.status)]
-        return [each.status for each in sorted(found, key=cost)[:count]]
+        return sorted(map(option, found), key=attrgetter("cost"))[:count]
 
     def note(self, worker: str, query: RouteQuery) -> None:
         self.cache.guess(worker, query.hashes)
@@ -145,20 +182,74 @@ class RoutingPolicy:
             pool.discard(worker)
             pool.cache.forget(worker)
 
+    def uncached(self, query: RouteQuery) -> int:
+        """The tokens that no worker is known to have."""
+        hits = (hit for pool in self.pools.values() for hit in pool.cache.hits(query.hashes, (), 1).values())
+        return max(0, query.tokens - max(hits, default=0))
+
     def route(self, query: RouteQuery) -> Route | None:
-        """Workers that can hold the request and exchange pages."""
-        for decode in self.decode.best(query, 1):
-            sources = self.prefill.best(
-                replace(
-                    query, begun_on=None, fingerprint=decode.fingerprint, among=None, features=frozenset()
-                ),
-                MAX_SOURCES,
-            )
-            return Route(decode.id, tuple(source.id for source in sources))
-        return None
+        """The best workers that can hold the request and exchange pages. They may have no room yet."""
+
+        def can_decode(each: Candidate, lacking: int) -> bool:
+            if query.is_move:
+                return each.has_free_place
+            return each.status.id not in query.kept_free and each.can_decode(query.ticket, lacking)
+
+        routes = []
+        for decode in self.decode.best(query, 2, can_decode):
+            route, cost = self._with_sources(query, decode), decode.cost
+            if decode.room and route.waits_for:
+                cost = cost._replace(tokens=cost.tokens + _wait_tokens(query, route.waits_for))
+            routes.append((cost, route))
+            if not route.waits_for:
+                break
+        if not routes:
+            return None
+        route = min(routes, key=itemgetter(0))[1]
+        if route.waits_for and not routes[-1][1].waits_for:
+            return replace(route, room_elsewhere=True)
+        return route
+
+    def _with_sources(self, query: RouteQuery, decode: Option) -> Route:
+        status, ticket = decode.candidate.status, query.ticket
+
+        def can_compute(each: Candidate, lacking: int) -> bool:
+            # A source fetches what only the decode worker has.
+            return each.can_compute(ticket, min(lacking, decode.lacking), status.id)
+
+        wanted = replace(
+            query, begun_on=None, fingerprint=status.fingerprint, among=None, features=frozenset()
+        )
+        sources = self.prefill.best(wanted, query.max_sources, can_compute) if query.max_sources else []
+        # The decode worker may still ask a source, since it knows its cache better.
+        hands_off = sources and decode.lacking >= status.min_handoff_tokens
+        computing = sources[0] if hands_off else decode
+        waits_for = None
+        if not decode.room:
+            waits_for = status.id
+        elif not (query.is_move or can_compute(computing.candidate, computing.lacking)):
+            waits_for = computing.cost.worker
+        return Route(
+            status.id,
+            tuple(source.cost.worker for source in sources),
+            computing.cost.worker,
+            min(decode.lacking, computing.lacking),
+            waits_for,
+            room_elsewhere=decode.room and any(source.room for source in sources),
+        )
 
     def note(self, route: Route, query: RouteQuery) -> None:
         """Remember where a request went, for those that share its prefix or its session."""
         self.decode.note(route.decode, query)
         if route.sources:
             self.prefill.note(route.sources[0], query)
+
+
+def _wait_tokens(query: RouteQuery, worker: str) -> int:
+    return WAIT_TOKENS * (1 + query.waiting.get(worker, 0))
+
+
+def _joins(query: RouteQuery, candidate: Candidate) -> bool:
+    """Whether the request shares a cold prefix that is on its way to the worker."""
+    coming = {ticket.middle for ticket in candidate.tickets} - {None}
+    return bool(coming) and any(short_hash in coming for _, short_hash in query.hashes)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from orchestrator.routing.connection import WorkerConnection
-from orchestrator.routing.isolation import ISOLATE_AFTER
+from orchestrator.routing.isolation import ISOLATE_AFTER, max_sources
 from orchestrator.routing.policy import RouteQuery
+from orchestrator.routing.room import Ticket
 from orchestrator.routing.short_hashes import ShortHashes
 from orchestrator.routing.states import ENDED, State
 from workers.api.request import Output, Request
@@ -44,6 +45,11 @@ class RoutedRequest:
         self.deadline: asyncio.TimerHandle | None = None
         """Ends the wait in the present state."""
         self.hashes: ShortHashes = ()
+        self.ticket = Ticket()
+        self.awaits_poll = False
+        """It has failed on every decode worker, so a poll must first show that one is still healthy."""
+        self.target: WorkerConnection | None = None
+        """While it is moving: the worker that keeps a place for it."""
         self.attempt_id = ""
         """The id under which `decode` knows the request."""
         self.source: WorkerConnection | None = None
@@ -80,7 +86,15 @@ class RoutedRequest:
         session = hash((request.salt, request.session)) if request.session else None
         length = len(request.prompt) + len(self._tokens) + 1
         return RouteQuery(
-            length, self.hashes, session, self.failed_on, self.begun_on, features=request.features
+            length,
+            self.hashes,
+            session,
+            self.failed_on,
+            self.begun_on,
+            features=request.features,
+            tokens=length - 2,
+            max_sources=0 if self.scores_prompt else max_sources(self.failures_in_a_row),
+            ticket=self.ticket,
         )
 
     @property

@@ -20,6 +20,9 @@ class RequestTable:
         """Within a state, those that have been in it longest come first."""
         return [routed for state in states for routed in self._by_state[state]]
 
+    def count(self, state: State) -> int:
+        return len(self._by_state[state])
+
     def add(self, routed: RoutedRequest) -> None:
         self._by_state[routed.state][routed] = None
 

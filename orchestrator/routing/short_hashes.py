@@ -1,5 +1,6 @@
 """A prompt's short hashes, by which a router looks it up in the workers' caches."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from transfer.pages.prefix import Prefix
@@ -25,3 +26,9 @@ def short_hashes_by_slice(tokens: Sequence[int], salt: bytes) -> Iterator[ShortH
 
 def short_hashes(tokens: Sequence[int], salt: bytes) -> ShortHashes:
     return [short_hash for hashes in short_hashes_by_slice(tokens, salt) for short_hash in hashes]
+
+
+def hash_near_end(hashes: ShortHashes, length: int, tokens: int) -> int | None:
+    """The first short hash that covers at least half of the last `tokens` of a prompt."""
+    at = bisect_left(hashes, (length - tokens // 2, 0))
+    return hashes[at][1] if at < len(hashes) else None

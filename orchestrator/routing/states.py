@@ -7,7 +7,7 @@ class State(StrEnum):
     HASHING = "hashing"
     """Its prompt is being hashed, to look it up in the workers' caches."""
     QUEUED = "queued"
-    """It needs a decode worker. It stays here only while none will do."""
+    """It waits until its workers have room for it."""
     STARTING = "starting"
     """A worker has it, and has sent no output yet."""
     ISOLATED = "isolated"

@@ -77,9 +77,9 @@ class FakeSession:
 
 
 class World(dict):
-    def __init__(self, pools=None, endpoint="", **timeouts):
+    def __init__(self, pools=None, endpoint="", max_requests=4, **timeouts):
         self.router = Dispatcher(
-            max_requests=4,
+            max_requests=max_requests,
             pools=pools or {"decode": 1},
             endpoint=endpoint,
             timeouts=replace(QUICK, **timeouts),
@@ -94,5 +94,5 @@ class World(dict):
         await self.router.follow({name: name for name in names}, endpoints)
         await asyncio.sleep(0)
 
-    def ask(self, max_tokens=5):
-        return self.router.generate([Request("r", [1, 2, 3], max_tokens)])[0]
+    def ask(self, max_tokens=5, prompt=(1, 2, 3), id="r", **fields):
+        return self.router.generate([Request(id, prompt, max_tokens, **fields)])[0]

@@ -41,16 +41,20 @@ class Pools:
         self.routers.append(Dispatcher(max_requests=256, pools={}, timeouts=TIMEOUTS))
         return self.routers[-1]
 
+    async def start_worker(self, role):
+        return await start_worker(WorkerConfig(role, *self._config, probe_seconds=self._probe_seconds))
+
     async def add(self, role):
-        config = WorkerConfig(role, *self._config, probe_seconds=self._probe_seconds)
-        self.workers.append(worker := await start_worker(config))
+        self.workers.append(worker := await self.start_worker(role))
         await self.announce()
         return worker
 
     async def announce(self):
         """Returns once every router has heard from every worker."""
         for router in self.routers:
-            await router.follow({worker.id: worker.address for worker in self.workers})
+            await router.follow(
+                {worker.id: worker.address for worker in self.workers}, [""] * len(self.routers)
+            )
             await until(lambda: all(router._workers[worker.id].status for worker in self.workers))  # noqa: B023
 
     async def remove(self, *workers):

@@ -30,6 +30,8 @@ class EngineStats:
     """Pages that no longer matched the digest of their first seal."""
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    owed_tokens: int = 0
+    """The prompt tokens that it has yet to compute."""
 
 
 class Engine(ABC):
@@ -44,6 +46,9 @@ class Engine(ABC):
     """All besides the layout that two engines must share to exchange pages: weights, config, dtypes."""
     max_length: int
     """The longest sequence, prompt and answer together, that both the model and the pools allow."""
+    max_sequences: int
+    """The most that decode at once. One that waits for its handoff does not count."""
+    step_tokens: int
     pins: Mapping[str, Pins]
     """For each plane."""
     seals: Seals

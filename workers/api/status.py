@@ -41,6 +41,12 @@ class WorkerStatus:
     """The later fields of a request that it honours."""
     answer_fingerprint: str = ""
     """Workers give the same answers if this is equal, whatever their pages. Empty from older releases."""
+    max_sequences: int = 0
+    step_tokens: int = 0
+    """The most in one step. With 0 in these two, routers keep no request waiting for it."""
+    min_handoff_tokens: int = 0
+    owed_tokens: int = 0
+    """The prompt tokens that it has yet to compute."""
 
     def can_continue(self, other: "WorkerStatus") -> bool:
         """Whether this worker may go on with an answer that `other` began."""

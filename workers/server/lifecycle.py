@@ -16,6 +16,7 @@ from transfer.rpc.tasks import Tasks
 from transfer.rpc.tracing import Origin
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
+from workers.server.cold_prefixes import ColdPrefixes
 from workers.server.request_log import CANCELLED, Outcome, RequestLog
 from workers.server.retry import next_source
 
@@ -47,6 +48,8 @@ class _Record:
     reply: Reply
     log: RequestLog
     state: State = State.PULLING
+    leads: bool = False
+    """Whether others may be waiting for its first output."""
     pull: asyncio.Task[None] = field(init=False)
 
 
@@ -62,6 +65,7 @@ class RequestHandler:
         self._handoffs = handoffs
         self._min_handoff_tokens = min_handoff_tokens
         self._records: dict[str, _Record] = {}
+        self._cold_prefixes = ColdPrefixes()
         self._tasks = Tasks()
 
     def __len__(self) -> int:
@@ -103,6 +107,9 @@ class RequestHandler:
         for output in outputs:
             if record := records.get(output.request_id):
                 record.reply(output)
+                if record.leads:
+                    record.leads = False
+                    self._cold_prefixes.end(output.request_id, succeeded=output.token is not None)
                 if output.finish:
                     record.log.end(output.finish)
                     self._advance(record, State.MOVED if output.finish is Finish.MOVED else State.ENDED)
@@ -112,6 +119,7 @@ class RequestHandler:
         record.state = state
         if state is State.ENDED:
             del self._records[record.request.id]
+            self._cold_prefixes.end(record.request.id, succeeded=False)
 
     def _fail(self, record: _Record, error: str) -> None:
         record.reply(Output(record.request.id, None, Finish.ERROR, error=error))
@@ -130,14 +138,32 @@ class RequestHandler:
     async def _admit(self, record: _Record, sources: Sequence[str]) -> None:
         request = record.request
         try:
-            self._engine.add(request, await self._pull(request, sources, record.log.origin))
+            followed = await self._wait_for_prefix(record)
+            self._engine.add(request, await self._pull(request, sources, record.log.origin, followed))
         except Exception as error:
             log.exception("request %r could not start", request.id)
             self._fail(record, f"the worker could not start the request: {error}")
         else:
             self._advance(record, State.DECODING)
 
-    async def _pull(self, request: Request, sources: Sequence[str], origin: Origin) -> Committed | None:
+    async def _wait_for_prefix(self, record: _Record) -> bool:
+        """Returns whether another request has brought a part of its prompt."""
+        request, followed = record.request, False
+        if request.scores_prompt or request.generated:
+            return False
+        while True:
+            hit = _hit(request, self._engine.uncached(request))
+            # Once only: a sliding window may be cached at no point that the two share.
+            if followed or not (leader := self._cold_prefixes.leader_for(request, hit)):
+                self._cold_prefixes.lead(request, hit)
+                record.leads = True
+                return followed
+            await leader.done.wait()
+            followed = leader.succeeded
+
+    async def _pull(
+        self, request: Request, sources: Sequence[str], origin: Origin, followed: bool
+    ) -> Committed | None:
         """None means that the engine computes the prompt."""
         if request.scores_prompt:
             return None
@@ -145,7 +171,7 @@ class RequestHandler:
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]
             lacking = self._engine.uncached(request)
-            if lacking < (1 if kept else self._threshold(request, lacking)):
+            if lacking < (1 if kept else self._threshold(request, lacking, followed)):
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
@@ -156,10 +182,11 @@ class RequestHandler:
                 failures.append((source, failure.cause))
         return None
 
-    def _threshold(self, request: Request, lacking: int) -> int:
+    def _threshold(self, request: Request, lacking: int, followed: bool) -> int:
         """A hit falls back to a resume point. What that loses is not worth moving whole windows for."""
         layout = self._engine.layout
-        if self._min_handoff_tokens > 1 and layout.slides and layout.resumable and _hit(request, lacking):
+        may_compute = followed or (self._min_handoff_tokens > 1 and layout.slides)
+        if may_compute and layout.resumable and _hit(request, lacking):
             return self._min_handoff_tokens + layout.resume_tokens - 1
         return self._min_handoff_tokens
 

@@ -5,7 +5,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.routing.metrics import merge_expositions, reporter
-from orchestrator.routing.policy import OVERLOAD, Candidate, Route, RouteQuery, RoutingPolicy
+from orchestrator.routing.policy import OVERLOAD, Route, RouteQuery, RoutingPolicy
+from orchestrator.routing.room import Candidate
 from orchestrator.routing.short_hashes import short_hashes
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents

@@ -6,12 +6,13 @@ import logging
 import re
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 from prometheus_client import CollectorRegistry
 
-from orchestrator.routing.backend import Unavailable
+from orchestrator.routing.backend import Overloaded, Unavailable
 from orchestrator.routing.dispatcher import Dispatcher
 from orchestrator.routing.states import State
 from orchestrator.routing.timeouts import Timeouts
@@ -55,6 +56,11 @@ class Cluster:
         self._prefills, self._decodes, self._requests = self.chance.pick(SIZES)
         # Only a long answer is still running when the order to move it arrives.
         self._answer_lengths = (1, 2, 3) if self._decodes == 1 else (2, 7, 7)
+        # With few places, and a router that is full at times, requests wait in its queue or are refused.
+        self._crowded = self._requests > 2 and seed % 3 > 0
+        self.places = 1 if self._crowded else 8
+        self._open = 0
+        self._max_requests = self._requests - self._requests // 4 * self._crowded
         self._span = 4 * DELAY * self._requests
         self.probe_seconds = 0 if seed % PROBING_SEEDS else 20 * DELAY
         self._workers, self._directory, self._tasks = {}, {}, []
@@ -62,13 +68,28 @@ class Cluster:
         self._following = asyncio.Lock()
         """A router follows the directory from one task, so never twice at once."""
         self._router = Dispatcher(
-            max_requests=self._requests,
+            max_requests=self._max_requests,
             pools={"decode": self._decodes},
             timeouts=TIMEOUTS,
             connect=partial(WorkerClient, network=self.network),
         )
         self._paused = set()
         self._router._enqueue = partial(self._note_pause, self._router._enqueue)
+        self._router._start_attempt = partial(self._check_order, self._router._start_attempt)
+
+    def _check_order(self, start_attempt, routed, route):
+        """Prompts here are all of like length and have no short hash, so nothing may pass in the queue."""
+        queued = [each for each in self._router._requests.in_state(State.QUEUED) if not each.failed_on]
+        self.outcomes["waited for room"] += len(queued) > 1
+        for other in queued if not (routed.begun_on or routed.failed_on) else ():
+            same_tenant = other.request.tenant == routed.request.tenant
+            if (
+                other.begun_on
+                or (same_tenant and other.request.priority < routed.request.priority)
+                or other.ticket.finish_time < routed.ticket.finish_time
+            ):
+                raise Violation(Invariant.PROGRESS, f"{routed.request.id} passes {other.request.id}")
+        start_attempt(routed, route)
 
     def _note_pause(self, enqueue, routed):
         if routed.state is State.PAUSED:
@@ -184,19 +205,31 @@ class Cluster:
         chance = self.chance
         length = min(chance.pick(self._answer_lengths), MAX_LENGTH - 1 - len(prompt))
         request = Request(id, prompt, length, salt=salt)
+        if self._crowded:
+            request = replace(request, tenant=chance.pick("aab"), priority=chance.pick((0, 0, -1)))
         while True:
             try:
                 [generation] = self._router.generate([request])
                 break
             except Unavailable:
                 await asyncio.sleep(30 * DELAY)
+            except Overloaded:
+                if self._open < self._max_requests:
+                    raise Violation(Invariant.PROGRESS, f"{id} is refused, with {self._open} open") from None
+                self.outcomes["refused at a full queue"] += 1
+                await asyncio.sleep(30 * DELAY)
+        self._open += 1
         cancelled = chance.strikes("cancel")
         if cancelled:
             self.loop.call_later(14 * DELAY * chance.random(), generation.close)
-        with closing(generation):
+        with closing(generation), ExitStack() as ending:
+            ending.callback(self._note_closed)
             if chance.strikes("slow reader"):
                 await asyncio.sleep(30 * DELAY)
             return self._check_answer(request, [output async for output in generation], cancelled)
+
+    def _note_closed(self):
+        self._open -= 1
 
     def _check_answer(self, request, outputs, cancelled):
         right = list(request.prompt)
@@ -227,6 +260,9 @@ class Cluster:
         return bytes(tokens)
 
     def _missing_pages(self):
+        for connection in self._router._workers.values():
+            if connection.assigned or connection._tickets:
+                return f"the router still counts requests on {connection.id}"
         for worker in self._workers.values():
             for plane, pool in worker.engine.pins.items():
                 if pool.available != pool.size:

@@ -30,7 +30,7 @@ class SimulatedWorker(Worker):
             quarantine_seconds=8 * SILENCE_SECONDS,
             peer_share=pick((0.5, 1.0)),
         )
-        config = EngineConfig("", device="cpu", chunk_tokens=pick((5, 16, 16)), max_sequences=8)
+        config = EngineConfig("", device="cpu", chunk_tokens=pick((5, 16, 16)), max_sequences=cluster.places)
         scale = pick((1, 1.5, 3))
         device = Device(cluster, {plane: int(size * scale) for plane, size in cluster.model.sizes.items()})
         self.engine = Engine(self, device, config)

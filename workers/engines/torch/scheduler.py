@@ -3,11 +3,13 @@
 Requests, jobs and reservations wait in one fair queue, and each is admitted whole. A running sequence that
 lacks a page preempts one that ranks behind it, or else stalls, and nothing behind it is admitted until it has
 its page. One that cannot fit beside the quarantined pages holds nothing and is passed over. A probe
-passes the queue and needs no place under `max_sequences`, but it does need free pages.
+passes the queue and needs no place under `max_sequences`, but it does need free pages. An answer that began
+on another worker goes first. A reservation takes no place until its pages have come.
 """
 
 from bisect import insort
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from operator import attrgetter
 
 from transfer.pages.fair_queue import FairQueue
@@ -40,6 +42,8 @@ class Scheduler:
         self._max_sequences = max_sequences
         self.running: list[PagedSequence] = []
         self.waiting: list[PagedSequence] = []
+        self.unplaced: set[PagedSequence] = set()
+        """Those in `running` whose handoff was committed while all places were taken."""
         self.preemptions = 0
         self._fair_queue: FairQueue[PagedSequence] = FairQueue(fee=chunk_tokens)
         self._reserved: set[PagedSequence] = set()
@@ -55,7 +59,9 @@ class Scheduler:
             self._probes.append(sequence)
         length = len(sequence.prefix)
         uncached = length - self._paging.hit(sequence, length)
-        finish_times = self._fair_queue.take(sequence, sequence.tenant, uncached, sequence.priority)
+        finish_times = {sequence: 0}
+        if not (sequence.request and sequence.request.generated):
+            finish_times = self._fair_queue.take(sequence, sequence.tenant, uncached, sequence.priority)
         for each, finish_time in finish_times.items():
             each.finish_time = finish_time
         if len(finish_times) > 1:
@@ -72,11 +78,14 @@ class Scheduler:
         assert sequence.reservation
         self._reserved.remove(sequence)
         self._paging.adopt(sequence, sequence.reservation)
+        if not sequence.is_probe and (self.unplaced or not self._free_places):
+            self.unplaced.add(sequence)
         insort(self.running, sequence, key=_RANK)
 
     def set_aside(self, sequence: PagedSequence) -> None:
         """Between steps: compute no more of a sequence, but keep its pages for jobs until it is removed."""
         (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.unplaced.discard(sequence)
         self._set_aside.append(sequence)
 
     def holders(self) -> list[PagedSequence]:
@@ -89,6 +98,7 @@ class Scheduler:
         sequence.tables, sequence.computed, sequence.unchecked, sequence.spoiled = {}, 0, {}, False
         if sequence.state is not State.SET_ASIDE:
             self.running.remove(sequence)
+            self.unplaced.discard(sequence)
             insort(self.waiting, sequence, key=_RANK)
 
     def quarantine(self, sequence: PagedSequence) -> None:
@@ -114,6 +124,7 @@ class Scheduler:
     def remove(self, sequence: PagedSequence) -> None:
         """Forget a sequence. Pages that the step in progress touches are freed when it ends."""
         self._fair_queue.forget(sequence)
+        self.unplaced.discard(sequence)
         if sequence.is_probe:
             self._probes.remove(sequence)
         if sequence.state in (State.RESERVED, State.QUARANTINED):
@@ -143,10 +154,14 @@ class Scheduler:
     def schedule(self) -> Schedule:
         """Choose a step: a token for each decoding sequence, then chunks of prompts. `finish` follows."""
         schedule = Schedule(cached=[each for each in self.running if each.job and not each.remaining])
+        self.unplaced.difference_update(
+            [each for each in self.running if each in self.unplaced][: self._free_places]
+        )
+        placed = [each for each in self.running if each not in self.unplaced]
         # Each decoding sequence gets its token, even where there are more of them than a chunk has.
-        decoding = sum(each.remaining == 1 for each in self.running)
+        decoding = sum(each.remaining == 1 for each in placed)
         schedule.budget = min(self._chunk_tokens + decoding, max(self._chunk_tokens, self._max_sequences))
-        order = sorted(self.running, key=lambda sequence: (not sequence.is_probe, sequence.remaining > 1))
+        order = sorted(placed, key=lambda sequence: (not sequence.is_probe, sequence.remaining > 1))
         if self._probes and not self._short_of_pages:
             self._serve_probes(schedule)
         self._short_of_pages = False
@@ -173,6 +188,10 @@ class Scheduler:
         while self._removed_in_step:
             self._paging.release(self._removed_in_step.pop().tables)
 
+    @property
+    def _free_places(self) -> int:
+        return max(0, self._max_sequences - len(self.running) + len(self.unplaced))
+
     def _head(self) -> PagedSequence | None:
         return None if self._short_of_pages else next(filter(self.fits, self.waiting), None)
 
@@ -196,8 +215,6 @@ class Scheduler:
                 self._admit(probe, schedule)
 
     def _reserve(self, sequence: PagedSequence) -> bool:
-        if len(self.running) + len(self._reserved) >= self._max_sequences and not sequence.is_probe:
-            return False
         if (reservation := self._paging.reserve(sequence, self._spare(sequence))) is None:
             return False
         self._reserved.add(sequence)
@@ -208,8 +225,7 @@ class Scheduler:
 
     def _admit(self, sequence: PagedSequence, schedule: Schedule) -> bool:
         budget = min(self._chunk_tokens, schedule.budget)
-        taken = len(self.running) + (0 if sequence.job else len(self._reserved))
-        if not budget or (taken >= self._max_sequences and not sequence.is_probe):
+        if not budget or not (self._free_places or sequence.is_probe):
             return False
         if not self._paging.admit(sequence, budget, self._spare(sequence)):
             return False
@@ -242,9 +258,9 @@ class Scheduler:
 
     def _preempt_for(self, sequence: PagedSequence, schedule: Schedule) -> bool:
         # A job's lease pins its pages, so preempting it would free none.
-        for victim in reversed(self.running):
-            if victim is sequence and not sequence.job:
-                break
+        behind = takewhile(lambda other: other is not sequence or sequence.job, reversed(self.running))
+        # One without a place may rank ahead, but it could not run before this one has ended.
+        for victim in chain((other for other in reversed(self.running) if other in self.unplaced), behind):
             if not victim.job and victim not in schedule.ends:
                 self.restart(victim)
                 self.preemptions += 1

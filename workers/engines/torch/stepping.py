@@ -47,6 +47,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
     ) -> None:
         super().__init__(max_length, vocab_size)
         self.layout = layout
+        self.max_sequences, self.step_tokens = config.max_sequences, config.chunk_tokens
         self._paging = Paging(layout, sizes, self._wake)
         self.pins = self._paging.pools
         self.seals = Seals(self.pins, [digester])
@@ -78,9 +79,13 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         return self._paging.journal.since(cursor)
 
     def stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        unplaced = sum(not each.is_probe for each in scheduler.unplaced)
+        prompts = (each for each in self._table.sequences.values() if each.state is State.PREFILLING)
         return EngineStats(
-            running=sum(not each.is_probe for each in self._scheduler.running),
-            waiting=sum(not each.is_probe for each in self._scheduler.waiting),
+            running=sum(not each.is_probe for each in scheduler.running) - unplaced,
+            waiting=sum(not each.is_probe for each in scheduler.waiting) + unplaced,
+            owed_tokens=sum(each.remaining for each in prompts),
             pages=self._paging.counts(),
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,

@@ -60,6 +60,8 @@ class VllmEngine(BaseEngine[VllmSequence]):
         if config.num_prefill_lookahead_tokens:
             cache = replace(cache, layout=replace(cache.layout, lookahead=True))
         self.layout, self.identity = cache.layout, identity
+        limits = config.scheduler_config
+        self.max_sequences, self.step_tokens = limits.max_num_seqs, limits.max_num_batched_tokens
         self._drafts = Drafts(config, self._scheduler)
         self.least_computed = 1 + self._drafts.dropped_tokens
         self._step_loop = StepLoop()
@@ -98,7 +100,9 @@ class VllmEngine(BaseEngine[VllmSequence]):
     def stats(self) -> EngineStats:
         probes = {sequence.name for sequence in self._table.sequences.values() if sequence.is_probe}
         running = sum(native.request_id not in probes for native in self._scheduler.running)
+        prompts = (each.native for each in self._table.sequences.values() if each.state is State.PREFILLING)
         return EngineStats(
+            owed_tokens=sum(max(0, each.num_tokens - each.num_computed_tokens) for each in prompts),
             running=running,
             waiting=len(self._table.sequences) - len(probes) - running,
             pages=self._blocks.counts(),

@@ -137,6 +137,9 @@ class SchedulerAdapter:
         """vLLM admits and preempts by one number for all tenants, so it gets the virtual finish time."""
         owner, native = sequence.request or sequence.job, sequence.native
         assert owner
+        if sequence.request and sequence.request.generated:  # Its client is in mid-answer.
+            native.priority = 0
+            return
         uncached = native.num_tokens - self.hit(native)
         finish_times = self._fair_queue.take(sequence, owner.tenant, uncached, owner.priority)
         for each, finish_time in finish_times.items():

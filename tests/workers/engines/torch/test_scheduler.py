@@ -241,9 +241,17 @@ def test_a_job_that_is_all_cached_passes_a_queue_that_is_stuck():
     world = World(LAYOUTS[0], max_sequences=1)
     world.add(Prefix([1] * 8))
     world.run()
-    assert world.reserve(Prefix([2] * 8)).reservation and not world.reserve(Prefix([3] * 8)).reservation
+    assert world.reserve(Prefix([2] * 30)).reservation and not world.reserve(Prefix([3] * 30)).reservation
     job = world.add(Prefix([1] * 8), job=JOB, priority=1)
     assert world.step().cached == [job]
+
+
+def test_a_reservation_takes_no_place_until_its_pages_have_come():
+    world = World(LAYOUTS[0], max_sequences=1)
+    pulling, turn = world.reserve(Prefix([2] * 8)), world.add(Prefix([1] * 4), answer=3)
+    assert list(world.step().ends) == [turn]
+    world.settle(pulling, commit=True)
+    assert [list(world.step().ends) for _ in range(3)] == [[turn], [turn], [pulling]]
 
 
 def test_small_reservations_do_not_starve_a_large_one():
