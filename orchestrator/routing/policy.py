@@ -142,7 +142,7 @@ class WorkerPool:
             lacking = max(0, query.tokens - hits[worker])
             room = has_room(each, lacking)
             load = max(0, each.load - BURST) if _joins(query, each) else each.load
-            tokens = load * self._load_tokens + each.delay(lacking) - hits[worker]
+            tokens = (load and load * self._load_tokens + each.delay(lacking)) - hits[worker]
             tokens += _wait_tokens(query, worker) * (not room) - SESSION_TOKENS * (worker == last)
             cost = Cost(
                 worker in query.avoid, each.late, each.slow, load >= overload, tokens, each.load, worker

@@ -92,7 +92,7 @@ groups:
 
       - alert: BatonRequestsWaiting
         expr: >-
-          sum by (job, role) (baton_sequences_waiting{job="baton"})
+          sum by (job, role) (baton_requests_queued{job="baton"} or baton_sequences_waiting{job="baton"})
           > sum by (job, role) (baton_sequences_running{job="baton"})
         for: 10m
         labels: {severity: warning}
