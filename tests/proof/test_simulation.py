@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from orchestrator.routing.dispatcher import Dispatcher
+from orchestrator.routing.queue import Round
 from orchestrator.routing.request import RoutedRequest
 from tests.proof import guards
 from tests.proof.guards import without
 from tests.proof.simulation.chance import DELAY, RATES
-from tests.proof.simulation.cluster import Cluster, simulate
+from tests.proof.simulation.cluster import CROWDED_SEEDS, Cluster, simulate
 from tests.proof.simulation.workers import SILENCE_SECONDS
 from tests.proof.violation import Invariant, Violation
 from transfer.handoff.handoffs import Handoffs
@@ -51,7 +52,7 @@ def test_thousands_of_schedules_keep_every_invariant():
     expected |= {"answered", "clear error", "quarantine", "resumed in mid-answer", "damage at rest found"}
     expected |= {"fetch committed", "move committed", "schedule over nixl", "schedule over grpc"}
     expected |= {"refused for quarantine", "discarded for damage"}
-    expected |= {"wrong worker taken out"}
+    expected |= {"wrong worker taken out", "waited for room", "refused at a full queue"}
     assert {outcome for outcome in expected if seen[outcome] < 10} == set()
 
 
@@ -81,9 +82,17 @@ def test_without_faults_every_request_is_answered(monkeypatch, late):
     assert set(seen) - {"handoff busy"} == {
         "answered",
         *handoffs,
+        "waited for room",
+        "refused at a full queue",
         "schedule over nixl",
         "schedule over grpc",
     }
+
+
+def test_a_queue_that_ignores_priority_and_tenants_is_found(monkeypatch):
+    monkeypatch.setattr(Round, "order", lambda self, queued: queued)
+    with pytest.raises(Violation, match="passes"):
+        simulate(range(1, 1000, CROWDED_SEEDS), kinds=())
 
 
 def test_a_seed_replays_in_another_process():

@@ -34,6 +34,8 @@ TIMEOUTS = Timeouts(
 DEADLINE = 20_000 * DELAY
 SIZES = [(2, 1, 1)] * 25 + [(1, 2, 1)] * 25 + [(1, 1, 2)] * 44 + [(2, 2, 4)] * 5 + [(4, 3, 12)]
 """Prefill workers, decode workers and requests. Most are small, so that a million are affordable."""
+CROWDED_SEEDS, CROWDS = 50, [(1, 1, 7), (2, 1, 7), (1, 2, 9)]
+"""In one schedule of so many, workers have one place, so requests wait in the router or are refused."""
 PROBING_SEEDS = 25
 """Workers probe themselves in one schedule of so many, since that costs more than the rest of it."""
 _STEMS = b"the same old", b"the same new", b"another text"
@@ -53,15 +55,14 @@ class Cluster:
         self.outcomes = Counter({f"schedule over {self.transport}": 1})
         self.known_wrong = set()
         """The requests that had read a damaged page, and were still on its worker when that was found."""
-        self._prefills, self._decodes, self._requests = self.chance.pick(SIZES)
+        self._crowded = seed % CROWDED_SEEDS == 1
+        self._prefills, self._decodes, self._requests = self.chance.pick(CROWDS if self._crowded else SIZES)
         # Only a long answer is still running when the order to move it arrives.
         self._answer_lengths = (1, 2, 3) if self._decodes == 1 else (2, 7, 7)
-        # With few places, and a router that is full at times, requests wait in its queue or are refused.
-        self._crowded = self._requests > 2 and seed % 3 > 0
         self.places = 1 if self._crowded else 8
         self._open = 0
         self._max_requests = self._requests - self._requests // 4 * self._crowded
-        self._span = 4 * DELAY * self._requests
+        self._span = (1 if self._crowded else 4) * DELAY * self._requests
         self.probe_seconds = 0 if seed % PROBING_SEEDS else 20 * DELAY
         self._workers, self._directory, self._tasks = {}, {}, []
         self._process = Process(self.loop, "router")

@@ -8,7 +8,7 @@ from workers.server.lifecycle import RequestHandler
 
 
 async def test_a_moved_request_is_kept_until_it_is_cancelled_and_cannot_move_again():
-    engine, heard = Mock(), []
+    engine, heard = Mock(uncached=lambda request: 0), []
     handler = RequestHandler(engine, handoffs=None, min_handoff_tokens=1)
     handler.start(Request("r", [1], 5), [], heard.append)
     handler.move("r")

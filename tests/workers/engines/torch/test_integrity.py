@@ -16,6 +16,7 @@ from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import PrefillJob
 from workers.api.request import Finish, Sampling
 from workers.engines.torch.scheduler import Schedule
+from workers.server.cold_prefixes import ColdPrefixes
 
 STEM = random_tokens(64)
 PENALIZED = Sampling(temperature=0.9, seed=7, frequency_penalty=0.5, logprobs=0)
@@ -225,7 +226,9 @@ async def test_a_job_whose_page_is_damaged_between_its_steps_does_not_finish(mod
         assert len(prefix) not in lengths and "damaged" in failures[0].detail
 
 
-async def test_one_damaged_page_counts_once_however_many_sinks_find_it(model):
+async def test_one_damaged_page_counts_once_however_many_sinks_find_it(model, monkeypatch):
+    # As if each request had a sink of its own, and so waited for no other.
+    monkeypatch.setattr(ColdPrefixes, "leader_for", lambda *_: None)
     async with pools(model, prefill=1, decode=1) as cluster:
         source, first = cluster.workers
         await cluster.generate(request([*STEM, 5]))
