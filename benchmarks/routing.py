@@ -7,13 +7,14 @@ workers with all of its bookkeeping. Hashing the prompt, which does not depend o
 import random
 import statistics
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
+from dataclasses import replace
 
 import typer
 
 from orchestrator.routing.policy import RouteQuery, RoutingPolicy
-from orchestrator.routing.room import Candidate
-from orchestrator.routing.short_hashes import SLICE_TOKENS, short_hashes
+from orchestrator.routing.room import Candidate, Ticket
+from orchestrator.routing.short_hashes import SLICE_TOKENS, hash_near_end, short_hashes
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents
 from workers.api.status import WorkerStatus
@@ -22,6 +23,7 @@ SIZES = 100, 1000
 TARGET = 3
 SYSTEM_TOKENS, PROMPT_TOKENS = 2048, 4096
 SESSIONS_EACH = 8
+PLACES = 64
 COLD_SHARE = 0.2
 
 
@@ -30,7 +32,7 @@ class Simulation:
         self._random, self._policy = random.Random(0), RoutingPolicy()
         self._system = [(length, length) for length in range(64, SYSTEM_TOKENS + 1, 64)]
         self._statuses: dict[str, WorkerStatus] = {}
-        self._loads: Counter[str] = Counter()
+        self._tickets: defaultdict[str, list[Ticket]] = defaultdict(list)
         self._running: deque[str] = deque()
         self._sessions: list[RouteQuery] = []
         for number in range(workers // 2):
@@ -39,9 +41,9 @@ class Simulation:
             for role in ("prefill", "decode"):
                 name = f"{role}-{number}"
                 status = WorkerStatus(name, role, 0, "", 8192, 0, 0, PageCounts(), True, False, cache=events)
-                self._statuses[name] = status
+                self._statuses[name] = replace(status, max_sequences=PLACES, step_tokens=2048)
                 self._policy.hear(status)
-                self._load(name, 0)
+                self._update(name)
 
     def seconds_each(self, count: int) -> float:
         pick = self._random
@@ -51,14 +53,19 @@ class Simulation:
         ]
         began = time.process_time()
         for query in queries:
+            self._policy.uncached(query)
             route = self._policy.route(query)
             assert route
+            ticket = Ticket(0, route.tokens, route.decode, route.computed_on)
+            ticket.middle = hash_near_end(query.hashes, query.tokens, route.tokens)
             self._policy.note(route, query)
             for worker in (route.decode, route.sources[0]):
-                self._load(worker, 1)
+                self._tickets[worker].append(ticket)
+                self._update(worker)
                 self._running.append(worker)
                 if len(self._running) > 2 * len(self._statuses):
-                    self._load(self._running.popleft(), -1)
+                    self._tickets[oldest := self._running.popleft()].pop(0)
+                    self._update(oldest)
         return (time.process_time() - began) / count
 
     def _new_session(self) -> RouteQuery:
@@ -66,11 +73,13 @@ class Simulation:
             (length, self._random.getrandbits(64))
             for length in range(SYSTEM_TOKENS + 64, PROMPT_TOKENS + 1, 64)
         ]
-        return RouteQuery(PROMPT_TOKENS, [*self._system, *own], session=self._random.getrandbits(64))
+        return RouteQuery(
+            PROMPT_TOKENS, [*self._system, *own], session=self._random.getrandbits(64), tokens=PROMPT_TOKENS
+        )
 
-    def _load(self, worker: str, change: int) -> None:
-        self._loads[worker] += change
-        self._policy.update(worker, Candidate(self._statuses[worker], self._loads[worker]))
+    def _update(self, worker: str) -> None:
+        status, tickets = self._statuses[worker], tuple(self._tickets[worker])
+        self._policy.update(worker, Candidate(status, len(tickets), tickets=tickets, places=PLACES))
 
 
 def main(decisions: int = 1000, rounds: int = 7) -> None:

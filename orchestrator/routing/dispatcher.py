@@ -188,7 +188,9 @@ class Dispatcher:
         for routed in round.order(self._requests.in_state(State.QUEUED)):
             if routed.awaits_poll:
                 continue
-            if (route := self._route(routed, round)) is None:
+            if routed.kept:
+                self._go_on_from_kept(routed, routed.kept)
+            elif (route := self._route(routed, round)) is None:
                 if routed.needs_isolation and self._requests.count(State.ISOLATED):
                     routed.clear_deadline()  # It waits for another request, not for a worker to appear.
                 self._set_deadline(routed)
@@ -202,7 +204,7 @@ class Dispatcher:
     def _start_moves(self, round: Round) -> None:
         """A leaving worker stops each sequence for which another has a place. It goes on with the others."""
         for routed in list(self._to_move):
-            route = self._route(routed, round, routed.decode)
+            route = None if routed.decode.candidate else self._route(routed, round, routed.decode)
             if route and route.waits_for:
                 round.kept_free.add(route.waits_for)
                 if not route.room_elsewhere:
