@@ -13,6 +13,8 @@ _OPENING = re.compile(
     r"""\s{0,8}["']?(?P<name>[^"'<>\n]{1,256}+)(?(inline)(?=</arg_key))"""
 )
 _CLOSING = re.compile(r"</[^<>]{0,16}(?:parameter|arg_value)")
+# What follows the name where an element of someone's XML is called `parameter` too.
+_OTHER_XML = re.compile(r"""["']\s{0,32}(?:/>|(?!string=)[\w:.-]{1,32}=)""")
 
 
 def check_swallowed(
@@ -31,6 +33,7 @@ def check_swallowed(
             raise MalformedOutput(MalformedKind.UNCLOSED_TAG)
         last = tags[-1]
         placed = last["inline"] or not value[: last.start()].rpartition("\n")[2].strip()
+        placed = placed and not _OTHER_XML.match(value, last.end())
         lacking = _name(last) in declared.schemas and _name(last) not in given
         past_call = call_close is not None and call_close in value[: last.start()]
         if placed and (lacking or past_call) and not _CLOSING.search(value, last.end()):

@@ -32,8 +32,10 @@ class ArgumentsWriter:
         self._names: set[str] = set()
         self._types: frozenset[str] = frozenset()
         self._flagged = False
-        self._misflagged: Types | None = None
-        """The types that a value may have, if it is flagged as a string and that is not one."""
+        self._misflagged = False
+        """Whether a value is flagged as a string, although its schema allows none."""
+        self._instead: Types | None = None
+        """The types that a value may have, if a string is not one."""
         self._body_head: str | None = None
         """The start of a body that is one JSON object."""
         self._kept: list[str] | None = None
@@ -72,19 +74,17 @@ class ArgumentsWriter:
             self._kept = []
         self.write(f"{', ' if self._names else '{'}{quoted(name)}: ")
         self._names.add(name)
-        self._misflagged = None
+        allowed = self._value_types.of_parameter(name)
+        self._instead = None if "string" in allowed or self._kept is not None else allowed
+        self._misflagged = flag == "true" and self._instead is not None
         if flag == "true":
-            allowed = self._value_types.of_parameter(name)
-            if "string" in allowed or self._kept is not None:
-                return True
-            self._misflagged = allowed
-            return False
+            return not self._misflagged
         self._types, self._flagged = self._parameters.types(name), flag is not None
         return not self._flagged and self._types == {"string"}
 
     def opens_json(self, first: str) -> bool:
         """Whether a value with this first character can only be a JSON string, array or object."""
-        if first not in _OPENERS or self._misflagged:
+        if first not in _OPENERS or self._misflagged or (first == '"' and self._instead):
             return False
         if self._flagged:
             return "string" not in self._types or _OPENERS[first] in self._types
@@ -93,18 +93,20 @@ class ArgumentsWriter:
     def write_undecided(self, text: str) -> None:
         """Takes a whole value that may be JSON or a raw string, and lets the schema decide."""
         self.raw_values.append(text)
-        if self._misflagged:
-            self.write(retyped(text, self._misflagged) or quoted(text))
+        if self._instead and self._misflagged:
+            self.write(retyped(text, self._instead) or quoted(text))
             return
         try:
-            kind = type_of(load(text))
+            kind = type_of(value := load(text))
         except MalformedOutput:
             if "string" not in self._types and (self._flagged or self._types):
                 raise
             self.write(quoted(text))
             return
         types = self._types or ALL_TYPES
-        if self._flagged or "string" not in types or (self._kept is not None and kind == "object"):
+        if self._instead and kind == "string":
+            self.write(retyped(value, self._instead) or text.strip(WHITESPACE))
+        elif self._flagged or "string" not in types or (self._kept is not None and kind == "object"):
             self.write(text.strip(WHITESPACE))
         elif kind not in types:
             self.write(quoted(text))

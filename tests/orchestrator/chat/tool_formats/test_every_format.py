@@ -122,3 +122,17 @@ def test_a_swallowed_call_is_a_malformed_answer(name, close):
     output = written(name, [("g", {"s": "x"}), ("g", {"s": "y"})]).replace(close, "", 1)
     result = read(name, output, {"g": {}})
     assert (result["outcome"], result["calls"]) == ("unclosed_tag", [])
+
+
+@pytest.mark.parametrize("name", ["dsml", *IN_TAGS])
+@pytest.mark.parametrize("line", ['<parameter name="tag" value="30"/>', '<parameter name="tag"/>'])
+def test_a_file_of_xml_may_name_an_optional_parameter(name, line):
+    calls = [("note", {"title": "testng.xml", "body": f"<suite>\n  {line}\n</suite>"})]
+    assert read(name, answer(name, calls), NOTE)["calls"] == calls
+
+
+@pytest.mark.parametrize("flag", [' string="false"', ""])
+@pytest.mark.parametrize(("schema", "value"), [(INTEGER, 3), ({"type": "boolean"}, "3")])
+def test_a_quoted_dsml_value_takes_the_type_that_the_schema_demands(flag, schema, value):
+    output = block([("plan", {"v": '"3"'})]).replace(' string="true"', flag)
+    assert read("dsml", output, {"plan": shape(v=schema)})["calls"] == [("plan", {"v": value})]
