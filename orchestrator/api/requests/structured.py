@@ -15,7 +15,7 @@ _Schema = Annotated[str | dict[str, Any], explained("must be a JSON Schema, as a
 
 
 class StructuredOutputs(Object):
-    json_: _Schema | None = Field(None, alias="json")
+    json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Annotated[Array[str], Field(min_length=1)] | None = None

@@ -43,6 +43,7 @@ KNOWN_FORMATS = frozenset(_FORMATS)
 STRING_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
 
 _LOOK_AHEAD = ["(", "?", "="], ["(", "?", "!"]
+_FLAGS = re.compile(r"\(\?([is]+)\)")
 _PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -66,7 +67,8 @@ def constraints(schema: Mapping[str, Any], banned: Banned) -> list[str]:
     length = bounds(schema, "minLength", "maxLength")
     terminals = []
     if "pattern" in schema:
-        terminals.append(either(map(_searching, _alternatives(_PIECE.findall(str(schema["pattern"]))))))
+        flags, alternatives = _parsed(str(schema["pattern"]))
+        terminals.append(either(_searching(pieces, flags) for pieces in alternatives))
     if "format" in schema:
         terminals.append(regex(_FORMATS[schema["format"]]))
     if length == (0, None) and not terminals:
@@ -80,7 +82,14 @@ def looks_ahead(schema: Mapping[str, Any]) -> bool:
 
 def whole_match(pattern: str) -> str:
     """A terminal for the texts that `pattern` matches from their first character to their last."""
-    return either(_matching(pieces, ends=True) for pieces in _alternatives(_PIECE.findall(pattern)))
+    flags, alternatives = _parsed(pattern)
+    return either(_matching(pieces, flags, ends=True) for pieces in alternatives)
+
+
+def _parsed(pattern: str) -> tuple[str, list[list[str]]]:
+    """The flags at its start, which hold for all of its alternatives, and those."""
+    flags = _FLAGS.match(pattern)
+    return flags[1] if flags else "", _alternatives(_PIECE.findall(pattern, flags.end() if flags else 0))
 
 
 def _alternatives(pieces: list[str]) -> list[list[str]]:
@@ -95,29 +104,29 @@ def _alternatives(pieces: list[str]) -> list[list[str]]:
     return alternatives
 
 
-def _searching(pieces: list[str]) -> str:
+def _searching(pieces: list[str], flags: str) -> str:
     """A schema's pattern may match anywhere unless it is anchored, and a terminal matches the whole."""
     if pieces[:1] == ["^"]:
-        return _matching(pieces)
+        return _matching(pieces, flags)
     if "^" in pieces:
         raise Unenforceable("the pattern has an anchor inside a group")
-    return f"{ANYTHING} {_matching(pieces)}"
+    return f"{ANYTHING} {_matching(pieces, flags)}"
 
 
-def _matching(pieces: list[str], *, ends: bool = False) -> str:
+def _matching(pieces: list[str], flags: str, *, ends: bool = False) -> str:
     """The texts that begin with a match, which may itself begin with look-aheads."""
     start, conditions = int(pieces[:1] == ["^"]), []
     while pieces[start : start + 3] in _LOOK_AHEAD:
-        depths = accumulate((piece == "(") - (piece == ")") for piece in pieces[start:])
+        depths = accumulate((pieces[at] == "(") - (pieces[at] == ")") for at in range(start, len(pieces)))
         end = start + next((at for at, depth in enumerate(depths) if depth == 0), 0)
         if end == start:
             raise Unenforceable("the pattern has an unclosed group")
-        ahead = either(map(_matching, _alternatives(pieces[start + 3 : end])))
+        ahead = either(_matching(each, flags) for each in _alternatives(pieces[start + 3 : end]))
         conditions.append(ahead if pieces[start + 2] == "=" else f"~{ahead}")
         start = end + 1
     at_end = pieces[start:][-1:] == ["$"]
     inner = pieces[start : len(pieces) - at_end]
     if "^" in inner or "$" in inner:
         raise Unenforceable("the pattern has an anchor inside a group")
-    body = regex(f"(?:{''.join(inner)})") + ("" if at_end or ends else f" {ANYTHING}")
+    body = regex(f"(?{flags}:{''.join(inner)})") + ("" if at_end or ends else f" {ANYTHING}")
     return f"({' & '.join([f'({body})', *conditions])})"

@@ -41,6 +41,7 @@ def admits(request, text):
         ({"structured_outputs": {"grammar": SUMS}}, "(1 + 22) + 3", "(1 + 22"),
         ({"json_schema": json.dumps(SCHEMA)}, '{"path": "a"}', "{}"),
         ({"regex": "(yes|no)"}, "no", "yes."),
+        ({"regex": "(?i)yes|no"}, "No", "maybe"),
         ({"ebnf": SUMS}, "1", "a"),
     ],
 )

@@ -145,6 +145,7 @@ NULLABLE = {"type": "integer", "nullable": True}
         (EMAIL, "a@example.com", ".a@example.com"),
         (string(pattern=r"^(?=.*\d)(?!a|b$)\w+$"), "b1", "cd"),
         (string(pattern=r"^(?=.*\d)(?!a|b$)\w+$"), "1", "a1"),
+        (string(pattern="(?i)^ab$|^cd$"), "CD", "cde"),
     ],
 )
 def test_what_a_spelling_admits(part, good, bad):
