@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from orchestrator.api.requests.validation import Object, Verbatim, invalid
 from orchestrator.chat.conversation import Message, Tool, ToolCall, ToolChoice
@@ -75,6 +76,20 @@ class UnavailableTool(Object):
 
     type: str
     name: str = ""
+
+    @model_validator(mode="before")
+    @staticmethod
+    def _not_a_function(sent: dict[str, Any]) -> Any:
+        """One in another API's shape, or with a misspelled type, must not go missing."""
+        function = sent.get("function")
+        if (
+            sent["type"] == "function"
+            or sent.get("input_schema")
+            or (type(function) is dict and "parameters" in function)
+        ):
+            advice = "Declare a function as this API does: with the type `function`, or in Messages with none"
+            raise PydanticCustomError("unknown_kind", advice, {"key": "type"})
+        return sent
 
     @property
     def label(self) -> str:

@@ -295,3 +295,17 @@ def test_a_length_to_cut_the_prompt_to_is_refused_only_if_it_would_cut(http, bac
     length = len(backend.requests[0].prompt)
     assert post(length).status_code == 200
     assert "leave that field out" in post(length - 1).json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "tool"),
+    [
+        (MESSAGES, CHAT_TOOLS[0]),
+        (MESSAGES, TOOLS[MESSAGES][0] | {"type": "function"}),
+        (CHAT, CHAT_TOOLS[0] | {"type": "Function"}),
+        (RESPONSES, TOOLS[MESSAGES][0] | {"type": "tool"}),
+    ],
+)
+def test_a_function_with_the_wrong_type_is_not_taken_for_a_hosted_tool(path, tool):
+    with pytest.raises(InvalidRequest, match=r"`tools\[0\].type` .* function"):
+        conversation_for(path, BODIES[path] | {"tools": [tool]})
