@@ -42,6 +42,11 @@ class Message:
     """The call that a `tool` message answers."""
 
 
+def as_reminder(text: str) -> str:
+    """A later system message, as DeepSeek's API puts it in the user's turn."""
+    return f"<system-reminder>\n{text}\n</system-reminder>"
+
+
 @dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
@@ -75,6 +80,9 @@ class ResponseFormat:
 
 
 Effort = Literal["low", "high", "max"]
+"""DeepSeek's three."""
+EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", ""]
+"""What a caller may ask for, from the least."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,8 @@ class Conversation:
     thinking: bool = True
     effort: Effort | None = None
     """None is the model's default."""
+    effort_name: EffortName = ""
+    """The caller's own word, for a chat template."""
     drop_thinking: bool = True
     """Whether reasoning before the last user turn is left out, where the format allows that."""
     continue_last: bool = False

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from orchestrator.api.completion.params import CompletionParams, RawPrompts
-from orchestrator.api.requests.content import EFFORTS, NO_TEMPLATE_ARGUMENTS, EffortName, TemplateArguments
+from orchestrator.api.requests.content import EFFORTS, NO_TEMPLATE_ARGUMENTS, TemplateArguments
 from orchestrator.api.requests.extensions import UnsupportedExtensions
 from orchestrator.api.requests.limits import LimitFields
 from orchestrator.api.requests.structured import StructuredFields
@@ -23,7 +23,7 @@ from orchestrator.api.requests.validation import (
     not_supported,
     number,
 )
-from orchestrator.chat.conversation import Conversation, Effort
+from orchestrator.chat.conversation import Conversation, Effort, EffortName
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.sampling import RANGES
 from workers.api.request import Sampling

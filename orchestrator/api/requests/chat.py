@@ -11,7 +11,6 @@ from orchestrator.api.requests.content import (
     PART_SEPARATOR,
     AnyText,
     ChatOutputFormat,
-    EffortName,
     PlainFormat,
     RedactedThinking,
     Text,
@@ -44,7 +43,7 @@ from orchestrator.api.requests.validation import (
     not_supported,
     unsupported,
 )
-from orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from orchestrator.chat.conversation import Conversation, EffortName, Message, Tool, ToolCall, ToolChoice
 
 
 class CalledFunction(TypedDict):
@@ -245,9 +244,8 @@ class ChatConversation(ConversationBody):
         tool_choice = self._tool_choice()
         check_tools(tools, tool_choice, unavailable)
         template = self.chat_template_kwargs
-        thinking, effort = self._thinking(
-            self._thinks(), self.reasoning_effort or self.reasoning.effort or template.reasoning_effort
-        )
+        asked = self.reasoning_effort or self.reasoning.effort or template.reasoning_effort
+        thinking, effort = self._thinking(self._thinks(), asked)
         return Conversation(
             messages=note_unavailable([_message(message) for message in self.messages], unavailable),
             tools=tools,
@@ -255,6 +253,7 @@ class ChatConversation(ConversationBody):
             response_format=self.only_format(self.response_format.to_format()),
             thinking=thinking,
             effort=effort,
+            effort_name=asked,
             drop_thinking=template.drop_thinking if self.drop_thinking is None else self.drop_thinking,
             continue_last=self._continues(),
             template_arguments=template.sent,

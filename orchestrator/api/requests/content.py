@@ -7,13 +7,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from orchestrator.api.requests.validation import Array, Needed, Object, OneOf, Verbatim
-from orchestrator.chat.conversation import Effort, ResponseFormat
+from orchestrator.chat.conversation import Effort, EffortName, ResponseFormat
 
 T = TypeVar("T")
 
 PART_SEPARATOR = "\n\n"
 
-EffortName = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", ""]
 EFFORTS: dict[EffortName, Effort | None] = {
     "": None,
     "none": None,

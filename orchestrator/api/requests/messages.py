@@ -14,7 +14,6 @@ from orchestrator.api.requests.base import ConversationBody, MaxTokens, Sampling
 from orchestrator.api.requests.content import (
     PART_SEPARATOR,
     AnyText,
-    EffortName,
     OutputFormat,
     PlainFormat,
     RedactedThinking,
@@ -25,10 +24,17 @@ from orchestrator.api.requests.content import (
 from orchestrator.api.requests.limits import NO_BUDGET, Budget
 from orchestrator.api.requests.messages_tools import AnyTool, ToolChangeBlock, change_text, changed_tools
 from orchestrator.api.requests.parts import PART, Content, refuse_unreadable_question
-from orchestrator.api.requests.system import as_reminder, note_unavailable, system_text
+from orchestrator.api.requests.system import note_unavailable, system_text
 from orchestrator.api.requests.tools import arguments_text, check_tools, tool_result
 from orchestrator.api.requests.validation import Array, Maybe, Object, OneOf, unsupported
-from orchestrator.chat.conversation import Conversation, Message, ToolCall, ToolChoice
+from orchestrator.chat.conversation import (
+    Conversation,
+    EffortName,
+    Message,
+    ToolCall,
+    ToolChoice,
+    as_reminder,
+)
 
 
 class ThinkingBlock(TypedDict):
@@ -152,6 +158,7 @@ class MessagesConversation(ConversationBody):
             response_format=self.only_format(response and replace(response, strict=True)),
             thinking=thinking,
             effort=effort,
+            effort_name=asked,
             drop_thinking=template.drop_thinking,
             template_arguments=template.sent,
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,

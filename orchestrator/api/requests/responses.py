@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from orchestrator.api.completion.params import CompletionParams
 from orchestrator.api.requests.base import ConversationBody, MaxTokens, SamplingBody, Stops
-from orchestrator.api.requests.content import EffortName, OutputFormat, PlainFormat
+from orchestrator.api.requests.content import OutputFormat, PlainFormat
 from orchestrator.api.requests.parts import refuse_unreadable_question
 from orchestrator.api.requests.responses_items import Item, Items, added_tools, history, updated
 from orchestrator.api.requests.responses_tools import ResponsesTools, Toolbox, flat_name
@@ -20,7 +20,7 @@ from orchestrator.api.requests.validation import (
     invalid,
     unsupported,
 )
-from orchestrator.chat.conversation import Conversation, Message, ToolChoice
+from orchestrator.chat.conversation import Conversation, EffortName, Message, ToolChoice
 
 _NOT_STORED = "is not supported, since no response is stored. Send the whole history as `input`"
 
@@ -105,6 +105,7 @@ class ResponsesConversation(ConversationBody):
             response_format=self.only_format(form.to_format()),
             thinking=thinking,
             effort=effort,
+            effort_name=asked,
             drop_thinking=template.drop_thinking,
             template_arguments=template.sent,
         )

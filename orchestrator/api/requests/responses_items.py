@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal, TypeGuard
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from orchestrator.api.requests.content import PART_SEPARATOR, EffortName, OutputFormat, text_of
+from orchestrator.api.requests.content import PART_SEPARATOR, OutputFormat, text_of
 from orchestrator.api.requests.parts import AnyObject, Content, left_out
 from orchestrator.api.requests.responses_tools import TOOL_SEARCH, AnyTool, ResponsesTools, Toolbox, flat_name
 from orchestrator.api.requests.system import system_text
 from orchestrator.api.requests.tools import arguments_text, custom_call, tool_result
 from orchestrator.api.requests.validation import UNSUPPORTED_VALUE, Array, Maybe, OneOf, invalid, unsupported
-from orchestrator.chat.conversation import Message, ToolCall
+from orchestrator.chat.conversation import EffortName, Message, ToolCall
 
 _PACKED = "baton-1."
 # Leaving one of these out would change what the request means.

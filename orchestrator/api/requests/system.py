@@ -22,11 +22,6 @@ def system_text(content: str | Sequence[AnyText] | None) -> str:
     return PART_SEPARATOR.join(texts)
 
 
-def as_reminder(text: str) -> str:
-    """A later system message of Messages, as DeepSeek's API puts it in the user's turn."""
-    return f"<system-reminder>\n{text}\n</system-reminder>"
-
-
 def note_unavailable(messages: list[Message], tools: Sequence[str]) -> list[Message]:
     """Tells the model which tools were left out. Asked to search, it might otherwise make up the results."""
     if not tools:

@@ -5,16 +5,28 @@ from dataclasses import dataclass
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from orchestrator.chat.conversation import ResponseFormat
+from orchestrator.chat.conversation import Conversation, ResponseFormat
 from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.json_rules import JsonRules
 from orchestrator.chat.grammar.lark import Banned, LarkWriter, Unenforceable, check
 from orchestrator.chat.grammar.spec import Announce, Subject, working_on
 from orchestrator.chat.grammar.string_rules import whole_match
+from orchestrator.config.errors import InvalidRequest
 
 _BASE_BUDGET, _BUDGET_PER_CHARACTER = 1 << 20, 100
 _NO_MARKUP = Banned("\x01", "\x01")
 """No JSON text holds a control character."""
+
+
+def enforced_format(conversation: Conversation) -> ResponseFormat | None:
+    """Raises `InvalidRequest`."""
+    response = conversation.response_format
+    if response and conversation.continue_last and conversation.messages[-1].content:
+        raise InvalidRequest(
+            f"{response.param} cannot be enforced on an answer that has already begun; leave one out",
+            param=response.param,
+        )
+    return response
 
 
 def writer_for(schemas: str) -> LarkWriter:

@@ -1,13 +1,15 @@
 """Finds out what a template can write, by trying it. It may refuse what it cannot, or silently skip it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from jinja2 import TemplateError
 
+from orchestrator.chat.conversation import EffortName
 from orchestrator.chat.template.jinja import JinjaTemplate
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
+_EFFORTS: tuple[EffortName, ...] = tuple(filter(None, get_args(EffortName)))
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,27 @@ class Abilities:
     several_systems: bool
     """At the start."""
     later_system: bool
+    adjacent_users: bool
+    efforts: tuple[EffortName, ...]
+    """The values that it takes for `reasoning_effort`, from the least."""
+
+    def nearest_effort(self, asked: EffortName) -> EffortName | None:
+        """Of two that are as near, the higher. `none` is like no other."""
+        alike = [effort for effort in reversed(self.efforts) if (effort == "none") == (asked == "none")]
+        return min(
+            alike, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(asked)), default=None
+        )
 
 
 def abilities_of(template: JinjaTemplate) -> Abilities:
-    def shows(messages: list[dict[str, Any]], function: dict[str, Any] | None, *more: str) -> bool:
+    def shows(
+        messages: list[dict[str, Any]], function: dict[str, Any] | None, *more: str, **variables: str
+    ) -> bool:
         tools = function and [{"type": "function", "function": function}]
         try:
-            text = template.render({"messages": messages, "tools": tools, "add_generation_prompt": True})
+            text = template.render(
+                {"messages": messages, "tools": tools, "add_generation_prompt": True, **variables}
+            )
         except TemplateError:
             return False
         return all(word in text for word in (*(message["content"] for message in messages), *more))
@@ -74,4 +90,6 @@ def abilities_of(template: JinjaTemplate) -> Abilities:
         system=shows(chat("system", "user"), offered),
         several_systems=shows(chat("system", "system", "user"), offered),
         later_system=shows(chat("system", "user", "system", "assistant", "system", "user"), offered),
+        adjacent_users=shows(chat("user", "user"), offered),
+        efforts=tuple(effort for effort in _EFFORTS if shows(chat("user"), offered, reasoning_effort=effort)),
     )

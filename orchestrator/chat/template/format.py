@@ -8,9 +8,9 @@ from jinja2 import TemplateError
 
 from orchestrator.chat.conversation import Conversation
 from orchestrator.chat.format import ChatFormat, OutputParser
-from orchestrator.chat.grammar.response import response_spec
+from orchestrator.chat.grammar.response import enforced_format, response_spec
 from orchestrator.chat.grammar.spec import GrammarSpec
-from orchestrator.chat.template.abilities import abilities_of
+from orchestrator.chat.template.abilities import Abilities, abilities_of
 from orchestrator.chat.template.jinja import JinjaTemplate
 from orchestrator.chat.template.messages import template_messages, template_tools
 from orchestrator.chat.template.parser import ThinkParser
@@ -45,8 +45,7 @@ class TemplateFormat(ChatFormat):
     ) -> None:
         """`tool_source` is a second template, for requests with tools. Raises `TemplateError`."""
         self._prompts, self._tokens = prompts, tokens
-        initials = {marker[0] for marker in (*prompts.marker_ids, THINK_OPEN) if not marker[0].isspace()}
-        self._stand_ins = StandIns(initials, prompts.markers)
+        self._stand_ins = StandIns(prompts.marker_ids, prompts.markers)
         plain = JinjaTemplate(source, tokens, self._stand_ins)
         self._plain = self._for_tools = plain, abilities_of(plain)
         if tool_source:
@@ -71,7 +70,7 @@ class TemplateFormat(ChatFormat):
 
     def grammar_spec(self, conversation: Conversation, prompt: Prompt) -> GrammarSpec | None:
         if not _uses_tools(conversation):
-            response = conversation.response_format
+            response = enforced_format(conversation)
             return response_spec(response) if response else None
         decided = conversation.continue_last or prompt.text.rstrip().endswith(THINK_TAGS)
         return answer_spec(
@@ -108,7 +107,7 @@ class TemplateFormat(ChatFormat):
         named_ids = tool_format is not None and tool_format.name == "kimi-k2"
         tools = () if conversation.tool_choice.mode == "none" else conversation.tools
         variables = {
-            **self._callers_variables(conversation, template),
+            **self._callers_variables(conversation, template, can),
             "messages": template_messages(conversation.messages, can, named_ids=named_ids),
             "tools": template_tools(tools, can),
             "add_generation_prompt": not conversation.continue_last,
@@ -118,7 +117,9 @@ class TemplateFormat(ChatFormat):
             hidden["messages"][-1]["content"] += _END_OF_PREFIX
         return template.render(hidden).partition(_END_OF_PREFIX)[0]
 
-    def _callers_variables(self, conversation: Conversation, template: JinjaTemplate) -> dict[str, Any]:
+    def _callers_variables(
+        self, conversation: Conversation, template: JinjaTemplate, can: Abilities
+    ) -> dict[str, Any]:
         sent = conversation.template_arguments
         variables = {name: sent[name] for name in template.variables if name in sent}
         if names := variables.keys() & {*_OWN_VARIABLES, *self._tokens}:
@@ -130,6 +131,9 @@ class TemplateFormat(ChatFormat):
         # The templates that call the switch `thinking` have it off by default, and keep that default.
         if "thinking" in variables or not thinks:
             variables["thinking"] = thinks
+        asked = conversation.effort_name or conversation.effort
+        if asked and (thinks or asked == "none") and (effort := can.nearest_effort(asked)):
+            variables["reasoning_effort"] = effort
         return variables | {"enable_thinking": thinks}
 
     def _pieces(self, text: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count, groupby, takewhile
 from typing import Any, Literal
 
-from orchestrator.chat.conversation import Message, Tool, ToolCall
+from orchestrator.chat.conversation import Message, Tool, ToolCall, as_reminder
 from orchestrator.chat.past_calls import arguments_object, in_call_order
 from orchestrator.chat.template.abilities import NO_PARAMETERS, Abilities
 
@@ -39,7 +39,8 @@ def template_messages(
     messages = [replace(m, role="system") if m.role == "latest_reminder" else m for m in messages]
     # A template that does not write ids numbers each message's calls by itself, and results must match.
     ids = _NamedIds(restart=not can.call_ids) if named_ids else None
-    return [_as_dict(message) for message in _with_systems(_with_results(messages, can, ids), can)]
+    fitted = _with_systems(_with_results(messages, can, ids), can)
+    return [_as_dict(message) for message in (fitted if can.adjacent_users else _with_users_joined(fitted))]
 
 
 class _NamedIds:
@@ -103,10 +104,14 @@ def _with_systems(messages: Sequence[Message], can: Abilities) -> list[Message]:
     return fitted
 
 
+def _with_users_joined(messages: Sequence[Message]) -> Iterator[Message]:
+    for is_user, group in groupby(messages, key=lambda message: message.role == "user"):
+        span = list(group)
+        yield from [_joined("user", span)] if is_user else span
+
+
 def _reminder(message: Message) -> Message:
-    return replace(
-        message, content=message.content and f"<system-reminder>\n{message.content}\n</system-reminder>"
-    )
+    return replace(message, content=message.content and as_reminder(message.content))
 
 
 def _joined(role: Literal["system", "user"], messages: Sequence[Message]) -> Message:

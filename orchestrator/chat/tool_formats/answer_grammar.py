@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.chat.conversation import Conversation, ResponseFormat, Tool, ToolChoice
 from orchestrator.chat.grammar import cost
 from orchestrator.chat.grammar.lark import check, either
-from orchestrator.chat.grammar.response import response_rule, subject_of, writer_for
+from orchestrator.chat.grammar.response import enforced_format, response_rule, subject_of, writer_for
 from orchestrator.chat.grammar.spec import Announce, Subject, working_on
 from orchestrator.chat.tool_formats.base import ToolFormat
 from orchestrator.chat.tool_formats.prose_rules import ProseRules
@@ -101,18 +101,13 @@ def answer_spec(
 
     With `may_open`, the model may start with a think block that the prompt has not opened.
     """
-    choice, response = conversation.tool_choice, conversation.response_format
+    choice, response = conversation.tool_choice, enforced_format(conversation)
     tools = [tool for tool in conversation.tools if choice.allows(tool.name)]
     if choice.mode == "required" and not tools:
         raise InvalidRequest("tool_choice demands a call, but no such tool is in tools", param="tool_choice")
     # Agents ask for titles and summaries without tools, and past calls tempt the model to make another.
     if not (conversation.tools or response or any(message.calls for message in conversation.messages)):
         return None
-    if response and conversation.continue_last and conversation.messages[-1].content:
-        raise InvalidRequest(
-            f"{response.param} cannot be enforced on an answer that has already begun; leave one out",
-            param=response.param,
-        )
     schemas = [
         [{"name": tool.name, "parameters": tool.parameters, "strict": tool.strict} for tool in tools],
         response and vars(response),

@@ -175,3 +175,54 @@ def test_a_think_block_that_the_template_opens_is_closed_when_unwanted():
     ):
         prompt = chat.prompt(conversation, "")
         assert (prompt.text, prompt.in_reasoning) == ("Hi<think></think>\n\n", False)
+
+
+@pytest.mark.parametrize("key", ["think", "/think", "think>Go on"])
+def test_a_key_that_the_template_puts_in_angle_brackets_stays_text(key):
+    """Qwen3-Coder's template writes a schema's keywords so."""
+    chat = small_format("{% for k in v %}<{{ k }}>{{ v[k] }}{{ '</' + k + '>' }}{% endfor %}{{ v | tojson }}")
+    prompt = chat.prompt(Conversation(HI, template_arguments={"v": {key: 1}}), "")
+    assert (prompt.text, markers_in(prompt)) == (f'<{key}>1</{key}>{{"{key}": 1}}', [])
+
+
+def test_a_template_finds_a_key_that_is_also_a_markers_name(tmp_path):
+    source = "{% for m in messages if 'content' in m %}<content>{{ m.content }}{% endfor %}"
+    prompt = chat_of(write_template_folder(tmp_path, source, ["<content>"])).prompt(Conversation(HI), "")
+    assert (prompt.text, len(markers_in(prompt))) == ("<content>Hi", 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "effort"),
+    [
+        ("/v1/chat/completions", {"reasoning_effort": "medium"}, "medium"),
+        ("/v1/messages", {"output_config": {"effort": "medium"}}, "medium"),
+        ("/v1/responses", {"reasoning": {"effort": "medium"}}, "medium"),
+        ("/v1/responses", {"reasoning": {"effort": "none"}}, "none"),
+        ("/v1/responses", {}, "unset"),
+        ("/v1/messages", {"output_config": {"effort": "high"}, "thinking": {"type": "disabled"}}, "unset"),
+    ],
+)
+def test_the_effort_reaches_the_template_under_the_callers_name(path, fields, effort):
+    conversation = conversation_for(path, {"messages": [say("user", "Hi")], "input": "Hi", **fields})
+    chat = small_format("{{ messages[0].content }} {{ reasoning_effort | default('unset') }}")
+    assert chat.prompt(conversation, "").text == f"Hi {effort}"
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes():
+    chat = small_format(
+        "{% set effort = reasoning_effort | default('unset') %}{{ messages[0].content }} {{ effort }}"
+        "{{ raise_exception('No.') if effort not in ('unset', 'low', 'high') }}"
+    )
+    given = {"none": "unset", "minimal": "low", "medium": "high", "ultra": "high"}
+    for asked, effort in given.items():
+        assert prompt_for(chat, [say("user", "Hi")], reasoning_effort=asked).text == f"Hi {effort}"
+    assert chat.prompt(Conversation(HI, effort="max"), "").text == "Hi high"  # The operator's default.
+
+
+def test_a_format_is_refused_for_an_answer_that_has_begun():
+    chat = small_format("{{ messages[-1].content }}")
+    begun = Conversation(
+        [*HI, Message("assistant", '{"a":')], response_format=ResponseFormat(), continue_last=True
+    )
+    with pytest.raises(InvalidRequest, match="already begun"):
+        chat.grammar_spec(begun, chat.prompt(begun, ""))

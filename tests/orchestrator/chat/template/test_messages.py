@@ -104,3 +104,12 @@ def test_arguments_of_any_depth_are_written_or_refused(tmp_path):
         messages = [say("user", "?"), say("assistant", tool_calls=[call("a", "f", arguments)])]
         with suppress(InvalidRequest) if 10 < depth < 100_000 else nullcontext():
             assert "]}" * depth in prompt_for(chat, messages, tools=TOOLS).text
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"), [(ANY, "user: 1|user: 2|"), (ALTERNATES, "user: 1\n\n2|")], ids=["any", "not"]
+)
+def test_adjacent_user_messages_are_joined_only_where_roles_must_alternate(tmp_path, template, expected):
+    """codex sends its environment as a message of its own."""
+    chat = chat_of(write_template_folder(tmp_path, template))
+    assert prompt_for(chat, [say("user", "1"), say("user", "2")]).text == expected
