@@ -113,7 +113,7 @@ def test_allowed_tools_narrow_the_calls_and_keep_the_prompt(http, backend, path,
     narrowed, free = backend.requests[0], backend.requests[-1]
     assert narrowed.prompt == free.prompt
     assert admits(narrowed, call_block("read", path="a"))
-    assert admits(free, call_block("erase", path="a"))
-    assert not admits(narrowed, call_block("erase", path="a"))
+    assert admits(free, call_block("erase"))
+    assert not admits(narrowed, call_block("erase"))
     assert admits(narrowed, "Hello") is (mode == "auto")
     assert "'other'" in http.post(path, json=body | allowing(path, mode, "other")).json()["error"]["message"]
