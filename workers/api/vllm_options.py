@@ -80,7 +80,7 @@ def handoff_problem(options: Mapping[str, Any]) -> str | None:
 
 def speculation(options: Mapping[str, Any]) -> dict[str, Any]:
     """`speculative_config`, also if it is JSON text as on vLLM's command line, with its shorthands."""
-    given = options.get("speculative_config") or {}
+    given: Any = options.get("speculative_config") or {}
     with suppress(TypeError, ValueError):
         given = json.loads(given)
     if not isinstance(given, Mapping):

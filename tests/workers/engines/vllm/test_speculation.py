@@ -261,6 +261,16 @@ async def test_each_cached_block_of_an_answer_is_sealed_and_serves_the_next_turn
     assert "had no digest" not in caplog.text
 
 
+async def test_a_block_that_accepted_drafts_fill_is_sealed(pair):
+    asked = [fresh(request(random_tokens(BLOCK - short, vocabulary=40), 14)) for short in range(2, 10)]
+    await asyncio.gather(*map(pair.sink.ask, asked))
+    await pair.sink.idle()
+    blocks = pair.engine._scheduler.kv_cache_manager.block_pool.blocks
+    cached = [block.block_id for block in blocks if block.block_hash is not None]
+    assert len(cached) >= len(asked)
+    assert pair.engine.seals.add(pair.engine.layout.planes[0].name, cached) == 0
+
+
 async def test_a_probe_gets_the_plain_answer_and_counts_no_drafts(pair, plain):
     asked = probe(0, 512)
     async with counting(pair.sink) as counts:
