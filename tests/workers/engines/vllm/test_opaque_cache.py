@@ -1,4 +1,4 @@
-"""With no prefill pool, vLLM runs what a handoff could not carry. transformers gives the right tokens."""
+"""With no prefill pool, vLLM runs what a handoff could not carry. transformers is the oracle."""
 
 import asyncio
 from dataclasses import replace
@@ -21,25 +21,27 @@ def aggregated(model, **options):
     return replace(config, engine=replace(config.engine, disaggregated=False))
 
 
-def greedy(model, prompt, count):
+def assert_greedy(model, asked, answer, tolerance):
     from transformers import AutoModelForCausalLM
 
-    loaded, tokens = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), list(prompt)
+    given, loaded = [*asked.prompt, *asked.generated], AutoModelForCausalLM.from_pretrained(model)
     with torch.inference_mode():
-        for _ in range(count):
-            tokens.append(int(loaded(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
-    return tokens[len(prompt) :]
+        logits = loaded(torch.tensor([given + answer.tokens]), use_cache=False).logits[0, len(given) - 1 : -1]
+    logprobs = logits.log_softmax(-1)
+    assert len(answer.tokens) == asked.max_tokens - len(asked.generated)
+    for expected in (logprobs.amax(-1), logprobs[range(len(logprobs)), answer.tokens]):
+        assert answer.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
-async def assert_serves(remote, model):
+async def assert_serves(remote, model, tolerance):
     """Returns how much of a repeated prompt is cached."""
     asked = [request(random_tokens(length), 6) for length in (5, 40, 150)]
     answers = await asyncio.gather(*map(remote.ask, asked))
-    assert [answer.tokens for answer in answers] == [greedy(model, one.prompt, 6) for one in asked]
     # As after a move: the source is not asked, and the tokens are computed again.
     moved = replace(asked[2], generated=answers[2].tokens[:3], moved=True)
     rest = await remote.ask(moved, remote)
-    assert rest.tokens == answers[2].tokens[3:]
+    for one, answer in zip([*asked, moved], [*answers, rest], strict=True):
+        assert_greedy(model, one, answer, tolerance)
     assert await remote.metric("baton_handoffs_total") == 0
     assert (await remote.client.status()).healthy
     await remote.idle()
@@ -50,7 +52,7 @@ async def test_pipeline_parallelism_with_the_prefix_cache_asked_for(tmp_path):
     model = write_tiny_llama(tmp_path, architectures=["LlamaForCausalLM"], head_dim=32)
     config = aggregated(model, pipeline_parallel_size=2, enable_prefix_caching=True)
     async with worker_process(config, V2_RUNNER) as ready:
-        assert await assert_serves(await ready(), model) == 4 * BLOCK
+        assert await assert_serves(await ready(), model, 1e-3) == 4 * BLOCK
 
 
 async def test_a_model_with_recurrent_state_has_no_prefix_cache_by_default(tmp_path):
@@ -65,4 +67,5 @@ async def test_a_model_with_recurrent_state_has_no_prefix_cache_by_default(tmp_p
     with pytest.raises(UnsupportedError, match="recurrent state; serve it with --prefill 0"):
         configure(worker_config("decode", tmp_path).engine, locate(str(tmp_path), weights=True))
     async with worker_process(aggregated(tmp_path)) as ready:
-        assert await assert_serves(await ready(), tmp_path) == 0
+        # On a CPU, vLLM alone is up to 0.34 from transformers here. A wrong token is about 5 away.
+        assert await assert_serves(await ready(), tmp_path, 1.0) == 0
