@@ -1,9 +1,12 @@
 # One image for each engine. The tags are those that helm/baton expects:
 #   docker build --target torch --tag YOUR_REPOSITORY:0.2.0-torch .
 #   docker build --target vllm --tag YOUR_REPOSITORY:0.2.0-vllm .
+# Or on top of your own vLLM image, whose torch and vLLM stay as they are:
+#   docker build --target own-vllm --build-arg VLLM_IMAGE=YOUR_IMAGE --tag YOUR_REPOSITORY:0.2.0-vllm .
 # CUDA's libraries come with torch's wheels, and the driver from the node.
 ARG BASE=python:3.11-slim-bookworm
 ARG CUDA=nvidia/cuda:13.0.1-devel-ubuntu22.04
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
 
 FROM ${CUDA} AS cuda
 
@@ -43,6 +46,25 @@ FROM runtime AS vllm
 # V4's kernels, from FlashInfer and DeepGEMM, are compiled with nvcc as they first run.
 COPY --from=cuda /usr/local/cuda/ /usr/local/cuda/
 COPY --from=install-vllm /opt/baton /opt/baton
+
+FROM ${VLLM_IMAGE} AS own-vllm
+USER 0
+COPY . /source
+RUN python3 -P /source/workers/engines/vllm/add_to_image.py /source /opt/baton \
+    && rm -r /source \
+    && (getent passwd 1000 || useradd --uid 1000 baton) \
+    && install --directory --owner 1000 /home/baton /models
+ENV PATH=/opt/baton/bin:$PATH \
+    HOME=/home/baton \
+    HF_HOME=/models/huggingface \
+    VLLM_CACHE_ROOT=/models/kernels
+USER 1000
+WORKDIR /home/baton
+# This fails if the image keeps its Python or its vLLM where only root can read.
+RUN python3 -c "import importlib.util, torch; assert importlib.util.find_spec('vllm')" && baton --version
+EXPOSE 8000
+ENTRYPOINT []
+CMD ["baton", "serve", "--host", "0.0.0.0"]
 
 FROM runtime AS torch
 COPY --from=install-torch /opt/baton /opt/baton
