@@ -19,6 +19,7 @@ import pytest
 from orchestrator.cluster.environment import LOOPBACK
 from orchestrator.cluster.folders import make_scratch
 from tests.support.network import CLONE_NEWNET
+from tests.support.paths import ROOT
 from tests.support.waiting import wait_for
 
 SUBNET = "10.77.0"
@@ -88,6 +89,7 @@ class Pod:
         environment |= {
             "RAY_TMPDIR": str(scratch / "tmp"),
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(ROOT),
             "PYTHONUNBUFFERED": "1",
         }
         self._process = subprocess.Popen(
