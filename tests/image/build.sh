@@ -38,7 +38,7 @@ for image; do
         $buildah run --network host "$container" sh -c \
             'apt-get update -qq && apt-get install -qq --no-install-recommends g++ libnuma1 && python3 -m venv --without-pip /opt/venv'
         packages=$($buildah mount "$container")/opt/venv/lib/python3.11/site-packages
-        tar -C .venv-vllm/lib/python3.11/site-packages -c --anchored \
+        tar -C .venv-vllm/lib/python3.11/site-packages -c --anchored --no-wildcards-match-slash \
             --exclude './*baton*' --exclude './ray' --exclude './ray-*' --exclude './nixl*' --exclude './.nixl*' . |
             tar -C "$packages" -x
         echo 'PATCHED = True' >> "$packages/vllm/version.py"
