@@ -28,20 +28,36 @@ class Report(_message.Message):
     def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., pairs: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("gpus", "gpu_devices", "nixl_problem", "rdma", "can_lock_memory", "shared_memory_bytes")
+    __slots__ = ("gpus", "gpu_devices", "nixl_problem", "rdma", "can_lock_memory", "shared_memory_bytes", "disks")
     GPUS_FIELD_NUMBER: _ClassVar[int]
     GPU_DEVICES_FIELD_NUMBER: _ClassVar[int]
     NIXL_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     RDMA_FIELD_NUMBER: _ClassVar[int]
     CAN_LOCK_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISKS_FIELD_NUMBER: _ClassVar[int]
     gpus: _containers.RepeatedScalarFieldContainer[str]
     gpu_devices: bool
     nixl_problem: str
     rdma: bool
     can_lock_memory: bool
     shared_memory_bytes: float
-    def __init__(self, gpus: _Optional[_Iterable[str]] = ..., gpu_devices: _Optional[bool] = ..., nixl_problem: _Optional[str] = ..., rdma: _Optional[bool] = ..., can_lock_memory: _Optional[bool] = ..., shared_memory_bytes: _Optional[float] = ...) -> None: ...
+    disks: _containers.RepeatedCompositeFieldContainer[Disk]
+    def __init__(self, gpus: _Optional[_Iterable[str]] = ..., gpu_devices: _Optional[bool] = ..., nixl_problem: _Optional[str] = ..., rdma: _Optional[bool] = ..., can_lock_memory: _Optional[bool] = ..., shared_memory_bytes: _Optional[float] = ..., disks: _Optional[_Iterable[_Union[Disk, _Mapping]]] = ...) -> None: ...
+
+class Disk(_message.Message):
+    __slots__ = ("path", "uses", "free_bytes", "out_of_inodes", "needed_to_start")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_INODES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_TO_START_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    uses: _containers.RepeatedScalarFieldContainer[str]
+    free_bytes: float
+    out_of_inodes: bool
+    needed_to_start: bool
+    def __init__(self, path: _Optional[str] = ..., uses: _Optional[_Iterable[str]] = ..., free_bytes: _Optional[float] = ..., out_of_inodes: _Optional[bool] = ..., needed_to_start: _Optional[bool] = ...) -> None: ...
 
 class Pair(_message.Message):
     __slots__ = ("source", "error", "transport", "fallback", "bytes", "seconds", "reason", "nixl_over_tcp", "read_bytes", "read_seconds", "link_bytes_a_second")

@@ -33,12 +33,22 @@ async def _own_metrics() -> bytes:
     return generate_latest()
 
 
-def create_app(backend: Backend, settings: ApiSettings, *, routers: Exposition = _own_metrics) -> FastAPI:
+def create_app(
+    backend: Backend,
+    settings: ApiSettings,
+    *,
+    routers: Exposition = _own_metrics,
+    replaces: FastAPI | None = None,
+) -> FastAPI:
     """Loads the tokenizer and the chat format, so it blocks for a moment. Raises `CheckpointError`.
 
-    `routers` gives the metrics of the routers that share this one's port.
+    `routers` gives the metrics of the routers that share this one's port. `replaces` is the router's app
+    with its earlier settings.
     """
-    service = Service(backend, load_model(settings), settings)
+    model = load_model(settings)
+    service = (
+        replaces.state.service.successor(model, settings) if replaces else Service(backend, model, settings)
+    )
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service = service
     app.add_middleware(AccessMiddleware, Access(settings))

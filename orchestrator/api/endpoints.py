@@ -1,6 +1,7 @@
 """The POST routes, as plain ASGI: each reads a JSON body, and answers or fails in its own API's shape."""
 
 import asyncio
+import copy
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -54,6 +55,11 @@ _HUNG_UP = 499
 _SESSION_HEADERS = "x-session-affinity", "x-session-id", "session-id", "x-claude-code-session-id"
 
 
+def _budgets(settings: ApiSettings) -> tuple[int, int]:
+    largest = max(settings.max_body_bytes, ApiSettings.max_body_bytes)
+    return _BODY_BUDGET * largest, _QUEUE_BUDGET * largest
+
+
 class Service:
     """What all routes share."""
 
@@ -65,9 +71,16 @@ class Service:
         # Two pools, so that a small request never waits behind long histories.
         self._small = FairThreads(2, "small-requests")
         self._large = FairThreads(2, "large-requests")
-        largest = max(settings.max_body_bytes, ApiSettings.max_body_bytes)
-        self.open_requests = OpenRequests(_BODY_BUDGET * largest, _QUEUE_BUDGET * largest)
+        self.open_requests = OpenRequests(*_budgets(settings))
         self.compiler = GrammarCompiler(CompilerLimits())
+
+    def successor(self, model: ServedModel, settings: ApiSettings) -> "Service":
+        """For new requests, while this one ends those that it has. They share threads and memory."""
+        service = copy.copy(self)
+        service.model, service.settings = model, settings
+        service.monitor = ChatMonitor(log_raw_output=settings.log_raw_output)
+        self.open_requests.set_budgets(*_budgets(settings))
+        return service
 
     async def prepare(
         self, request: Request, opened: OpenRequest, schema: TypeAdapter[B], work: Callable[[B], T]

@@ -13,7 +13,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 def doctor(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
-    """Check GPUs, NIXL, shared memory and each pair's speed; with no server running, this machine alone."""
+    """Check pools, GPUs, NIXL, free space and each pair's speed; with no server, this machine alone."""
     typer.echo("Checking; each pair of workers makes two handoffs.", err=True)
     try:
         found = list(findings.of_checkup(call(url, admin_key, "checkup", {})))

@@ -1,6 +1,7 @@
 """`baton serve`, whose flags are made from the config's fields."""
 
 import os
+from functools import partial
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -15,7 +16,7 @@ from orchestrator.config.sources import load_config
 
 def serve(model_argument: str | None = None, config: Path | None = None, **flags: Any) -> None:
     """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
-    from orchestrator.cluster.preflight import preflight
+    from orchestrator.cluster.preflight import check_changes, preflight
     from orchestrator.cluster.supervisor import supervise
     from workers.checkpoint.files import CheckpointError
 
@@ -26,7 +27,9 @@ def serve(model_argument: str | None = None, config: Path | None = None, **flags
                     f"the model is given as {model_argument!r} and as {flags['model']!r}; keep one"
                 )
             flags["model"] = model_argument
-        status = supervise(preflight(load_config(flags, os.environ, config)))
+        load = partial(load_config, flags, os.environ, config)
+        running = preflight(asked := load())
+        status = supervise(running, lambda: check_changes(asked, running, load()))
     except (ConfigError, CheckpointError) as error:
         typer.echo(f"baton: {error}", err=True)
         raise typer.Exit(2) from None

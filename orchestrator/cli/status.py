@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.remote import DEFAULT_URL, AdminKey, NoServer, Url, call
+from orchestrator.operations.findings import describe_pool
 from orchestrator.tools.terminal import give_up, plain
 
 _STATES = ("live", "pinned", "quarantined", "cached", "free")
@@ -53,7 +54,9 @@ def _workers(overview: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _summary(overview: dict[str, Any]) -> list[str]:
-    pools = [f"{role} {p['ready']} of {p['target']} ready" for role, p in overview.get("pools", {}).items()]
+    sizes = overview.get("pools", {})
+    pools = [f"{role} {describe_pool(pool)}" for role, pool in sizes.items()]
+    queued = [f"{count} for {role}" for role, count in overview.get("queued", {}).items() if count]
     handoffs = [f"{count} {outcome}" for outcome, count in overview["handoffs"].items()]
     moved = [f"{size / 1e6:.1f} MB over {transport}" for transport, size in overview["moved_bytes"].items()]
     latencies = [
@@ -67,6 +70,8 @@ def _summary(overview: dict[str, Any]) -> list[str]:
     return [
         f"model     {overview['model']}",
         f"pools     {overview.get('scaling_error') or ', '.join(pools)}",
+        *(f"failed    a {role} worker: {p['failure']}" for role, p in sizes.items() if p.get("failure")),
+        f"queued    {', '.join(queued) or 'none'}",
         f"planner   {overview.get('planner', 'unknown')}",
         f"handoffs  {', '.join(handoffs + moved) or 'none yet'}",
         f"latency   {', '.join(latencies) + ' (means since the start)' if latencies else 'no token yet'}",

@@ -1,4 +1,7 @@
-"""The child of `baton serve`: deploys the application, shows progress, and stops when its input ends."""
+"""The child of `baton serve`: deploys the application, shows progress, and stops when its input ends.
+
+The first line of that input has the settings, and each later one all changes to them.
+"""
 
 import contextlib
 import json
@@ -19,6 +22,7 @@ from rich.console import Console
 
 from orchestrator.cluster.application import bind
 from orchestrator.cluster.connect import join_ray, start_ray
+from orchestrator.cluster.live_settings import publish
 from orchestrator.cluster.progress import banner, progress, start_failure
 from orchestrator.cluster.ray_internals import begin_deleting
 from orchestrator.cluster.resources import check_gpus
@@ -27,7 +31,7 @@ from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 
 POLL_SECONDS = 0.75
-CHECK_SECONDS = 5.0
+CHECK_SECONDS = 1.0
 STOP_MARGIN_SECONDS = 15
 """What a stop may take beyond the drain, before everything is killed."""
 
@@ -46,9 +50,11 @@ class Driver:
         self._lock = threading.Lock()
         self._must_delete = False
         """Whether killing this session would cut requests, or leave the application behind in a cluster."""
+        self._changes: dict[str, Any] = {}
+        """Of the live settings, as the supervisor last sent them."""
 
     def run(self) -> None:
-        threading.Thread(target=self._stop_when_input_ends, daemon=True).start()
+        threading.Thread(target=self._read_input, daemon=True).start()
         try:
             self._serve()
         except Exception as error:
@@ -86,6 +92,8 @@ class Driver:
             from orchestrator.cluster.scaling import reset_planner  # Slow, and an embedded Ray is new.
 
             reset_planner(config.name)
+        published: dict[str, Any] = {}
+        publish(config.name, published)
         with self._lock:
             self._must_delete = bool(config.address)
         target = serve.RunTarget(
@@ -98,6 +106,8 @@ class Driver:
             print(banner(config, url, dashboard, os.environ.get("RAY_AUTH_TOKEN_PATH")), flush=True)
         while not self._stop.wait(CHECK_SECONDS):
             self._check_alive()
+            if (changes := self._changes) != published:
+                publish(config.name, published := changes)
         self._say("Stopping once the running requests end. Interrupt again to stop at once.")
 
     def _wait_until_ready(self, router: DeploymentHandle[Any]) -> str | None:
@@ -142,8 +152,9 @@ class Driver:
                 raise TimeoutError("Serve has not removed it in time")
             time.sleep(POLL_SECONDS)
 
-    def _stop_when_input_ends(self) -> None:
-        os.read(sys.stdin.fileno(), 1)
+    def _read_input(self) -> None:
+        for line in sys.stdin:
+            self._changes = json.loads(line)
         with self._lock:
             self._stop.set()
             if not self._must_delete:

@@ -11,6 +11,9 @@ REPLICA = {
     "PYTHONSAFEPATH": "1",
 }
 
+# Unless these are set, Ray lets the files with a replica's output grow without end.
+LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(50 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "3"}
+
 DRIVER = {
     # Under `uv run`, Ray would copy the working directory to its shared folder, and import from there.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -23,6 +26,7 @@ LOOPBACK = {
 }
 
 _DEFAULTS = {
+    **LOG_ROTATION,
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about Ray's own calls.
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -36,6 +40,11 @@ _DEFAULTS = {
     # A hung worker cannot drain, and holds its GPU until it is killed.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
+
+
+def replica_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """`environ` is that of the process that deploys, whose limits for logs hold."""
+    return REPLICA | {name: environ.get(name) or value for name, value in LOG_ROTATION.items()}
 
 
 def ray_token_path(environ: Mapping[str, str]) -> Path:

@@ -6,6 +6,7 @@ from typing import cast
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.endpoints import Service
 from orchestrator.cluster.http_connection import KEEP_ALIVE_SECONDS, HttpConnection, close_overdue
@@ -18,8 +19,11 @@ _LAST_WRITE_SECONDS = 1.0
 
 class HttpServer:
     def __init__(self, app: FastAPI, host: str, port: int, drain_seconds: float) -> None:
+        self.app = app
+        """For the next request, on any connection. Another must be made to replace this one."""
         config = uvicorn.Config(
-            app,
+            self._answer,
+            interface="asgi3",
             http=HttpConnection,
             ws="none",
             lifespan="off",
@@ -36,6 +40,9 @@ class HttpServer:
         self._connections = cast(set[HttpConnection], self._server.server_state.connections)
         self._task = asyncio.create_task(self._server.serve([listen(host, port, shared=True)]))
         self._checker = asyncio.create_task(self._check_connections())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
 
     def check_health(self) -> None:
         if self._task.done():

@@ -5,6 +5,7 @@ import os
 import socket
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -13,6 +14,7 @@ from orchestrator.chat.model import load_model
 from orchestrator.cluster.environment import ray_token_path
 from orchestrator.cluster.folders import ensure_ray_token
 from orchestrator.config.errors import ConfigError
+from orchestrator.config.live import changes_between, with_changes
 from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import Config
 from workers.api.vllm_options import UnsupportedError
@@ -59,6 +61,15 @@ def preflight(config: Config) -> Config:
             require_protected_code(checkpoint)  # Each worker checks too, but only once Ray has started.
     _check_ray_token(config)
     return config.model_copy(update={"model": model, "revision": revision, "served_model_name": name})
+
+
+def check_changes(asked: Config, running: Config, wanted: Config) -> dict[str, Any]:
+    """The changes for a server that was `asked` for, and so is `running`. Raises as `preflight` does."""
+    changes = changes_between(asked, wanted)
+    if "served_model_name" in changes:
+        changes["served_model_name"] = wanted.served_model_name or wanted.model
+    load_model(with_changes(running, changes).api())
+    return changes
 
 
 def listen(host: str, port: int, *, shared: bool) -> socket.socket:

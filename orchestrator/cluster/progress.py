@@ -1,15 +1,12 @@
 """What `baton serve` tells its user while it starts."""
 
 import json
-import re
 import shlex
 
 from ray.serve.schema import ApplicationStatusOverview
 
 from orchestrator.config.settings import Config
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_EXCEPTION = re.compile(r"^[\w.]+(Error|Exception)\b.*", re.MULTILINE)
+from orchestrator.operations.dashboard import cause_of_failed_start
 
 
 def progress(status: ApplicationStatusOverview, config: Config) -> str:
@@ -29,10 +26,8 @@ def progress(status: ApplicationStatusOverview, config: Config) -> str:
 def start_failure(status: ApplicationStatusOverview) -> str | None:
     """The cause, as soon as any replica has failed to start. Serve would try several times more."""
     for name, deployment in status.deployments.items():
-        if "failed to start" in deployment.message:
-            message = _COLOUR.sub("", deployment.message).strip()
-            causes = [match[0] for match in _EXCEPTION.finditer(message)]
-            return f"a {name} replica failed to start: {causes[-1] if causes else message}"
+        if cause := cause_of_failed_start(deployment.message):
+            return f"a {name} replica failed to start: {cause}"
     return status.message if status.status == "DEPLOY_FAILED" else None
 
 

@@ -66,6 +66,11 @@ def replica_actor_name() -> str:
     return serve.get_replica_context().replica_id.to_full_id_str()
 
 
+def replica_user_config() -> Any:
+    """Serve hands it over only after `__init__`, by when a router is answering."""
+    return serve.get_replica_context()._deployment_config.user_config
+
+
 def begin_deleting(application: str) -> None:
     """Serve's own wait is shorter than a drain may be."""
     serve.delete(application, _blocking=False)

@@ -44,12 +44,19 @@ def check_gpus(config: Config, resources: Resources) -> None:
     gpus, present = worker_gpus(config, resources), int(resources.get("GPU", 0))
     if config.device == "cuda" and not present:
         raise ConfigError("the device is set to cuda, but Ray finds no GPU; check the driver, or use cpu")
-    if (needed := _packed([gpus[role] for role, n in config.pools.items() for _ in range(n)])) > present:
-        pools = " and ".join(f"{count} x {gpus[role]:g} for {role}" for role, count in config.pools.items())
+    if shortage := gpu_shortage(config.pools, gpus, resources):
         raise ConfigError(
-            f"the workers need {needed} GPUs ({pools}), but Ray finds {present}; start fewer workers, "
-            "give each fewer GPUs, or check CUDA_VISIBLE_DEVICES"
+            f"{shortage}; start fewer workers, give each fewer GPUs, or check CUDA_VISIBLE_DEVICES"
         )
+
+
+def gpu_shortage(sizes: Mapping[str, int], gpus: Mapping[str, float], resources: Resources) -> str | None:
+    """For pools of these sizes, whose workers take so many `gpus` each."""
+    present = int(resources.get("GPU", 0))
+    if (needed := _packed([gpus[role] for role, count in sizes.items() for _ in range(count)])) <= present:
+        return None
+    pools = " and ".join(f"{count} x {gpus[role]:g} for {role}" for role, count in sizes.items() if count)
+    return f"the workers need {needed} GPUs ({pools}), but Ray finds {present}"
 
 
 def _packed(workers: list[float]) -> int:

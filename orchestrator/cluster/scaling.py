@@ -5,7 +5,12 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import ray
+
 from orchestrator.cluster.ray_internals import KeyValueStore, locate_dashboard
+from orchestrator.cluster.resources import gpu_shortage
+from orchestrator.config.errors import InvalidRequest
+from orchestrator.config.growth import why_no_prefill
 from orchestrator.config.settings import Config
 from orchestrator.operations.dashboard import Dashboard, DashboardError
 from orchestrator.operations.planner import Targets
@@ -16,16 +21,29 @@ T = TypeVar("T")
 HEAD_SECONDS = 60.0
 
 
-def make_scaler(config: Config, application: str, gpus: Mapping[str, float]) -> Scaler:
-    """For an application whose workers take so many `gpus` each, by pool."""
-    targets = None
-    if config.planner_gpus:
-        costs = {role: each for role, each in gpus.items() if each}
-        targets = Targets(
-            config.target_first_token_seconds, config.target_token_gap_seconds, config.planner_gpus, costs
-        )
+def make_scaler(config: Config, application: str, gpus: Mapping[str, float], *, one_host: bool) -> Scaler:
+    """For an application whose workers take so many `gpus` each, by pool. No node can join `one_host`."""
+
+    async def check(sizes: Mapping[str, int]) -> None:
+        if sizes.get("prefill") and (reason := why_no_prefill(config)):
+            raise InvalidRequest(
+                f"This server cannot hand off, so it can have no prefill worker: {reason}. "
+                "Restart it with --prefill 1 or more (prefill.replicas in the chart)."
+            )
+        if one_host and (shortage := gpu_shortage(sizes, gpus, await _ask_head(ray.cluster_resources))):
+            raise InvalidRequest(f"With these sizes, {shortage}.")
+
     dashboard = Dashboard(application, lambda: _ask_head(locate_dashboard))
-    return Scaler(dashboard, _HeadNotes(application), targets)
+    return Scaler(dashboard, _HeadNotes(application), planner_targets(config, gpus), check)
+
+
+def planner_targets(config: Config, gpus: Mapping[str, float]) -> Targets | None:
+    if not config.planner_gpus:
+        return None
+    costs = {role: each for role, each in gpus.items() if each}
+    return Targets(
+        config.target_first_token_seconds, config.target_token_gap_seconds, config.planner_gpus, costs
+    )
 
 
 def reset_planner(application: str) -> None:

@@ -12,7 +12,9 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from types import FrameType
+from typing import Any
 
 import psutil
 
@@ -30,8 +32,11 @@ FAILURE_REPORTED = 3
 """The driver's exit status once it has told the user why. Ray itself ends a driver with 1."""
 
 
-def supervise(config: Config) -> int:
-    """Serve until a signal or a failure. Returns the exit status. Raises `ConfigError`."""
+def supervise(config: Config, reload: Callable[[], Mapping[str, Any]] = dict) -> int:
+    """Serve until a signal or a failure. Returns the exit status. Raises `ConfigError`.
+
+    On SIGUSR1, `reload` gives the settings that now differ from `config`, or raises the reason to keep them.
+    """
     scratch = None if config.address else make_scratch()
     child = subprocess.Popen(
         # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
@@ -55,6 +60,19 @@ def supervise(config: Config) -> int:
         elif time.monotonic() - stopped_at > REPEAT_SECONDS:
             child.kill()
 
+    def on_reload(number: int, frame: FrameType | None) -> None:
+        assert child.stdin is not None
+        try:
+            changes = reload()
+            child.stdin.write(json.dumps(changes).encode() + b"\n")
+            child.stdin.flush()
+            line = f"Settings reloaded; changed since the start: {', '.join(changes) or 'none'}"
+        except Exception as error:  # No mistake in the file may stop the server.
+            line = f"baton: keeping the last settings: {error}"
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            print(line, file=sys.stderr)
+
+    signal.signal(signal.SIGUSR1, on_reload)
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup still works.
             signal.signal(number, on_signal)

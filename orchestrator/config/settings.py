@@ -151,6 +151,9 @@ class Config(BaseModel):
     log_raw_output: bool = Field(
         default=False, description="Log the model's text when a tool call is malformed."
     )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="The least that Baton logs. Info has a line for each request."
+    )
     drain_seconds: float = Field(
         default=20, ge=0, description="How long a stopping replica may finish its requests."
     )
@@ -250,6 +253,11 @@ class Config(BaseModel):
     def _read_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _read_level(cls, value: Any) -> Any:
+        return {"warn": "warning"}.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
     @field_validator(*vllm_settings.GPU_KEYS)
     @classmethod
     def _is_a_share_or_whole(cls, gpus: float | None) -> float | None:
@@ -295,7 +303,7 @@ class Config(BaseModel):
 
     @property
     def pools(self) -> dict[str, int]:
-        """The size of each pool that exists: Serve has no deployments of no replicas."""
+        """The size of each pool that starts with workers."""
         return {role: count for role, count in (("prefill", self.prefill), ("decode", self.decode)) if count}
 
     def ranks(self, role: str) -> int:
@@ -365,7 +373,7 @@ class Config(BaseModel):
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
         engine["gpu_share"] = min(1.0, self.pool_gpus(role) or 1.0)
-        engine["disaggregated"] = "prefill" in self.pools
+        engine["disaggregated"] = "prefill" in (role, *self.pools)
         engine["pool_ranks"] = self.pool_ranks
         engine["vllm_options"] = self.pool_vllm_options(role)
         return WorkerConfig(

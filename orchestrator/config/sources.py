@@ -30,13 +30,13 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path
     return _validate((_read_file(Path(named)) if named else {}) | _read_variables(environ) | given)
 
 
-def config_from_args(args: Mapping[str, Any]) -> Config:
+def config_from_args(args: Mapping[str, Any], source: str = "the application's args") -> Config:
     """The config in the `args` of a Serve application, whose keys are those of the file."""
-    layer = _read_keys(list(args.items()), "the application's args")
+    layer = _read_keys(list(args.items()), source)
     for key in SECRETS:
         if key in layer:
             raise ConfigError(
-                f"{key} is in the application's args, which Ray's dashboard shows; "
+                f"{key} is in {source}, which Ray's dashboard shows; "
                 f"set {PREFIX}{key.upper()} on every node instead"
             )
     return _validate(layer)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 _GPU_SHARED_MEMORY = 16 * 2**30
+_FULL_BYTES, _LOW_BYTES = 100 * 2**20, 2 * 2**30
 _SLOW_BYTES_A_SECOND = 1e8
 _TELLING_BYTES = 8 * 2**20
 _ROUND_TRIP_SECONDS = 0.5
@@ -60,6 +61,42 @@ def of_machine(subject: str, machine: Mapping[str, Any]) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", subject, size)
+    yield from (_of_disk(subject, disk) for disk in machine.get("disks", ()))
+
+
+def _of_disk(subject: str, disk: Mapping[str, Any]) -> Finding:
+    free = disk["free_bytes"]
+    amount = f"{free / 2**30:.1f} GiB" if free >= 2**30 else f"{free / 2**20:.0f} MiB"
+    room = "no inodes" if disk["out_of_inodes"] else amount
+    text = f"The disk of {disk['path']} has {room} free, for {', '.join(disk['uses'])}."
+    if free >= _LOW_BYTES and not disk["out_of_inodes"]:
+        return Finding("ok", subject, text)
+    if disk["needed_to_start"] and (free < _FULL_BYTES or disk["out_of_inodes"]):
+        return Finding("fault", subject, f"{text} No new worker can start there. Free some space.")
+    return Finding("warning", subject, f"{text} Free some space.")
+
+
+def describe_pool(pool: Mapping[str, Any]) -> str:
+    """A server of 0.1.0 gives only `ready` and `target`."""
+    unplaced = pool.get("unplaced", 0)
+    others = {
+        "starting": pool.get("starting", 0) - unplaced,
+        "waiting for a node": unplaced,
+        "leaving": pool.get("leaving", 0),
+    }
+    more = ", ".join(f"{count} {state}" for state, count in others.items() if count)
+    return f"{pool['ready']} of {pool['target']} ready" + (f" ({more})" if more else "")
+
+
+def of_pool(role: str, pool: Mapping[str, Any]) -> Finding:
+    subject, text = f"{role} pool", f"{describe_pool(pool)}."
+    if pool["ready"] >= pool["target"]:
+        return Finding("ok", subject, text)
+    if pool["failure"]:
+        advice = "Serve has stopped trying." if pool["given_up"] else "Serve tries again."
+        return Finding("fault", subject, f"{text} A worker failed to start ({pool['failure']}). {advice}")
+    advice = "See in `ray status` which resources are lacking." if pool["unplaced"] else "See `baton status`."
+    return Finding("warning" if pool["ready"] else "fault", subject, f"{text} {advice}")
 
 
 def of_pair(sink: str, pair: Mapping[str, Any], fastest_seconds: float) -> Finding:
@@ -96,6 +133,9 @@ def of_checkup(checkup: Mapping[str, Any]) -> Iterator[Finding]:
     if checkup.get("saw_wrong_workers"):
         text = "Since the routers started, a worker has left service for computing wrongly."
         yield Finding("warning", "workers", f"{text} {_WRONG_ADVICE}")
+    if error := checkup.get("scaling_error"):
+        yield Finding("warning", "pools", f"Their sizes were not checked. {error}")
+    yield from (of_pool(role, pool) for role, pool in checkup.get("pools", {}).items())
     yield from of_workers(checkup["workers"])
 
 

@@ -32,7 +32,7 @@ class Inspector:
         routers: Callable[[], Awaitable[bytes]],
         slow: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
-        """`routers` gives the routers' own metrics; `slow`, the workers that this router avoids, and why."""
+        """`routers` gives all routers' metrics; `slow`, the workers that this router avoids, and why."""
         self.workers: Mapping[str, str] = {}
         """The address of each worker, by id."""
         self._credentials = credentials
@@ -67,7 +67,7 @@ class Inspector:
             return reports
 
     async def saw_wrong_workers(self) -> bool:
-        """Whether a router here has seen one since its start. It has probably been replaced by now."""
+        """Whether a router has seen one since its start. It has probably been replaced by now."""
         return Samples((await self._routers()).decode()).total("baton_wrong_workers_total") > 0
 
     async def _ask_all(self, workers: Mapping[str, str]) -> list[WorkerStatus | Unready]:

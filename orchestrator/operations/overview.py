@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from orchestrator.operations.dashboard import ROLES
 from orchestrator.operations.samples import Samples
 from orchestrator.routing.readiness import Unready, listing_order, state_and_reason, unready
 from workers.api.status import WorkerStatus
@@ -32,12 +33,19 @@ class Overview:
     unready: Sequence[Unready] = ()
     slow: Mapping[str, str] = field(default_factory=dict)
     """The reason, by worker."""
+    queued: Counter[str] = field(default_factory=Counter)
+    """The requests that all routers hold, by the pool in which they wait for room."""
 
     def waiting(self, role: str) -> int:
         return sum(worker.waiting for worker in self.workers if worker.role == role)
 
     def running(self, role: str) -> int:
         return sum(worker.running for worker in self.workers if worker.role == role)
+
+    def idle(self, role: str) -> int:
+        """Not the slow ones, which routers avoid: their pool may well need another."""
+        pool = (each for each in self.workers if each.role == role and each.id not in self.slow)
+        return sum(not (worker.running or worker.waiting or unready(worker)) for worker in pool)
 
     def corrected(self, scaling: Mapping[str, Any]) -> dict[str, Any]:
         """`Scaler.state`, with only workers that answer as ready. Serve counts a hung one for a while yet."""
@@ -53,6 +61,7 @@ class Overview:
             **self.corrected(scaling),
             "workers": [{key: row[key] for key in _SHOWN} | state for row, state in rows],
             "unready": [worker.as_json() for worker in self.unready],
+            "queued": {role: self.queued[role] for role in ROLES},
             "first_token": self.first_token._asdict(),
             "token_gap": self.token_gap._asdict(),
             "handoffs": dict(+self.handoffs),
@@ -80,4 +89,5 @@ def summarise(
         by("transport", "baton_transfer_bytes_total"),
         [found for found in map(unready, answers) if found],
         slow,
+        by("role", "baton_requests_queued"),
     )

@@ -1,5 +1,6 @@
 """The status page and the routes behind it. `api.http.access` guards everything under /admin."""
 
+import os
 import socket
 from importlib.resources import files
 from typing import Annotated, Any
@@ -42,18 +43,20 @@ _SCALE_BODY = TypeAdapter(ScaleBody)
 def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -> None:
     html = files(__package__).joinpath("page.html").read_bytes()
 
+    async def scaling() -> dict[str, Any]:
+        try:
+            return await scaler.state()
+        except DashboardError as error:
+            return {"scaling_error": str(error)}
+
     @app.api_route("/", methods=["GET", "HEAD"], summary="The status page")
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": _POLICY})
 
     @app.get("/admin/overview", summary="What the status page shows")
     async def overview() -> Response:
-        try:
-            scaling = await scaler.state()
-        except DashboardError as error:
-            scaling = {"scaling_error": str(error)}
-        seen = (await inspector.overview()).as_json(scaling)
-        return json_response({"model": model, "host": socket.gethostname(), **seen})
+        seen = (await inspector.overview()).as_json(await scaling())
+        return json_response({"model": model, "host": socket.gethostname(), "pid": os.getpid(), **seen})
 
     @app.post(
         "/admin/scale", summary="Resize the pools", openapi_extra=request_body(_SCALE_BODY.json_schema())
@@ -73,7 +76,9 @@ def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -
     @app.post("/admin/checkup", summary="Examine the workers, for `baton doctor`")
     async def checkup() -> Response:
         workers = await inspector.examine()
-        return json_response({"workers": workers, "saw_wrong_workers": await inspector.saw_wrong_workers()})
+        sizes = (await inspector.overview()).corrected(await scaling())
+        wrong = await inspector.saw_wrong_workers()
+        return json_response({"workers": workers, "saw_wrong_workers": wrong, **sizes})
 
 
 def _sizes(sent: dict[str, Any]) -> dict[str, int]:

@@ -24,28 +24,36 @@ class Notes(Protocol):
 
 
 class Scaler:
-    def __init__(self, dashboard: Dashboard, notes: Notes, targets: Targets | None) -> None:
-        """Without `targets` there is no planner."""
+    def __init__(
+        self,
+        dashboard: Dashboard,
+        notes: Notes,
+        targets: Targets | None,
+        check: Callable[[Mapping[str, int]], Awaitable[None]] | None = None,
+    ) -> None:
+        """Without `targets` there is no planner. `check` raises `InvalidRequest` for sizes that cannot be."""
+        self.targets = targets
         self._dashboard = dashboard
         self._notes = notes
-        self._targets = targets
+        self._check = check
+        self._stalled_seconds = 0.0
         self._streaks: Streaks = {}
         self._previous: Overview | None = None
 
     async def state(self) -> dict[str, Any]:
         pools = {role: size._asdict() for role, size in (await self._dashboard.sizes()).items()}
-        planner = "off" if self._targets is None else "held" if await self._notes.get("held") else "on"
+        planner = "off" if self.targets is None else "held" if await self._notes.get("held") else "on"
         return {"pools": pools, "planner": planner}
 
     async def scale(self, sizes: Mapping[str, int]) -> None:
         """A manual change, which holds until `release`."""
         pools = await self._dashboard.sizes()
+        current = {role: size.target for role, size in pools.items()}
+        if self._check and any(workers > current.get(role, 0) for role, workers in sizes.items()):
+            await self._check(current | dict(sizes))
         for role, workers in sizes.items():
             if workers and role not in pools:
-                raise InvalidRequest(
-                    f"There is no {role} pool, since the server was started with 0 {role} workers. "
-                    f"Restart it with --{role} 1 or more ({role}.replicas in the chart)."
-                )
+                raise InvalidRequest(f"This application has no {role} pool.")
         await self._notes.put("held", True)
         for role, workers in sizes.items():
             if role in pools:
@@ -58,18 +66,19 @@ class Scaler:
 
     async def run(self, look: Callable[[], Awaitable[Overview]], leads: Callable[[], bool]) -> None:
         """Run the planner, if there is one, whenever this router is the one that `leads`."""
-        while self._targets:
+        while True:
             await asyncio.sleep(TICK_SECONDS)
             try:
-                if leads():
+                if self.targets and leads():
                     await self.tick(await look())
                 else:
-                    self._streaks, self._previous = {}, None
+                    self._streaks, self._previous, self._stalled_seconds = {}, None, 0.0
             except Exception as error:
                 log.warning("The planner skips a step: %r", error)
 
     async def tick(self, now: Overview) -> None:
-        assert self._targets
+        if not (targets := self.targets):
+            return
         previous, self._previous = self._previous or now, now
         sizes = await self._dashboard.sizes()
         current = {role: size.target for role, size in sizes.items()}
@@ -80,10 +89,23 @@ class Scaler:
         if await self._notes.get("held"):
             self._streaks = {}
             return
-        pools = {role: PoolLoad(*size, now.waiting(role), now.running(role)) for role, size in sizes.items()}
+        pools = {
+            role: PoolLoad(
+                size.target,
+                size.ready,
+                now.waiting(role),
+                now.running(role),
+                now.queued[role],
+                now.idle(role),
+            )
+            for role, size in sizes.items()
+        }
         first_token = _mean(previous.first_token, now.first_token)
-        seen = Observation(pools, first_token, _mean(previous.token_gap, now.token_gap))
-        wanted, self._streaks = plan(seen, self._streaks, self._targets)
+        stalled = first_token is None and previous.queued.total() and now.queued.total()
+        self._stalled_seconds = self._stalled_seconds + TICK_SECONDS if stalled and previous is not now else 0
+        gap = _mean(previous.token_gap, now.token_gap)
+        seen = Observation(pools, first_token, gap, self._stalled_seconds)
+        wanted, self._streaks = plan(seen, self._streaks, targets)
         try:
             # Shrink first, so that the budget holds in between.
             for role in sorted(wanted, key=lambda role: wanted[role] - current[role]):

@@ -127,6 +127,9 @@ class WorkerConnection:
             return self._last_failure
         return await self.ask() if self.listed else leaving(self.id)
 
+    def set_timeouts(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+
     async def close(self) -> None:
         self._poller.cancel()
         self._policy.forget(self.id)

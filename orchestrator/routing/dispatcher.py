@@ -100,6 +100,13 @@ class Dispatcher:
             await self._workers.pop(worker.id).close()
         self._last_metrics.forget_departed(self._workers)
 
+    def configure(self, max_requests: int, missed_polls: int, replacement_seconds: float) -> None:
+        """Requests that it holds stay, with the deadlines that they have."""
+        self._max_requests = max_requests
+        self._timeouts = replace(self._timeouts, missed_polls=missed_polls, replacement=replacement_seconds)
+        for worker in self._workers.values():
+            worker.set_timeouts(self._timeouts)
+
     async def close(self) -> None:
         for routed in self._requests.in_state(*State):  # The queued ones before those that would make room.
             routed.close()

@@ -15,24 +15,31 @@ import pytest
 
 from tests.support.browser import chromium
 from tests.support.cluster import BATON, START_SECONDS, environment, free_port, serve
-from tests.support.completions import complete, prompt_of, streaming
+from tests.support.completions import body_of, complete, prompt_of, streaming
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import wait_for
 
 KEYS = {"BATON_API_KEYS": "user-key", "BATON_ADMIN_KEY": "admin-key"}
+SETTINGS = "prefill: 0\nplanner_gpus: 2\nhandoff: always\n"
 NAME = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
 def baton(tmp_path_factory):
     model, port = write_tiny_llama(tmp_path_factory.mktemp("llama")), free_port()
-    flags = {"dashboard": True, "dashboard_port": port, "planner_gpus": 2, "threads": 1, "handoff": "always"}
+    file = tmp_path_factory.mktemp("config") / "baton.yaml"
+    file.write_text(SETTINGS)
+    flags = {"dashboard": True, "dashboard_port": port, "threads": 1, "config": file, "handoff": None}
     with serve(model, embedded=True, env=KEYS, served_model_name=NAME, drain_seconds=120, **flags) as baton:
         baton.http.headers["authorization"] = "Bearer admin-key"
         token = Path(environment()["RAY_AUTH_TOKEN_PATH"]).read_text()
         headers = {"authorization": f"Bearer {token}"}
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120) as dashboard:
-            baton.dashboard = dashboard
+            baton.dashboard, baton.file, baton.folder = dashboard, file, Path(model)
+            assert (baton.workers("prefill"), target(baton, "prefill")) == ([], 0)
+            grown = run(baton, "scale", "--prefill", "1", "--wait")
+            assert (grown.returncode, len(baton.workers("prefill"))) == (0, 1), grown.stderr
+            baton.http.post("/admin/scale", json={"release": True}).raise_for_status()
             yield baton
 
 
@@ -73,6 +80,7 @@ def test_status_and_doctor_in_a_terminal(baton):
     for expected in (
         NAME,
         "decode 1 of 1 ready",
+        "queued    none",
         "committed",
         "MB over nixl",
         "to first token",
@@ -81,7 +89,41 @@ def test_status_and_doctor_in_a_terminal(baton):
         assert expected in shown
     doctor = run(baton, "doctor")
     assert doctor.returncode == 0, doctor.stderr
+    assert "prefill pool: 1 of 1 ready" in doctor.stdout
     assert "{} -> {}: nixl: ".format(*(worker["id"] for worker in baton.workers())) in doctor.stdout
+
+
+def test_a_signal_reloads_the_settings_and_restarts_nothing(baton):
+    def reload(text, line):
+        before = baton.log().count(line)
+        baton.file.write_text(text)
+        baton.process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: baton.log().count(line) > before, baton.log)
+
+    def handed_off():
+        before = baton.metric("baton_handoffs_total", outcome="committed")
+        complete(baton, prompt_of(50, next(seeds)), 1)
+        return baton.metric("baton_handoffs_total", outcome="committed") > before
+
+    def logged():
+        id = baton.http.post("/v1/completions", json=body_of(baton, [5], 1)).json()["id"]
+        return lambda: baton.log().count(id)
+
+    def planner():
+        return baton.http.get("/admin/overview").json()["planner"]
+
+    workers, seeds = [worker["id"] for worker in baton.workers()], itertools.count()
+    reload(SETTINGS + "dtype: bfloat16", "dtype changed, which needs a restart")
+    reload(SETTINGS + "[", "not valid YAML")
+    reload("prefill: 0\nlog_level: warning\nmax_requests: 1", "Settings reloaded")
+    wait_for(lambda: planner() == "off" and not handed_off(), "the new settings", period=0.3)
+    assert baton.http.post("/v1/completions", json=body_of(baton, [5], 1, n=2)).status_code == 429
+    quiet = logged()
+    reload(SETTINGS, "Settings reloaded")
+    wait_for(lambda: planner() == "on" and handed_off(), "the first settings", period=0.3)
+    loud = logged()
+    wait_for(lambda: loud() >= 2, "lines from the router and the worker")
+    assert (quiet(), [worker["id"] for worker in baton.workers()]) == (0, workers)
 
 
 def test_a_stopped_worker_is_listed_as_unready_and_keeps_its_counters(baton):
@@ -130,6 +172,7 @@ def test_the_page_and_its_buttons_in_a_browser(baton):
         shows("#problem", "needs the admin key")
         find("#key").send_keys("admin-key\n")
         shows("#model", NAME)
+        shows("#decode", "0 requests queued")
         shows("#workers", baton.workers("decode")[0]["id"])
         complete(baton, prompt_of(50, "page"), 20)
         shows("#token_gap", "peak")
@@ -217,3 +260,18 @@ def test_the_planner_brings_released_pools_back_within_its_budget(baton):
     assert target(baton, "decode") == 2
     assert "planner: on" in run(baton, "scale", "--release").stdout
     wait_for(lambda: target(baton, "decode") == 1, "the planner", period=0.5)
+
+
+@pytest.mark.full
+def test_waiting_and_the_doctor_name_the_cause_of_a_failed_start(baton):
+    weights = baton.folder / "model.safetensors"
+    away = weights.rename(weights.with_suffix(".away"))
+    try:
+        failed, doctor = run(baton, "scale", "--decode", "2", "--wait"), run(baton, "doctor")
+    finally:
+        away.rename(weights)
+    assert (failed.returncode, doctor.returncode) == (1, 1)
+    assert "a decode worker failed to start" in failed.stderr and "safetensors" in failed.stderr
+    assert "decode pool: 1 of 2 ready" in doctor.stdout and "safetensors" in doctor.stdout
+    assert run(baton, "scale", "--decode", "1", "--wait").returncode == 0
+    assert len(deployments(baton)["decode"]["replicas"]) == 1

@@ -93,6 +93,9 @@ class RequestHandler:
         if record := self._records.get(id):
             self._abort(record, CANCELLED)
 
+    def set_min_handoff_tokens(self, tokens: int) -> None:
+        self._min_handoff_tokens = tokens
+
     def cancel_all(self, reply: Reply) -> None:
         """Cancel the requests that answer through `reply`."""
         for id in [id for id, record in self._records.items() if record.reply == reply]:

@@ -1,5 +1,6 @@
 """What a worker's machine offers to handoffs. protos/checkup.proto documents the fields."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transfer.pages.store import PageStore
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.host import can_lock_memory, has_rdma
 from transfer.transports.shard import LocalShard
+from workers.server.disks import Disk, examine_disks
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Machine:
     rdma: bool
     can_lock_memory: bool
     shared_memory_bytes: int
+    disks: Sequence[Disk]
 
 
 def examine_machine(nixl_problem: str) -> Machine:
@@ -32,6 +35,7 @@ def examine_machine(nixl_problem: str) -> Machine:
         rdma=has_rdma(),
         can_lock_memory=can_lock_memory(),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").total,
+        disks=examine_disks(os.environ),
     )
 
 

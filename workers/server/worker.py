@@ -102,6 +102,11 @@ class Worker:
         for shard in self._shards:
             shard.close()
 
+    def configure(self, config: WorkerConfig) -> None:
+        """Only `min_handoff_tokens` and `hang_seconds` may differ from those at the start."""
+        self._config = config
+        self._requests.set_min_handoff_tokens(config.min_handoff_tokens)
+
     def check_health(self) -> None:
         if self._prober and self._prober.delays_restart:
             return

@@ -67,6 +67,9 @@ class OpenRequests:
         self._requests: dict[OpenRequest, None] = {}
         self._stopping = False
 
+    def set_budgets(self, body_bytes: int, queue_bytes: int) -> None:
+        self._bodies.max_bytes, self._queue.max_bytes = body_bytes, queue_bytes
+
     @contextmanager
     def open(self, tenant: str, *, last_write: bool = False) -> Iterator[OpenRequest]:
         """If the request is ended, whatever the block awaits is cancelled, and the block raises the cause.

@@ -1,4 +1,7 @@
+import os
+import subprocess
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -7,10 +10,12 @@ import typer
 from orchestrator.cli import doctor
 from orchestrator.cli.remote import NoServer
 from orchestrator.operations import findings
+from orchestrator.operations.dashboard import Size
 from orchestrator.operations.inspector import Inspector
 from tests.support.stack import stack
 from tests.support.tiny_llama import write_tiny_llama
 from transfer.rpc.credentials import THIS_PROCESS
+from workers.server.disks import examine_disks
 from workers.server.machine import try_nixl
 
 HEALTHY = {
@@ -67,6 +72,41 @@ def test_a_wrong_worker_is_reported_after_it_has_been_replaced():
     assert ["computing wrongly" in finding.text for finding in found if finding.level != "ok"] == [True]
 
 
+@pytest.mark.parametrize(
+    ("size", "level", "text"),
+    [
+        (Size(2, 2), "ok", "2 of 2 ready."),
+        (Size(2, 1, starting=1, unplaced=1), "warning", "1 waiting for a node"),
+        (Size(2, 1, failure="No space left"), "fault", "failed to start (No space left)"),
+        (Size(1, 0), "fault", "0 of 1 ready"),
+    ],
+)
+def test_a_pool_that_lacks_workers_is_named(size, level, text):
+    found = next(findings.of_checkup({"workers": [], "pools": {"decode": size._asdict()}}))
+    assert (found.level, found.subject, text in found.text) == (level, "decode pool", True)
+
+
+@pytest.mark.skipif(os.geteuid(), reason="needs root, to mount a small disk")
+@pytest.mark.parametrize(
+    ("variable", "options", "level", "text"),
+    [
+        ("TMPDIR", "size=1m", "fault", "1 MiB free, for temporary files, Ray's logs. No new worker"),
+        ("VLLM_CACHE_ROOT", "size=9g,nr_inodes=1", "fault", "no inodes free, for compiled kernels"),
+        ("HF_HOME", "size=1m", "warning", "for downloads"),
+        ("HF_HOME", "size=9g", "ok", "9.0 GiB free"),
+    ],
+)
+def test_a_full_disk_is_named(tmp_path, variable, options, level, text):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", tmp_path]).returncode:
+        pytest.skip("cannot mount a small disk")
+    try:
+        disks = [asdict(disk) for disk in examine_disks({variable: str(tmp_path / "not" / "made")})]
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+    (found,) = [f for f in findings.of_machine("d", HEALTHY | {"disks": disks}) if str(tmp_path) in f.text]
+    assert (found.level, text in found.text) == (level, True)
+
+
 def test_a_real_nixl_is_tried(monkeypatch):
     assert try_nixl() == ""
     monkeypatch.setenv("UCX_TLS", "no_such_transport")
@@ -111,6 +151,8 @@ async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):
     assert (pair["reason"], pair["read_bytes"]) == ("same host: zero-copy over cma/memory", pair["bytes"])
     assert 0 < pair["read_seconds"] < pair["seconds"] and pair["link_bytes_a_second"] > 0
     assert (overview.handoffs["committed"], overview.moved_bytes["nixl"]) == (2, 2 * pair["bytes"])
+    assert "temporary files" in decode["machine"]["disks"][0]["uses"]
+    assert (overview.idle("prefill"), overview.idle("decode")) == (1, 1)
     assert "baton_prompt_tokens_total" in overview.workers[0].metrics
     assert [(w.pages.live, w.pages.pinned) for w in overview.workers] == [(0, 0), (0, 0)]
     assert "fault" not in {finding.level for finding in findings.of_workers([decode, prefill])}

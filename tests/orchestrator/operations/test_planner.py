@@ -1,6 +1,7 @@
 """The planner against a queueing model of the pools, in which a new worker takes a minute to start."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -28,7 +29,9 @@ def run(trace, targets=TARGETS, start=(1, 1), seed=0):
         load = {
             role: d / ready[role] * noise.uniform(0.9, 1.1) for role, d in zip(sizes, demand, strict=True)
         }
-        pools = {role: PoolLoad(sizes[role], ready[role], int(load[role] > 1), ready[role]) for role in sizes}
+        pools = {
+            role: PoolLoad(sizes[role], ready[role], int(load[role] > 1), 4 * ready[role]) for role in sizes
+        }
         seen = Observation(pools, load["prefill"] * 2 or None, load["decode"] * 0.05 or None)
         sizes, streaks = plan(seen, streaks, targets)
         history.append(sizes)
@@ -111,7 +114,7 @@ def test_bursty_traces_keep_the_budget_and_change_seldom(seed):
             {"prefill": 3, "decode": 1},
             id="stalled is not idle",
         ),
-        pytest.param({"decode": PoolLoad(1, 1, 0, 1)}, 8, {"decode": 2}, id="no prefill pool"),
+        pytest.param({"decode": PoolLoad(1, 1, 0, 2)}, 8, {"decode": 2}, id="no prefill pool"),
     ],
 )
 def test_slow_first_tokens_are_laid_at_the_right_pool(pools, first_token, expected):
@@ -127,7 +130,7 @@ def test_slow_first_tokens_are_laid_at_the_right_pool(pools, first_token, expect
     [
         pytest.param(9, 0, {"prefill": 2, "decode": 4}, id="the decode caches are full"),
         pytest.param(9, 2, {"prefill": 4, "decode": 2}, id="every prefill worker is busy"),
-        pytest.param(1, 1, {"prefill": 4, "decode": 2}, id="one long prompt"),
+        pytest.param(1, 1, {"prefill": 2, "decode": 2}, id="one long prompt"),
     ],
 )
 def test_with_quick_steps_the_queue_tells_which_pool_is_short(waiting, prefilling, expected):
@@ -136,3 +139,36 @@ def test_with_quick_steps_the_queue_tells_which_pool_is_short(waiting, prefillin
     for _ in range(TICKS_TO_GROW):
         sizes, streaks = plan(Observation(pools, 8, 0.01), streaks, TARGETS)
     assert sizes == expected
+
+
+BUSY, FULL = PoolLoad(2, 2, 0, 2), PoolLoad(2, 2, 0, 8)
+
+
+def after(ticks, prefill, decode, first_token=8, gap=0.04, stalled=0):
+    streaks, seen = {}, Observation({"prefill": prefill, "decode": decode}, first_token, gap, stalled)
+    for _ in range(ticks):
+        sizes, streaks = plan(seen, streaks, TARGETS)
+    return sizes["prefill"], sizes["decode"]
+
+
+def test_the_pool_for_which_the_routers_queue_grows():
+    assert after(TICKS_TO_GROW, BUSY, replace(FULL, queued=100), gap=0.001) == (2, 4)
+    assert after(TICKS_TO_GROW, replace(BUSY, queued=100), replace(FULL, waiting=4)) == (4, 2)
+
+
+def test_a_queue_from_which_nothing_starts_is_no_idleness():
+    queue = {"decode": replace(FULL, queued=9), "first_token": None, "gap": 0.001}
+    assert after(TICKS_TO_GROW, BUSY, **queue, stalled=5)[1] == 4
+    assert after(TICKS_TO_SHRINK, BUSY, **queue, stalled=1)[1] == 2
+    assert after(TICKS_TO_SHRINK, BUSY, **queue | {"first_token": 0.1})[1] == 2
+
+
+def test_late_tokens_buy_no_worker_that_would_be_idle():
+    idle = {"prefill": PoolLoad(2, 2, 9, 1, idle=1), "decode": PoolLoad(2, 2, 9, 4, idle=1), "gap": 1}
+    assert after(TICKS_TO_GROW, **idle) == (2, 2)
+    assert after(TICKS_TO_SHRINK, **idle) == (1, 1)
+    assert after(TICKS_TO_GROW, BUSY, PoolLoad(2, 2, 0, 3), gap=1) == (2, 3)
+
+
+def test_an_empty_prefill_pool_stays_empty_and_decode_answers_for_first_tokens():
+    assert after(TICKS_TO_GROW, PoolLoad(0, 0, 0, 0), FULL) == (0, 4)

@@ -7,6 +7,9 @@ from fastapi import FastAPI
 
 from orchestrator.api.app import _refuse
 from orchestrator.api.errors import ApiError
+from orchestrator.cluster.scaling import make_scaler
+from orchestrator.config.errors import InvalidRequest
+from orchestrator.config.settings import Config
 from orchestrator.operations.dashboard import Size
 from orchestrator.operations.inspector import Inspector
 from orchestrator.operations.overview import Overview, Total
@@ -39,10 +42,39 @@ def scaler_of(head):
     return Scaler(head, head, Targets(2, 0.05, budget=20))
 
 
+def overview(token_gap):
+    return Overview([], Total(0, 0), token_gap, Counter(), Counter(), queued=Counter(decode=50))
+
+
 async def overload(scaler):
     """Tokens come three times as slowly as the target, for just long enough."""
     for tick in range(TICKS_TO_GROW + 1):
-        await scaler.tick(Overview([], Total(0, 0), Total(15.0 * tick, 100 * tick), Counter(), Counter()))
+        await scaler.tick(overview(Total(15.0 * tick, 100 * tick)))
+
+
+async def test_a_queue_that_stands_still_grows_its_pool():
+    head = Head(prefill=1, decode=1)
+    scaler = scaler_of(head)
+    for _ in range(TICKS_TO_GROW + 1):
+        await scaler.tick(overview(Total(0, 0)))
+    assert head.pools == {"prefill": 1, "decode": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"prefill": 0, "engine": "vllm", "vllm_options": {"enable_sleep_mode": True}}, "enable_sleep_mode"),
+        ({}, "need 3 GPUs .* but Ray finds 2"),
+    ],
+)
+async def test_sizes_that_cannot_be_are_refused_by_name(monkeypatch, settings, cause):
+    head = Head(decode=1)
+    monkeypatch.setattr("orchestrator.cluster.scaling.Dashboard", lambda *_: head)
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 2})
+    scaler = make_scaler(Config(**settings), "baton", {"prefill": 1, "decode": 1}, one_host=True)
+    with pytest.raises(InvalidRequest, match=cause):
+        await scaler.scale({"prefill": 2})
+    assert head.pools == {"decode": 1}
 
 
 @pytest.mark.parametrize("way", ["router", "dashboard"])
@@ -68,7 +100,7 @@ async def test_a_manual_change_holds_until_it_is_released(way):
         ({"decoed": 2}, "`decoed` is not a pool"),
         ({}, "either"),
         ({"decode": 2, "release": True}, "either"),
-        ({"decode": 2, "prefill": 1}, "Restart it with --prefill 1"),
+        ({"decode": 2, "prefill": 1}, "no prefill pool"),
     ],
 )
 async def test_a_bad_request_is_named_and_changes_nothing(body, cause):
@@ -106,4 +138,4 @@ async def test_a_worker_that_serve_counts_is_not_ready_unless_it_answers():
     add_routes(app, "model", Inspector(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         replies = await http.get("/admin/overview"), await http.post("/admin/scale", json={"decode": 1})
-    assert [reply.json()["pools"] for reply in replies] == [{"decode": {"target": 1, "ready": 0}}] * 2
+    assert [reply.json()["pools"] for reply in replies] == [{"decode": Size(1, 0)._asdict()}] * 2
