@@ -5,8 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PROTOS_OUT ?= .
 PROTOC_PYTHON ?= $(BIN)/python
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-4.0-350m
-SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py tests/e2e/test_changes.py \
-	tests/e2e/test_granite.py
+SLOW := tests/agents tests/chaos tests/kubernetes tests/e2e/test_scaling.py tests/e2e/test_granite.py
 ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py tests/e2e/test_granite.py \
 	tests/orchestrator/chat/grammar \
 	tests/orchestrator/chat/tool_formats/test_answer_grammar.py tests/orchestrator/chat/tool_formats/dsml/test_grammar.py \

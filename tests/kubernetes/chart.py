@@ -69,6 +69,8 @@ class Release:
         self.serve_config = yaml.safe_load(self.spec["serveConfigV2"])
         (self.application,) = self.serve_config["applications"]
         self.args = self.application["args"]
+        self.live = self.application["deployments"][0].get("user_config", {})
+        self.settings = self.args | self.live
         self.cluster = self.spec["rayClusterConfig"]
         workers = {group["groupName"]: group for group in self.cluster["workerGroupSpecs"]}
         self.groups = {"head": self.cluster["headGroupSpec"], **workers}

@@ -6,6 +6,7 @@ from orchestrator.chat.deepseek.profiles import PROFILES
 from orchestrator.chat.tool_formats.registry import AUTO, TOOL_FORMATS
 from orchestrator.config.keys import SECRETS
 from orchestrator.config.lists import LISTS
+from orchestrator.config.live import LIVE
 from orchestrator.config.settings import Config
 from orchestrator.config.vllm_settings import _TORCH_ONLY, GPU_KEYS
 from tests.support.paths import ROOT
@@ -13,6 +14,7 @@ from workers.api import vllm_options
 
 SCHEMA = ROOT / "helm" / "baton" / "values.schema.json"
 VLLM_RULES = SCHEMA.with_name("files") / "vllm_options.json"
+LIVE_SETTINGS = VLLM_RULES.with_name("live_settings.json")
 CHOICES = {"profile": [*PROFILES], "tool_format": [AUTO, *sorted(TOOL_FORMATS)]}
 FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", *GPU_KEYS, *SECRETS}
 FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", "dashboard", "dashboard_port"}
@@ -45,6 +47,7 @@ def vllm_rules():
 
 if __name__ == "__main__":
     VLLM_RULES.write_text(json.dumps(vllm_rules(), indent=2) + "\n")
+    LIVE_SETTINGS.write_text(json.dumps(sorted(LIVE), indent=2) + "\n")
     schema = json.loads(SCHEMA.read_text())
     schema["properties"]["settings"]["properties"] = settings()
     SCHEMA.write_text(json.dumps(schema, indent=2) + "\n")

@@ -80,9 +80,10 @@ def test_each_pool_fits_its_group_and_no_other(file):
     assert taken == {name: int(limits[name].get("nvidia.com/gpu", 0)) for name in offers}
 
 
-def test_without_prefill_workers_there_is_no_such_group():
+def test_an_empty_prefill_pool_has_a_group_in_which_to_grow():
     release = Release({"prefill": {"replicas": 0}})
-    assert [*release.groups] == ["head", "router", "decode"]
+    assert (release.groups["prefill"]["replicas"], release.args["prefill_gpus_per_worker"]) == (0, 1)
+    assert release.container("prefill")["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert [*demands(release)] == [each["name"] for each in release.application["deployments"]]
 
 
@@ -125,6 +126,7 @@ def test_the_schema_has_the_configs_keys():
     stored = json.loads(settings_schema.SCHEMA.read_text())["properties"]["settings"]["properties"]
     assert stored == settings_schema.settings(), "run python -m tests.kubernetes.settings_schema"
     assert json.loads(settings_schema.VLLM_RULES.read_text()) == settings_schema.vllm_rules(), "run it"
+    assert set(json.loads(settings_schema.LIVE_SETTINGS.read_text())) == settings_schema.LIVE, "run it"
     assert Config.model_fields.keys() >= settings_schema.FROM_VALUES | settings_schema.FIXED
 
 
@@ -194,7 +196,7 @@ def test_selectors_find_their_pods():
     assert found == [(["router"], 1), (["decode"], 2)]
 
 
-def test_a_pools_size_changes_in_place_and_anything_else_makes_a_new_cluster():
+def test_sizes_and_live_settings_change_in_place_and_anything_else_makes_a_new_cluster():
     def identity(release):
         """What KubeRay compares leaves out each group's sizes and tolerations."""
         templates = [group["template"] for group in release.groups.values()]
@@ -203,6 +205,9 @@ def test_a_pools_size_changes_in_place_and_anything_else_makes_a_new_cluster():
     tolerant = {"decode": {"tolerations": [{"operator": "Exists"}]}}
     before = identity(release_of("values.yaml"))
     assert identity(Release({"decode": {"replicas": 3}, "router": {"replicas": 1}})) == before
+    live = {"max_requests": 7, "default_thinking": False, "model_alias": ["a"]}
+    release = Release({"settings": live | {"profile": None}})
+    assert (identity(release), release.live) == (before, live)
     for change in ({"settings": {"max_length": 99}}, {"decode": {"maxReplicas": 9}}, tolerant):
         assert identity(Release(change))[1] != before[1]
 
@@ -217,7 +222,7 @@ def test_text_stays_text(text):
         "auth": {"tlsSecret": "123"},
     }
     release = Release("\ufeff" + yaml.safe_dump(values, default_style='"').replace("\n", "\r\n"), name="no")
-    assert release.args.items() >= values["settings"].items()
+    assert release.settings.items() >= values["settings"].items()
     assert '"cache_tokens":12000000,' in release.spec["serveConfigV2"]
     assert release.environment("decode").items() >= {"NO": text, "BIG": "1000000"}.items()
     assert release.pod("decode")["nodeSelector"] == {"on": text}

@@ -48,7 +48,7 @@ def test_the_chart_and_the_server_agree(gpus, settings, cause):
     pools = {role: {"gpusPerWorker": count} for role, count in gpus.items()}
     values = {"prefill": {"replicas": 0}, **pools, "settings": settings}
     if cause is None:
-        config_from_args(Release(values).args)
+        config_from_args(Release(values).settings)
         return
     with pytest.raises(Refused, match=cause):
         Release(values)

@@ -111,7 +111,7 @@ def test_saved_chart_values_deploy_the_same_application(released, today, file):
     assert new.application["import_path"] == old.application["import_path"]
     settings = released.ask("application_settings", old.args)
     # Pods of today's image get the old chart's arguments, and the new chart's.
-    for args in (old.args, new.args):
+    for args in (old.args, new.settings):
         assert lost(settings, today.ask("application_settings", args)) == {}
     before, after = ({(each["kind"], each["metadata"]["name"]) for each in it.objects} for it in (old, new))
     assert before <= after

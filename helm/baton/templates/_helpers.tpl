@@ -47,11 +47,31 @@ labels:
 {{- toJson $gpus }}
 {{- end }}
 
+{{/* The GPUs of a prefill worker, also of one that is only added later. */}}
+{{- define "baton.prefillGpus" -}}
+{{ kindIs "invalid" .Values.prefill.gpusPerWorker | ternary .Values.gpusPerWorker .Values.prefill.gpusPerWorker | int }}
+{{- end }}
+
+{{/* The settings that running replicas take, as JSON. */}}
+{{- define "baton.liveSettings" -}}
+{{- $live := dict }}
+{{- range .Files.Get "files/live_settings.json" | fromJsonArray }}
+{{- if not (kindIs "invalid" (index $.Values.settings .)) }}
+{{- $_ := set $live . (index $.Values.settings .) }}
+{{- end }}
+{{- end }}
+{{- toJson $live }}
+{{- end }}
+
 {{/*
-The application's args. A change in them restarts every replica, so the sizes of the pools are not among them.
+The application's args. A change in them restarts every replica, so the sizes of the pools and the live
+settings are not among them.
 */}}
 {{- define "baton.args" -}}
 {{- $args := deepCopy .Values.settings }}
+{{- range .Files.Get "files/live_settings.json" | fromJsonArray }}
+{{- $_ := unset $args . }}
+{{- end }}
 {{- $gpus := include "baton.gpus" . | fromJson }}
 {{- $_ := mergeOverwrite $args (dict "host" "0.0.0.0" "port" 8000 "slots" true) }}
 {{- $_ = set $args "prefill" (min 1 (int .Values.prefill.replicas)) }}
@@ -60,6 +80,9 @@ The application's args. A change in them restarts every replica, so the sizes of
 {{- $_ = set $args "device" ($args.device | default (ternary "cuda" "cpu" (gt (int $gpus.decode) 0))) }}
 {{- /* The application is built before any worker's pod exists, so it cannot count their cores. */}}
 {{- $_ = set $args "threads" ($args.threads | default (min (int .Values.prefill.cpus) (int .Values.decode.cpus))) }}
+{{- if and .Values.prefill.maxReplicas (not .Values.singlePod) }}
+{{- $_ = set $gpus "prefill" (include "baton.prefillGpus" .) }}
+{{- end }}
 {{- range $role, $count := $gpus }}
 {{- $_ = set $args (print $role "_gpus_per_worker") (int $count) }}
 {{- end }}
@@ -95,9 +118,10 @@ workers it has room for, and `gpus` what those take together.
 {{- end }}
 {{- $groups = append $groups $group }}
 {{- else }}
+{{- $_ := set $gpus "prefill" (include "baton.prefillGpus" . | int) }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role }}
-{{- if $pool.replicas }}
+{{- if $pool.maxReplicas }}
 {{- $groups = append $groups (merge (dict "name" $role "workers" 1 "gpus" (get $gpus $role) "slots" (dict (print "baton-" $role) 1)) $pool) }}
 {{- end }}
 {{- end }}

@@ -14,7 +14,10 @@ spec:
         external_scaler_enabled: true
         args: {{ include "baton.args" . }}
         deployments:
-          {{- range $role := list "router" "prefill" "decode" }}
+          - name: router
+            num_replicas: {{ int .Values.router.replicas }}
+            user_config: {{ include "baton.liveSettings" . }}
+          {{- range $role := list "prefill" "decode" }}
           {{- with (get $.Values $role).replicas }}
           - {name: {{ $role }}, num_replicas: {{ int . }}}
           {{- end }}
