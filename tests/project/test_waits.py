@@ -6,8 +6,9 @@ from ray.serve._private.constants import REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOL
 
 from orchestrator.api.http import body, open_requests
 from orchestrator.chat.grammar.compiler import CompilerLimits
-from orchestrator.cli import remote
+from orchestrator.cli import remote, scale
 from orchestrator.cluster import application, driver, http_connection, router_metrics, scaling, supervisor
+from orchestrator.cluster.replicas import JOIN_SECONDS
 from orchestrator.config.settings import Config
 from orchestrator.operations import dashboard, inspector
 from orchestrator.routing.timeouts import Timeouts
@@ -27,6 +28,7 @@ DEADLINES = {
     "Building a grammar": [CompilerLimits.deadline_seconds, CompilerLimits.cpu_seconds],
     "A worker's status": [Timeouts.poll_timeout, Timeouts.missed_polls],
     "A decode worker that can take a request": [Timeouts.replacement],
+    "The workers, for a router that joins others on a port": [JOIN_SECONDS],
     "The rest of the pools, for a new router": [Timeouts.warm_up],
     "Introducing workers to each other": [client._STATUS_SECONDS],
     "Another router's metrics": [router_metrics._TIMEOUT_SECONDS],
@@ -54,6 +56,7 @@ DEADLINES = {
     "NIXL's thread to end": [nixl_agent.CLOSE_SECONDS],
     "The application to end after its drain": [driver.STOP_MARGIN_SECONDS],
     "Killed processes to be gone": [supervisor.KILL_SECONDS],
+    "The pools, for `baton scale --wait`": [scale.WAIT_SECONDS],
     "The server, for `status`, `scale` and `doctor`": [remote.CONNECT_SECONDS, remote.ANSWER_SECONDS],
 }
 NO_DEADLINES = {"probe_seconds", "target_first_token_seconds", "target_token_gap_seconds"}
