@@ -6,6 +6,10 @@ from transfer.protocol.settings import HandoffSettings
 from transfer.rpc.host import can_lock_memory, is_loopback, rdma_ports
 
 _DEVICES = "UCX_NET_DEVICES"
+DEFAULTS = {
+    # In bytes. Otherwise the registrations of unmapped memory can pile up. vLLM sets the same beside NIXL.
+    "UCX_RCACHE_MAX_UNRELEASED": "1024",
+}
 GPU_DEFAULTS = {
     # Otherwise UCX reads from another GPU directly only where it finds NVLink, and by TCP elsewhere.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
@@ -16,9 +20,8 @@ GPU_DEFAULTS = {
 
 def set_up_ucx(settings: HandoffSettings, on_gpu: bool, environ: MutableMapping[str, str]) -> bool:
     """Set UCX's variables, without which it listens on every interface. Returns whether it may use RDMA."""
-    if on_gpu:
-        for name, value in GPU_DEFAULTS.items():
-            environ.setdefault(name, value)
+    for name, value in (DEFAULTS | GPU_DEFAULTS if on_gpu else DEFAULTS).items():
+        environ.setdefault(name, value)
     if not (wanted := environ.get(_DEVICES)) and not is_loopback(settings.host):
         wanted = "all"
     # On one host, RDMA serves only GPUs that cannot reach each other. Where it could not lock their pages,

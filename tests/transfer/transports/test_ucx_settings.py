@@ -6,13 +6,17 @@ import sys
 from importlib.metadata import files
 
 import pytest
+import torch
 
 from tests.chaos import islands
 from tests.support.paths import ROOT
+from transfer.pages.layout import Layout, Plane, Role
+from transfer.pages.store import PageStore
 from transfer.protocol.settings import HandoffSettings
 from transfer.rpc import host
 from transfer.rpc.credentials import Credentials, Tls
 from transfer.transports import ucx_settings
+from transfer.transports.shard import LocalShard
 
 PORTS = ["mlx5_0:1", "mlx5_1:1", "mlx5_10:1"]
 TLS = {"credentials": Credentials("token", Tls(b"", b"", b""))}
@@ -79,7 +83,7 @@ def fabric(monkeypatch, tmp_path):
 def test_auto_takes_rdma_as_the_operator_allows_and_never_beside_tls(fabric, settings, wanted, expected):
     environ = {"UCX_NET_DEVICES": wanted} if wanted else {}
     rdma = ucx_settings.set_up_ucx(HandoffSettings(**{"host": "192.0.2.2", **settings}), False, environ)
-    assert environ == {"UCX_NET_DEVICES": ",".join([*expected, "lo"])}
+    assert environ == {"UCX_NET_DEVICES": ",".join([*expected, "lo"]), "UCX_RCACHE_MAX_UNRELEASED": "1024"}
     assert rdma == bool(expected)
 
 
@@ -98,6 +102,7 @@ def test_a_local_servers_gpus_get_rdma_and_tcp_stays_on_loopback(
             "UCX_NET_DEVICES": ",".join([*expected, "lo"]),
             "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
             "UCX_CUDA_IPC_CACHE": "n",
+            "UCX_RCACHE_MAX_UNRELEASED": "1024",
         }
 
 
@@ -105,6 +110,16 @@ def test_the_operators_variables_stand():
     environ = {"UCX_CUDA_IPC_CACHE": "y"}
     ucx_settings.set_up_ucx(HandoffSettings(), True, environ)
     assert environ["UCX_CUDA_IPC_CACHE"] == "y"
+
+
+def test_ucx_reads_the_defaults_although_nixl_is_imported_first(monkeypatch):
+    """It passes over a name that it does not know, but refuses a known one's bad value."""
+    store = PageStore.allocate(Layout((Plane("kv", Role.KV, 1, 4096, ""),)), {"kv": 1}, torch.device("cpu"))
+    LocalShard(store, settings := HandoffSettings(transport="nixl")).close()
+    for name in ucx_settings.DEFAULTS:
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="NIXL did not start"):
+            patch.setenv(name, "nonsense")
+            LocalShard(store, settings)
 
 
 def test_the_installed_ucx_has_the_gpu_variables():
