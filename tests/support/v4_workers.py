@@ -44,13 +44,16 @@ async def _worker(role, model, megabytes, transport, speculation):
 
 
 @contextlib.asynccontextmanager
-async def v4_pair(folder, transport="nixl", speculation=None):
+async def v4_pair(folder, transport="nixl", speculation=None, of_source=None, megabytes=(250, 200)):
+    """`of_source` has what only the source adds to `speculation`."""
     from tests.support.vllm_v4 import write_flash
 
     model = write_flash(folder, speculation and speculation["method"])
     async with (
-        _worker("prefill", model, 250, transport, speculation) as source,
-        _worker("decode", model, 200, transport, speculation) as sink,
+        _worker(
+            "prefill", model, megabytes[0], transport, speculation and speculation | (of_source or {})
+        ) as source,
+        _worker("decode", model, megabytes[1], transport, speculation) as sink,
     ):
         yield SimpleNamespace(source=source, sink=sink)
 

@@ -36,7 +36,8 @@ def drafter_identity(
     vllm_config: Any, checkpoint: Checkpoint, digest: Callable[[Sequence[Path]], str]
 ) -> dict[str, str]:
     """Once vLLM has loaded it. Empty for a drafter without a cache, whose worker can use anyone's pages."""
-    if not vllm_config.num_lookahead_tokens:
+    # With `prefill_context_kv_only`, a drafter fills its cache but drafts nothing.
+    if not (vllm_config.num_lookahead_tokens or vllm_config.num_prefill_lookahead_tokens):
         return {}
     method, model = vllm_config.speculative_config.method, vllm_config.speculative_config.draft_model_config
     identity = {"drafter": method, "drafter.quantization": str(model.quantization)}

@@ -14,16 +14,20 @@ pytestmark = [
     pytest.mark.asyncio(loop_scope="module"),
 ]
 
+DSPARK = {"method": "dspark", "num_speculative_tokens": 5}
+# Each with what the source adds to it.
 SPECULATIONS = [
-    pytest.param({"method": "dspark", "num_speculative_tokens": 5}, id="dspark"),
-    pytest.param({"method": "mtp", "num_speculative_tokens": 2}, id="mtp", marks=pytest.mark.full),
+    pytest.param((DSPARK, {}), id="dspark"),
+    pytest.param((DSPARK, {"prefill_context_kv_only": True}), id="context only", marks=pytest.mark.full),
+    pytest.param(({"method": "mtp", "num_speculative_tokens": 2}, {}), id="mtp", marks=pytest.mark.full),
 ]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=SPECULATIONS)
 async def pair(tmp_path_factory, request):
-    async with v4_pair(tmp_path_factory.mktemp("flash"), speculation=request.param) as started:
-        started.method = request.param["method"]
+    speculation, of_source = request.param
+    async with v4_pair(tmp_path_factory.mktemp("flash"), "nixl", speculation, of_source) as started:
+        started.method = speculation["method"]
         yield started
 
 
