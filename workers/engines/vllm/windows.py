@@ -52,9 +52,9 @@ class Windows:
                 self._blocks.hold([page])
 
     def reserve(self, sequence: VllmSequence, length: int) -> None:
-        """Add the window to a reservation, unless blocks are short: only a later hit needs it."""
+        """Only a later hit needs the window, so it is left out without a prefix cache or spare blocks."""
         places = self._slid_out(length)
-        if self._pool.get_num_free_blocks() < 2 * len(places):
+        if not self._manager.enable_caching or self._pool.get_num_free_blocks() < 2 * len(places):
             return
         held = self._held[sequence] = self._cached(sequence.native, places)
         self._blocks.hold(held.values())
@@ -65,7 +65,7 @@ class Windows:
 
     def commit(self, sequence: VllmSequence) -> None:
         """The handoff has filled what `reserve` took."""
-        if self._manager.enable_caching and not sequence.is_probe:
+        if not sequence.is_probe:
             self._cache_held(sequence)
         self._let_go(sequence)
 

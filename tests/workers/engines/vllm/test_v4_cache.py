@@ -170,6 +170,22 @@ async def test_a_sink_that_is_short_of_blocks_pulls_only_the_live_window(pair):
     assert engine.uncached(asked) == 449
 
 
+async def test_a_reservation_that_was_not_filled_leaves_no_window_in_the_cache(pair):
+    engine, asked = pair.sink.engine, greedy(random_tokens(450, seed=19))
+    for _ in range(2):
+        reservation = await engine.reserve(asked)
+        engine.release(reservation)
+        assert {plane: sorted(table) for plane, table in reservation.empty.items()} == {
+            plane: list(indexes) for plane, indexes in engine.layout.manifest(449).items()
+        }
+
+
+async def test_a_sink_without_a_prefix_cache_pulls_only_the_live_window(pair, monkeypatch):
+    monkeypatch.setattr(pair.sink.engine._scheduler.kv_cache_manager, "enable_caching", False)
+    _, moved, _ = await turn(pair, random_tokens(400, seed=18))
+    assert moved == sum(plane.page_bytes * len(plane.span(399)) for plane in pair.sink.engine.layout.planes)
+
+
 async def test_a_page_of_each_plane_is_one_descriptor(pair):
     await assert_right(pair, greedy(random_tokens(9, seed=17)))
     (shard,) = pair.sink.device.connector._rank._shards
