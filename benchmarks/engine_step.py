@@ -128,7 +128,7 @@ async def compare(
 async def main(options: argparse.Namespace) -> None:
     random.seed(0)
     tokens = options.sequences * (options.context + 64) + max(options.prompts)
-    config = EngineConfig(options.model, options.dtype, threads=options.threads, cache_tokens=tokens)
+    config = EngineConfig(options.model, dtype=options.dtype, threads=options.threads, cache_tokens=tokens)
     config = replace(config, page_tokens=options.page_tokens)
     benches = [Bench(replace(config, deterministic=mode)) for mode in (False, True)]
     print(f"{options.model}, {options.dtype}, {benches[0].engine.store.device}, {options.threads} thread(s)")

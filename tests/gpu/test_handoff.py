@@ -27,7 +27,7 @@ def test_an_answer_through_a_handoff_is_that_of_one_worker(engine, device, tmp_p
     pytest.importorskip(engine, reason=f"needs {engine}")
     model = write_tiny_llama(tmp_path, tokenizer=False, architectures=["LlamaForCausalLM"], head_dim=64)
     # In float32 rounding flips no token. The two workers may share a GPU.
-    config = EngineConfig(str(model), "float32", device=device, engine=engine, max_length=1024)
+    config = EngineConfig(str(model), dtype="float32", device=device, engine=engine, max_length=1024)
     if engine == "vllm":
         config = replace(config, vllm_options=OPTIONS | {"gpu_memory_utilization": 0.2})
     else:

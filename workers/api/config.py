@@ -1,7 +1,7 @@
 """A worker's settings, as plain data. The orchestrator's config validates and documents them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from transfer.protocol.settings import HandoffSettings
@@ -15,6 +15,7 @@ EngineName = Literal["torch", "vllm"]
 class EngineConfig:
     model: str
     """A hub name or a folder."""
+    _: KW_ONLY
     revision: str | None = None
     dtype: DType = "auto"
     index_dtype: IndexDType = "auto"
