@@ -16,7 +16,7 @@ TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-image test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -61,9 +61,14 @@ test-vllm-v2: install-vllm
 test-install: install
 	tests/project/install.sh wheel $(ARGS)
 
+IMAGES ?= $(CURDIR)/.tools/images
+test-image: install install-vllm
+	tests/image/build.sh $(IMAGES)
+	IMAGES=$(IMAGES) $(BIN)/pytest tests/image $(ARGS)
+
 test-full: install install-tools install-vllm install-lm-eval
 	$(BIN)/pytest
-	$(MAKE) test-vllm test-vllm-v2 test-vllm-newest test-install
+	$(MAKE) test-vllm test-vllm-v2 test-vllm-newest test-install test-image
 	$(MAKE) test-gpu PYTHON=.venv-vllm/bin/python ARGS="-k vllm"
 	tests/project/install.sh lowest
 	tests/project/install.sh git

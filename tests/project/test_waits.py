@@ -7,7 +7,15 @@ from ray.serve._private.constants import REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOL
 from orchestrator.api.http import body, open_requests
 from orchestrator.chat.grammar.compiler import CompilerLimits
 from orchestrator.cli import remote, scale
-from orchestrator.cluster import application, driver, http_connection, router_metrics, scaling, supervisor
+from orchestrator.cluster import (
+    application,
+    driver,
+    http_connection,
+    replace,
+    router_metrics,
+    scaling,
+    supervisor,
+)
 from orchestrator.cluster.replicas import JOIN_SECONDS
 from orchestrator.config.settings import Config
 from orchestrator.operations import dashboard, inspector
@@ -55,6 +63,9 @@ DEADLINES = {
     "A replica to end after its drain": [application.STOP_SECONDS],
     "NIXL's thread to end": [nixl_agent.CLOSE_SECONDS],
     "The application to end after its drain": [driver.STOP_MARGIN_SECONDS],
+    "KubeRay's new cluster, in a `Replace` upgrade": [replace.OPERATOR_SECONDS],
+    "The old cluster to end after its drain": [replace.MARGIN_SECONDS],
+    "Kubernetes or the old dashboard, for that Job": [replace.CALL_SECONDS],
     "Killed processes to be gone": [supervisor.KILL_SECONDS],
     "The pools, for `baton scale --wait`": [scale.WAIT_SECONDS],
     "The server, for `status`, `scale` and `doctor`": [remote.CONNECT_SECONDS, remote.ANSWER_SECONDS],
