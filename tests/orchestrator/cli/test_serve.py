@@ -18,7 +18,7 @@ def test_the_model_is_an_argument_or_a_flag_and_overrides_the_variable(arguments
     served = []
     monkeypatch.setattr("orchestrator.cluster.preflight.preflight", lambda config: config)
     monkeypatch.setattr(
-        "orchestrator.cluster.supervisor.supervise", lambda config: served.append(config.model) or 0
+        "orchestrator.cluster.supervisor.supervise", lambda config, reload: served.append(config.model) or 0
     )
     result = CliRunner().invoke(app, ["serve", *arguments], env={"BATON_MODEL": "c/d"})
     assert (result.exit_code, served) == (0, ["a/b"])
