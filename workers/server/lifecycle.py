@@ -189,7 +189,7 @@ class RequestHandler:
         """A hit falls back to a resume point. What that loses is not worth moving whole windows for."""
         layout = self._engine.layout
         may_compute = followed or (self._min_handoff_tokens > 1 and layout.slides)
-        if may_compute and layout.resumable and _hit(request, lacking):
+        if may_compute and (layout.resumable or not layout.slides) and _hit(request, lacking):
             return self._min_handoff_tokens + layout.resume_tokens - 1
         return self._min_handoff_tokens
 
