@@ -13,6 +13,7 @@ ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py te
 # The tests of a tool that cannot be installed skip, with the reason.
 TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
+BUILDS_IMAGES = $(shell [ "$$(id -u)" = 0 ] && command -v buildah > /dev/null && command -v mmdebstrap)
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -63,8 +64,8 @@ test-install: install
 
 IMAGES ?= $(CURDIR)/.tools/images
 test-image: install install-vllm
-	tests/image/build.sh $(IMAGES)
-	IMAGES=$(IMAGES) $(BIN)/pytest tests/image $(ARGS)
+	$(if $(BUILDS_IMAGES),tests/image/build.sh $(IMAGES))
+	IMAGES=$(if $(BUILDS_IMAGES),$(IMAGES)) $(BIN)/pytest tests/image $(ARGS)
 
 test-full: install install-tools install-vllm install-lm-eval
 	$(BIN)/pytest

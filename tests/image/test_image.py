@@ -27,7 +27,7 @@ print(torch.__file__, vllm.version.__file__, vllm.version.PATCHED)
 class Container:
     def __init__(self, image):
         if not (folder := os.environ.get("IMAGES")):
-            pytest.skip("needs the images: run `make test-image`")
+            pytest.skip("needs the images: run `make test-image` as root, with buildah and mmdebstrap")
         require_isolation()
         self._buildah = [
             "buildah",
