@@ -253,6 +253,7 @@ class Dispatcher:
         self._policy.note(route, query)
         ticket.decode, ticket.computed_on, ticket.tokens = route.decode, route.computed_on, route.tokens
         ticket.middle = hash_near_end(routed.hashes, query.tokens, route.tokens)
+        ticket.leader = route.leader
         sources = [self._workers[id] for id in route.sources]
         if routed.kept:
             sources.insert(0, routed.kept.worker)
@@ -268,6 +269,7 @@ class Dispatcher:
         self._requests.advance(routed, state)
         self._release_source(routed)
         self._to_move.pop(routed, None)
+        routed.ticket.middle = routed.ticket.leader = None
         if routed.target:
             routed.target.assign(-1)
             routed.target = None
@@ -299,6 +301,7 @@ class Dispatcher:
         self._requests.advance(routed, State.RUNNING)
         self._queue.leave(routed, served=True)
         routed.decode.note_output(routed.ticket)
+        routed.ticket.middle = routed.ticket.leader = None
         routed.begun_on = routed.decode.status or routed.begun_on
         routed.computed_by.update(worker.id for worker in (routed.decode, routed.source) if worker)
         self._release_source(routed)

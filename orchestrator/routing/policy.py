@@ -13,7 +13,7 @@ from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from orchestrator.routing.cache_index import CacheIndex
-from orchestrator.routing.room import Candidate, Ticket
+from orchestrator.routing.room import Candidate, Ticket, much_longer
 from orchestrator.routing.short_hashes import ShortHashes
 from workers.api.status import WorkerStatus
 
@@ -80,7 +80,9 @@ class Route:
     waits_for: str | None = None
     """One of these workers that has no room yet."""
     room_elsewhere: bool = field(default=False, compare=False)
-    """It waits by choice, for a worker that has its prefix."""
+    """Requests behind it may have room: it waits for its prefix, or for one of the few workers that fit."""
+    leader: Ticket | None = field(default=None, compare=False)
+    """The request on the decode worker whose cold prefix it shares."""
 
 
 class Cost(NamedTuple):
@@ -98,6 +100,12 @@ class Option(NamedTuple):
     candidate: Candidate
     lacking: int
     room: bool
+    leader: Ticket | None
+
+    @property
+    def is_open(self) -> bool:
+        """It has room, and is no last resort for all requests."""
+        return self.room and not (self.cost.late or self.cost.slow)
 
 
 class WorkerPool:
@@ -124,7 +132,7 @@ class WorkerPool:
             del self._by_load[bisect_left(self._by_load, candidate.rank)]
 
     def best(self, query: RouteQuery, count: int, has_room: Callable[[Candidate, int], bool]) -> list[Option]:
-        """`has_room` is asked with the tokens that the worker lacks.
+        """At least `count` if as many fit, best first. `has_room` is asked with the tokens to wait for.
 
         Ties always fall the same way, so that a quiet deployment keeps hitting one cache.
         """
@@ -140,17 +148,23 @@ class WorkerPool:
         def option(each: Candidate) -> Option:
             worker = each.status.id
             lacking = max(0, query.tokens - hits[worker])
-            room = has_room(each, lacking)
-            load = max(0, each.load - BURST) if _joins(query, each) else each.load
+            leader = each.leader_for(query.hashes)
+            room = has_room(each, lacking + (leader.tokens if leader else 0))
+            load = max(0, each.load - BURST) if leader else each.load
             tokens = (load and load * self._load_tokens + each.delay(lacking)) - hits[worker]
             tokens += _wait_tokens(query, worker) * (not room) - SESSION_TOKENS * (worker == last)
             cost = Cost(
                 worker in query.avoid, each.late, each.slow, load >= overload, tokens, each.load, worker
             )
-            return Option(cost, each, lacking, room)
+            return Option(cost, each, lacking, room, leader)
 
         found = [each for worker in hits if (each := members.get(worker)) and query.fits(each.status)]
-        return sorted(map(option, found), key=attrgetter("cost"))[:count]
+        return sorted(map(option, found), key=attrgetter("cost"))
+
+    def has_place_for_others(self, query: RouteQuery) -> bool:
+        """Whether the lightest worker has a free place, but does not fit this request."""
+        lightest = self.members[self._by_load[0][-1]]
+        return lightest.has_free_place and not query.fits(lightest.status)
 
     def note(self, worker: str, query: RouteQuery) -> None:
         self.cache.guess(worker, query.hashes)
@@ -195,8 +209,8 @@ class RoutingPolicy:
                 return each.has_free_place
             return each.status.id not in query.kept_free and each.can_decode(query.ticket, lacking)
 
-        routes = []
-        for decode in self.decode.best(query, 2, can_decode):
+        routes, options = [], self.decode.best(query, 2, can_decode)
+        for decode in options[:2]:
             route, cost = self._with_sources(query, decode), decode.cost
             if decode.room and route.waits_for:
                 cost = cost._replace(tokens=cost.tokens + _wait_tokens(query, route.waits_for))
@@ -206,12 +220,20 @@ class RoutingPolicy:
         if not routes:
             return None
         route = min(routes, key=itemgetter(0))[1]
-        if route.waits_for and not routes[-1][1].waits_for:
-            return replace(route, room_elsewhere=True)
-        return route
+        if not route.waits_for or route.room_elsewhere:
+            return route
+        # Of a worker that has a place and was tried, the route tells whether its prompt could be computed.
+        tried = options[: len(routes)]
+        elsewhere = (
+            (tried[-1].is_open and not routes[-1][1].waits_for)
+            or (not any(each.room for each in tried) and any(each.is_open for each in options))
+            or self.decode.has_place_for_others(query)
+        )
+        return replace(route, room_elsewhere=elsewhere)
 
     def _with_sources(self, query: RouteQuery, decode: Option) -> Route:
         status, ticket = decode.candidate.status, query.ticket
+        led = decode.leader.tokens if decode.leader else 0
 
         def can_compute(each: Candidate, lacking: int) -> bool:
             # A source fetches what only the decode worker has.
@@ -231,11 +253,13 @@ class RoutingPolicy:
             waits_for = computing.cost.worker
         return Route(
             status.id,
-            tuple(source.cost.worker for source in sources),
+            tuple(source.cost.worker for source in sources[: query.max_sources]),
             computing.cost.worker,
             min(decode.lacking, computing.lacking),
             waits_for,
-            room_elsewhere=decode.room and any(source.room for source in sources),
+            room_elsewhere=much_longer(led, decode.lacking)
+            or (decode.room and any(source.is_open for source in sources)),
+            leader=decode.leader,
         )
 
     def note(self, route: Route, query: RouteQuery) -> None:
@@ -247,9 +271,3 @@ class RoutingPolicy:
 
 def _wait_tokens(query: RouteQuery, worker: str) -> int:
     return WAIT_TOKENS * (1 + query.waiting.get(worker, 0))
-
-
-def _joins(query: RouteQuery, candidate: Candidate) -> bool:
-    """Whether the request shares a cold prefix that is on its way to the worker."""
-    coming = {ticket.middle for ticket in candidate.tickets} - {None}
-    return bool(coming) and any(short_hash in coming for _, short_hash in query.hashes)

@@ -7,8 +7,8 @@ from orchestrator.routing.request import RoutedRequest
 from transfer.pages.fair_queue import FairQueue
 
 _FEE_TOKENS = 256
-_MOST_PASSED = 4
-"""Once so many wait for the workers that have their prefixes, the rest of a round would cost too much."""
+_MOST_PASSED = 64
+"""Bounds the cost of a round. The wait behind so many outweighs a hit of 131,072 tokens."""
 
 
 class Queue:

@@ -6,7 +6,9 @@ since a worker that joins the pool could do nothing for requests that wait on an
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 
+from orchestrator.routing.short_hashes import ShortHashes
 from workers.api.status import WorkerStatus
 
 MIN_PROMPTS = 2
@@ -27,11 +29,20 @@ class Ticket:
     computed_on: str = ""
     """The worker that is to compute them."""
     middle: int | None = None
-    """The short hash in the middle of them, by which requests on the same cold prefix are known."""
+    """The short hash in the middle of them, by which requests on the same cold prefix are known.
+    None once no request can wait for them."""
+    leader: "Ticket | None" = None
+    """The request whose cold prefix it shares, and so waits for on its decode worker."""
+
+    @property
+    def awaited(self) -> int:
+        """The tokens that must be computed before its first output."""
+        leader = self.leader
+        return self.tokens + (leader.tokens if leader and leader.middle is not None else 0)
 
     def yields_to(self, other: "Ticket", tokens: int) -> bool:
         """A much longer prompt is never in its way, since the engines let a short one pass."""
-        return other.finish_time <= self.finish_time and other.tokens <= 2 * tokens + _LIKE_TOKENS
+        return other.finish_time <= self.finish_time and not much_longer(other.awaited, tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +70,13 @@ class Candidate:
     def has_free_place(self) -> bool:
         return self.places is None or self.places > len(self.tickets)
 
+    def leader_for(self, hashes: ShortHashes) -> Ticket | None:
+        """The request with the longest cold prefix that is on its way here, and that a prompt shares."""
+        coming = {ticket.middle for ticket in self.tickets} - {None}
+        if not (shared := coming and coming.intersection(map(itemgetter(1), hashes))):
+            return None
+        return max((each for each in self.tickets if each.middle in shared), key=attrgetter("tokens"))
+
     def can_decode(self, ticket: Ticket, tokens: int) -> bool:
         if self.places is None:
             return True
@@ -82,6 +100,10 @@ class Candidate:
 
     def _prompts(self) -> Iterator[Ticket]:
         return (ticket for ticket in self.tickets if ticket.computed_on == self.status.id)
+
+
+def much_longer(tokens: int, than: int) -> bool:
+    return tokens > 2 * than + _LIKE_TOKENS
 
 
 def places_for_router(status: WorkerStatus, routers: int, foreign: int) -> int | None:

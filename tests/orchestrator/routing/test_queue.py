@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.routing.short_hashes import short_hashes
 from orchestrator.routing.states import State
 from tests.support.api import metric
 from tests.support.waiting import until
@@ -172,3 +173,55 @@ async def test_a_wait_for_room_outlasts_the_wait_for_a_replacement(start):
     for _ in range(10):
         world["d2"].step()
     assert [(await anext(stream)).finish for stream in streams] == [Finish.LENGTH] * 30
+
+
+async def ask_hashed(world, *args, **fields):
+    world.ask(*args, **fields)
+    while world.router._requests.count(State.HASHING):  # noqa: ASYNC110
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("holders", [1, 3])
+async def test_a_new_prefill_worker_takes_from_a_backlog_with_a_long_system_text(start, holders):
+    names = [f"p{number}" for number in range(holders)]
+    world, system = await start("d1", *names, max_sequences=64), text("system", 16_000)
+    await ask_hashed(world, 1, system)
+    world["d1"].step()
+    for name in names:
+        world.router._policy.prefill.cache.guess(name, short_hashes(system, world.router._epoch.salt(b"")))
+    for number in range(30):
+        await ask_hashed(world, prompt=system + text(number, 1000))
+    await join(world, "p9")
+    assert "p9" in sources(world["d1"])
+
+
+async def test_turns_that_wait_for_one_worker_do_not_keep_others_from_an_idle_one(start):
+    world, histories = await start("d1", "d2", max_sequences=1), [text(n, 30_000) for n in range(2)]
+    for history, max_tokens in zip(histories, (9, 1), strict=True):
+        await ask_hashed(world, max_tokens, history)
+    world["d1"].step()
+    world["d2"].step()
+    for number in range(7):
+        await ask_hashed(world, prompt=histories[0] + text(number + 9, 300), id="busy")
+    await ask_hashed(world, prompt=histories[1] + text("result", 400), id="idle")
+    assert started(world["d2"]) == ["r", "idle"]
+
+
+async def test_a_request_that_only_a_full_worker_can_take_does_not_hold_up_the_rest(start):
+    world = await start("d1", max_sequences=1)
+    await join(world, "d2", max_sequences=1, max_length=100)
+    for _ in range(3):
+        world.ask(prompt=text("long", 110))
+    world.ask(prompt=text("short", 90), id="short")
+    assert started(world["d2"]) == ["short"]
+
+
+async def test_requests_that_wait_for_a_cold_prefix_do_not_hold_up_a_cached_turn(start):
+    world = await start("d1", "p1")
+    world.ask(1, text("session", 3000))
+    world["d1"].step()
+    for _ in range(16):
+        world.ask(prompt=text("cold", 4000), id="choice")
+    world.ask(prompt=text("session", 3020), id="turn")
+    assert started(world["d1"])[-1] == "turn"
+    assert world.router.queued()["decode"] >= 10
