@@ -105,7 +105,7 @@ class Option(NamedTuple):
     @property
     def is_open(self) -> bool:
         """It has room, and is no last resort for all requests."""
-        return self.room and not (self.cost.late or self.cost.slow)
+        return self.room and not (self.cost.late or self.cost.slow or self.cost.overloaded)
 
 
 class WorkerPool:
@@ -258,7 +258,7 @@ class RoutingPolicy:
             min(decode.lacking, computing.lacking),
             waits_for,
             room_elsewhere=much_longer(led, decode.lacking)
-            or (decode.room and any(source.is_open for source in sources)),
+            or (decode.room and computing is not decode and any(source.is_open for source in sources)),
             leader=decode.leader,
         )
 

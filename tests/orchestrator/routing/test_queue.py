@@ -3,6 +3,7 @@
 import asyncio
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -225,3 +226,13 @@ async def test_requests_that_wait_for_a_cold_prefix_do_not_hold_up_a_cached_turn
     world.ask(prompt=text("session", 3020), id="turn")
     assert started(world["d1"])[-1] == "turn"
     assert world.router.queued()["decode"] >= 10
+
+
+@pytest.mark.parametrize("length", [100, 1000], ids=["computed in place", "handed off"])
+async def test_an_arrival_at_a_backlog_costs_few_decisions(start, monkeypatch, length):
+    world = await start("d1", "p1", max_sequences=64)
+    for number in range(100):
+        world.ask(prompt=text(number, length))
+    monkeypatch.setattr(world.router._policy, "route", route := Mock(wraps=world.router._policy.route))
+    world.ask(prompt=text("last", length))
+    assert route.call_count == 1
