@@ -240,6 +240,11 @@ class Config(BaseModel):
         description="The dashboard's port; by default, the first free one from 8265.",
     )
 
+    @model_validator(mode="before")
+    @staticmethod
+    def _one_revision(given: Any) -> Any:
+        return vllm_settings.with_one_revision(given) if isinstance(given, dict) else given
+
     @field_validator("*", mode="before")
     @classmethod
     def _is_no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:

@@ -1,7 +1,10 @@
 """The vLLM options of each pool, from the settings that the user has `given`."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from workers.api.vllm_options import (
@@ -38,6 +41,25 @@ def pool_options(given: Mapping[str, Any], role: str) -> dict[str, Any]:
             options["tensor_parallel_size"] = math.ceil(gpus / groups)
         options |= layer
     return options
+
+
+def with_one_revision(given: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's `revision` is Baton's, since Baton fetches the model. Raises `ValueError`."""
+    settings, revisions = dict(given), []
+    for key in KEYS:
+        options = given.get(key)
+        with suppress(ValueError):  # Its own field says what is wrong.
+            options = json.loads(options) if isinstance(options, str) else options
+        if isinstance(options, dict) and "revision" in options:
+            settings[key] = {name: value for name, value in options.items() if name != "revision"}
+            revisions.append(options["revision"])
+    # As in vLLM, it means nothing beside a folder.
+    if any(revisions) and not Path(str(given.get("model"))).expanduser().is_dir():
+        first, *others = filter(None, [given.get("revision"), *revisions])
+        if any(other != first for other in others):
+            raise ValueError("revision and vLLM's options name different revisions; set only revision")
+        settings["revision"] = first
+    return settings
 
 
 def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:

@@ -17,7 +17,6 @@ _REFUSED = {
     "scheduling_policy": "Baton gives each request its place in the queue",
     "max_num_scheduled_tokens": "a step with fewer tokens than sequences starves some of them",
     "model": "Baton's own setting names the model",
-    "revision": "Baton's own setting, revision, pins the model",
 }
 _ONE_ONLY = ("data_parallel_size", "nnodes")
 # These two work only without a prefill pool.

@@ -170,3 +170,11 @@ def test_a_step_of_vllm_has_a_token_for_each_sequence():
     assert options == {"max_num_batched_tokens": 32, "max_num_seqs": 32}
     with pytest.raises(ValueError, match="starves"):
         Config(engine="vllm", vllm_options={"max_num_scheduled_tokens": 8})
+
+
+def test_a_revision_in_vllms_options_pins_the_model(tmp_path):
+    config = Config(engine="vllm", vllm_options='{"revision": "v2", "block_size": 32}')
+    assert (config.revision, config.pool_vllm_options("decode")) == ("v2", {"block_size": 32})
+    assert Config(model=str(tmp_path), engine="vllm", vllm_options={"revision": "v2"}).revision is None
+    with pytest.raises(ValueError, match="different revisions"):
+        Config(engine="vllm", revision="v1", decode_vllm_options={"revision": "v2"})
