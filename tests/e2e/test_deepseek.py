@@ -140,7 +140,8 @@ class TestV4:
         for name, arguments in itertools.chain(*turns):
             jsonschema.validate(arguments, SCHEMAS[name])
         assert len({name for name, _ in itertools.chain(*turns)}) >= (2 if streams < AT_ONCE else 3)
-        assert baton.metric("baton_handoffs_total", outcome="committed") >= committed + streams
+        # The requests of each SDK share a cold prefix, which moves once.
+        assert baton.metric("baton_handoffs_total", outcome="committed") >= committed + 2
         baton.wait_idle()
 
 
