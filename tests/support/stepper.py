@@ -70,7 +70,9 @@ class Stepper:
             lists.append([table[index] for index in wanted])
             firsts.append(min(wanted, default=0))
         width = max(1, *map(len, lists))
-        return Table(self._tensor([row + [0] * (width - len(row)) for row in lists]), self._tensor(firsts))
+        pages = self._tensor([row + [0] * (width - len(row)) for row in lists]).flatten()
+        first, lengths = self._tensor(firsts), self._tensor([*map(len, lists)])
+        return Table(pages, self._tensor(range(0, len(pages), width)) - first, first, first + lengths)
 
     def _tensor(self, values):
         return torch.tensor(values, dtype=torch.int64, device=self.device)

@@ -20,14 +20,18 @@ class Table:
     """The page tables of a batch in one plane."""
 
     pages: torch.Tensor
-    """int64 `[sequences, n]`. Column `j` has index `first + j`; padding is page 0, whoever's it is."""
+    """int64, flat. Sequence `s` has its page of index `i` at `offsets[s] + i`."""
+    offsets: torch.Tensor
+    """int64 `[sequences]`, as are the next two."""
     first: torch.Tensor
-    """int64 `[sequences]`. Above 0 only in a sliding plane."""
+    """The lowest index of each sequence. Above 0 only in a sliding plane."""
+    stop: torch.Tensor
+    """One past the highest."""
 
     def lookup(self, sequences: torch.Tensor, indexes: torch.Tensor) -> torch.Tensor:
         """The pages at these indexes. An index outside the table gives some page, for the caller to mask."""
-        columns = (indexes - self.first[sequences]).clamp(0, self.pages.shape[1] - 1)
-        return self.pages[sequences, columns]
+        inside = indexes.minimum(self.stop[sequences] - 1).maximum(self.first[sequences])
+        return self.pages[self.offsets[sequences] + inside]
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Batch:
     """The new tokens of several sequences, end to end.
 
     In each plane, a chunk's table covers `Plane.span(start)` and the pages of all its new tokens (of all
-    groups that they complete, if the plane does not slide). Slots that were never written are zero.
+    groups that they complete, if the plane does not slide). The slots after those are zero, or hold the
+    state of drafts that were rejected.
     """
 
     tokens: torch.Tensor

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from transfer.pages.layout import PageTables, Plane
+from transfer.pages.layout import PageTables
 from transfer.pages.store import PageStore
 from workers.api.config import EngineConfig
 from workers.api.request import Output
@@ -17,8 +17,9 @@ from workers.checkpoint.files import Checkpoint, CheckpointError
 from workers.engines.base.sampler import Sampler, sample
 from workers.engines.base.tensors import to_device
 from workers.engines.torch import hardware
-from workers.engines.torch.batch import Batch, Chunk, Table
+from workers.engines.torch.batch import Batch, Chunk
 from workers.engines.torch.models import model_class
+from workers.engines.torch.page_tables import TableBuffer
 from workers.engines.torch.paging import fresh_span, step_span
 from workers.engines.torch.scoring import PromptScorer
 from workers.engines.torch.servable import check_fits
@@ -70,6 +71,7 @@ class Runner:
         self.sizes = hardware.pool_sizes(self.layout, tokens, config)
         self.store = PageStore.allocate(self.layout, self.sizes, options.device)
         self._cache = {name: segment for name, (segment,) in self.store.segments.items()}
+        self._tables = {plane.name: TableBuffer(plane, options.device) for plane in self.layout.planes}
         settings = {key: value for key, value in checkpoint.config.items() if key not in _IRRELEVANT_KEYS}
         self.identity = {
             "engine": "torch",
@@ -134,13 +136,8 @@ class Runner:
             columns[1].extend(range(w.start, w.end))
             columns[2].extend([number] * len(w.tokens))
         tokens, positions, sequences = to_device(columns, device)
-        tables = {plane.name: _table(plane, work, device) for plane in self.layout.planes}
+        tables = {
+            name: buffer.update([(w.tables[name], w.start, w.end) for w in work])
+            for name, buffer in self._tables.items()
+        }
         return Batch(tokens, positions, sequences, chunks, tables, to_device(logit_rows, device))
-
-
-def _table(plane: Plane, work: Sequence[ChunkInput], device: torch.device) -> Table:
-    spans = [step_span(plane, w.start, w.end) for w in work]
-    pages = np.zeros((len(work), max(1, *map(len, spans))), dtype=np.int64)
-    for row, w, span in zip(pages, work, spans, strict=True):
-        row[: len(span)] = list(map(w.tables[plane.name].__getitem__, span))
-    return Table(to_device(pages, device), to_device([span.start for span in spans], device))

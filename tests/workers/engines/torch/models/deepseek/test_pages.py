@@ -12,7 +12,7 @@ def test_keys_of_any_size_come_back_within_their_precision(index_dtype, precisio
     options = ModelOptions(torch.float32, torch.device("cpu"), 4, index_dtype)
     vectors = Vectors("index_k", Role.INDEX_K, 2, 11, options)
     rows, pool = torch.arange(6), torch.zeros(3, vectors.plane.page_bytes, dtype=torch.uint8)
-    table = Table(torch.tensor([[2, 0]]), torch.tensor([0]))
+    table = Table(torch.tensor([2, 0]), *torch.tensor([[0], [0], [2]]))
     batch = Batch(rows, rows, rows * 0, [Chunk(0, 0, 6)], {"index_k": table}, rows)
     paged = Paged(vectors, ForwardContext(batch, {"index_k": pool}, options))
     sizes = torch.tensor([0, 1e-6, 1e-2, 1, 1e3, 1e9])[:, None]
