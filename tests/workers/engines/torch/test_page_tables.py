@@ -55,4 +55,4 @@ def test_a_step_reads_only_the_new_entries_and_ended_sequences_leave_the_buffer(
         long.reads = 0
         sizes.add(len(buffer.update([(long, start, start + 1), ({0: 0}, 0, 1)]).pages))
         assert long.reads <= 2
-    assert 1 < len(sizes) and max(sizes) < 8000
+    assert len(sizes) > 1 and max(sizes) < 8000
