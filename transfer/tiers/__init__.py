@@ -1,0 +1,1 @@
+"""Pages in host memory and on disk."""
