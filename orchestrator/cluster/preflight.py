@@ -13,6 +13,7 @@ import psutil
 from orchestrator.chat.model import load_model
 from orchestrator.cluster.environment import ray_token_path
 from orchestrator.cluster.folders import ensure_ray_token
+from orchestrator.cluster.tier_checks import check_tiers
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.live import changes_between, with_changes
 from orchestrator.config.permissions import require_protected
@@ -32,6 +33,7 @@ def preflight(config: Config) -> Config:
     if config.tls_dir and not config.address:  # A cluster's nodes have their own files.
         config.tls()
         config = config.model_copy(update={"tls_dir": str(Path(config.tls_dir).expanduser().absolute())})
+    config = check_tiers(config)
     if config.slots and not config.address:
         raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")
     if config.address == "auto":

@@ -24,10 +24,13 @@ from orchestrator.config.permissions import require_protected
 from transfer.protocol.settings import HandoffSettings, TransportChoice
 from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError, Tls, load_tls
 from transfer.rpc.host import is_loopback
+from transfer.tiers.settings import TierSettings
 from workers.api.config import DType, EngineConfig, EngineName, IndexDType, WorkerConfig
 from workers.api.vllm_options import worker_ranks
 
 PREFIX = "BATON_"
+_MOST_GIB = 2**20
+_LEAST_GIB = 0.0001
 
 
 class Config(BaseModel):
@@ -123,6 +126,18 @@ class Config(BaseModel):
     )
     decode_vllm_options: dict[str, Any] | None = Field(
         default=None, description="The decode pool's changes to --vllm-options."
+    )
+
+    host_cache_gib: float = Field(
+        default=0, ge=0, le=_MOST_GIB, description="GiB of host memory in which each worker keeps more pages."
+    )
+    disk_cache_dir: str | None = Field(
+        default=None,
+        pattern=r"^[^\x00]+$",
+        description="A local folder in which workers keep pages, also across restarts.",
+    )
+    disk_cache_gib: float | None = Field(
+        default=None, ge=0, le=_MOST_GIB, description="The most GiB in that folder, for all workers together."
     )
 
     handoff: Literal["always", "auto"] = Field(
@@ -270,6 +285,13 @@ class Config(BaseModel):
             raise ValueError("give a share of one GPU, or a whole number")
         return gpus
 
+    @field_validator("host_cache_gib", "disk_cache_gib")
+    @classmethod
+    def _can_hold_a_page(cls, gib: float | None) -> float | None:
+        if gib and gib < _LEAST_GIB:
+            raise ValueError(f"give at least {_LEAST_GIB}, or 0 to turn it off")
+        return gib
+
     @field_validator(*LISTS, mode="before")
     @classmethod
     def _read_list(cls, value: Any, info: ValidationInfo) -> tuple[str, ...]:
@@ -290,6 +312,14 @@ class Config(BaseModel):
     def _ports_differ(self) -> Self:
         if self.dashboard and self.dashboard_port == self.port:
             raise ValueError(f"port and dashboard_port are both {self.port}; change one")
+        return self
+
+    @model_validator(mode="after")
+    def _disk_cache_is_whole(self) -> Self:
+        if self.disk_cache_dir and self.disk_cache_gib is None:
+            raise ValueError("disk_cache_dir needs a size; give --disk-cache-gib too")
+        if self.disk_cache_gib and not self.disk_cache_dir:
+            raise ValueError("disk_cache_gib needs a folder; give --disk-cache-dir too")
         return self
 
     @model_validator(mode="after")
@@ -366,6 +396,10 @@ class Config(BaseModel):
             require_protected(Path(self.tls_dir, name), "the TLS file")
         return tls
 
+    def tiers(self) -> TierSettings:
+        host_bytes, disk_bytes = int(self.host_cache_gib * 2**30), int((self.disk_cache_gib or 0) * 2**30)
+        return TierSettings(host_bytes, self.disk_cache_dir, disk_bytes)
+
     def worker(
         self,
         role: Literal["prefill", "decode"],
@@ -392,6 +426,7 @@ class Config(BaseModel):
                 silence_seconds=self.silence_seconds,
                 quarantine_seconds=self.quarantine_seconds,
             ),
+            tiers=self.tiers(),
             hang_seconds=self.hang_seconds,
             start_seconds=self.start_seconds,
             probe_seconds=self.probe_seconds,

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from transfer.protocol.settings import HandoffSettings
+from transfer.tiers.settings import TierSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 IndexDType = Literal["auto", "bfloat16", "fp8"]
@@ -48,6 +49,7 @@ class WorkerConfig:
     role: Literal["prefill", "decode"]
     engine: EngineConfig
     handoff: HandoffSettings = field(default_factory=HandoffSettings)
+    tiers: TierSettings = field(default_factory=TierSettings)
     min_handoff_tokens: int = 1
     """A request that lacks fewer tokens than this is computed where it decodes."""
     hang_seconds: float = 120.0
