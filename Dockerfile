@@ -11,7 +11,8 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
 FROM ${CUDA} AS cuda
 
 FROM ${BASE} AS base
-# Triton compiles a launcher for each kernel as it first runs. UCX loads the verbs providers for RDMA.
+# g++ builds the CPU kernels at install, and Triton's launchers as they first run.
+# UCX loads the verbs providers for RDMA.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ ibverbs-providers librdmacm1 libnuma1 \
     && rm -rf /var/lib/apt/lists/*

@@ -14,6 +14,8 @@ ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py te
 TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
 BUILDS_IMAGES = $(shell [ "$$(id -u)" = 0 ] && command -v buildah > /dev/null && command -v mmdebstrap)
+# Does nothing unless the C has changed. Without a compiler it says so, and models run on torch.
+BUILD_KERNELS := -m workers.engines.torch.kernels.build
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,13 +23,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
+	-$(BIN)/python $(BUILD_KERNELS)
 	$(BIN)/baton serve --handoff always $(ARGS)
 
 install: .venv/.test .venv/.model
+	-$(BIN)/python $(BUILD_KERNELS)
 
 install-tools: $(TOOLS)
 
 install-vllm: .venv-vllm/.serve .venv-vllm/.model
+	-.venv-vllm/bin/python $(BUILD_KERNELS)
 
 install-lm-eval: .tools/lm-eval/.installed
 

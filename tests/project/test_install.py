@@ -38,7 +38,7 @@ def files(root):
     return {
         path.relative_to(root): path.read_bytes()
         for path in paths
-        if path.is_file() and path.suffix != ".pyc"
+        if path.is_file() and path.suffix not in (".pyc", ".so")
     }
 
 
@@ -81,3 +81,5 @@ def test_it_answers_a_chat_through_a_handoff(venv):
         mapped = {Path(each.path) for process in processes for each in process.memory_maps()}
         torches = [path for path in mapped if path.name == "libtorch_cpu.so"]
         assert torches and all(path.is_relative_to(venv) for path in torches)
+        kernels = [path for path in mapped if path.parent.match("workers/engines/torch/kernels")]
+        assert kernels and all(path.is_relative_to(venv) for path in kernels)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support.deepseek import read_config
 from workers.engines.torch.batch import Batch, Chunk, Table
+from workers.engines.torch.kernels import library
 from workers.engines.torch.models import model_class
 from workers.engines.torch.options import ModelOptions
 
@@ -19,7 +20,8 @@ _NAN = 0xFF  # in float32, bfloat16, float16 and fp8 alike
 class Stepper:
     def __init__(self, folder, dtype=torch.float32, device="cpu", **options):
         config, self.device = read_config(folder), torch.device(device)
-        options = ModelOptions(dtype, self.device, **options)
+        kernels = library.load() if device == "cpu" else None
+        options = ModelOptions(dtype, self.device, kernels=kernels, **options)
         weights = {name: w for file in folder.glob("*.safetensors") for name, w in load_file(file).items()}
         architecture = model_class(config["model_type"])
         self.layout, self.model = architecture.layout(config, options), architecture(config, weights, options)

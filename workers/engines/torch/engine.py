@@ -35,7 +35,11 @@ class TorchEngine(SteppingEngine):
 
     @property
     def answer_identity(self) -> Mapping[str, str]:
-        return {**self.identity, "index_dtype": self._index_dtype}
+        identity = {**self.identity, "index_dtype": self._index_dtype}
+        # Deterministic mode promises the same bits, which other kernels would not give.
+        if not self.runner.options.deterministic:
+            del identity["kernels"]
+        return identity
 
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
         return await asyncio.wrap_future(self._thread.submit(self.runner.step, list(work.values())))

@@ -9,8 +9,11 @@ import torch
 from transfer.pages.layout import Layout, Plane
 from workers.api.config import EngineConfig
 from workers.checkpoint.files import Checkpoint, CheckpointError
+from workers.engines.torch.kernels import library
+from workers.engines.torch.kernels.half_weights import HalfWeight
 from workers.engines.torch.options import ModelOptions
 from workers.engines.torch.servable import host_memory
+from workers.engines.torch.weights import Weights
 
 # Several workers share a host, so a pool on the CPU stays modest.
 _CPU_POOL_BYTES = 2**30
@@ -24,18 +27,28 @@ def model_options(config: EngineConfig, checkpoint: Checkpoint) -> ModelOptions:
         raise CheckpointError("the device is set to cuda, but torch sees no GPU; check the driver or use cpu")
     device = torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
     dtype = _native_dtype(device, checkpoint) if config.dtype == "auto" else getattr(torch, config.dtype)
-    cheap = device.type == "cpu" and dtype == torch.float32
-    deterministic = cheap if config.deterministic is None else config.deterministic
-    return ModelOptions(dtype, device, config.page_tokens, config.index_dtype, deterministic)
+    on_cpu = device.type == "cpu"
+    deterministic = on_cpu if config.deterministic is None else config.deterministic
+    # The kernels compute in float32. Torch can use a CPU's bfloat16 units, but rounds by the batch's size.
+    native = dtype == torch.bfloat16 and not deterministic and torch.cpu._is_avx512_bf16_supported()
+    kernels = library.load() if on_cpu and not native else None
+    return ModelOptions(dtype, device, config.page_tokens, config.index_dtype, deterministic, kernels)
 
 
 def _native_dtype(device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
+    if device.type == "cpu":
+        # On every CPU, so that unlike hosts can exchange pages. Weights that are saved in 16 bits stay so.
+        return torch.float32
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    if device.type == "cuda":
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
-    # Without instructions for it, bfloat16 is several times slower than float32.
-    return torch.bfloat16 if stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
+
+
+def weight_bytes(weights: Weights, options: ModelOptions) -> int:
+    """What the weights take once they are loaded."""
+    stay_narrow = options.kernels or (options.device.type == "cpu" and HalfWeight.is_available())
+    narrow = weights.narrow_elements if stay_narrow else 0
+    return 2 * narrow + options.dtype.itemsize * (weights.elements - narrow)
 
 
 def memory(device: torch.device, gpu_share: float) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from workers.api.config import IndexDType
+from workers.engines.torch.kernels.library import Kernels
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,5 @@ class ModelOptions:
     index_dtype: IndexDType = "auto"
     deterministic: bool = False
     """A row's result has the same bits whatever else is in the batch, and wherever chunks begin and end."""
+    kernels: Kernels | None = None
+    """The compiled CPU kernels. Without them, torch does everything."""

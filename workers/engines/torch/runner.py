@@ -18,6 +18,7 @@ from workers.engines.base.sampler import Sampler, sample
 from workers.engines.base.tensors import to_device
 from workers.engines.torch import hardware
 from workers.engines.torch.batch import Batch, Chunk
+from workers.engines.torch.kernels import library
 from workers.engines.torch.models import model_class
 from workers.engines.torch.page_tables import TableBuffer
 from workers.engines.torch.paging import fresh_span, step_span
@@ -57,7 +58,7 @@ class Runner:
             )
         weights = Weights(checkpoint)
         memory = hardware.memory(options.device, config.gpu_share)
-        check_fits(checkpoint, weights.elements * options.dtype.itemsize, memory)
+        check_fits(checkpoint, hardware.weight_bytes(weights, options), memory)
         architecture = model_class(checkpoint.model_type)
         try:
             self.layout = architecture.layout(checkpoint.config, options)
@@ -79,6 +80,7 @@ class Runner:
             "config": xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode()),
             "dtype": str(options.dtype).removeprefix("torch."),
             "deterministic": str(options.deterministic),
+            "kernels": library.VERSION if options.kernels else "none",
         }
         self._warm_up(checkpoint)
 

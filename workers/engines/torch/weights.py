@@ -20,13 +20,16 @@ class Weights(Mapping[str, torch.Tensor]):
         self._digests: dict[str, bytes] = {}
         self._readers: dict[Path, safe_open] = {}
         self._mapped = 0
-        self.elements = 0
+        self.elements = self.narrow_elements = 0
+        """All numbers, and those that are saved in 16 bits."""
         for file in checkpoint.weight_files:
             try:
                 with safe_open(file, "pt") as reader:
                     for name in reader.offset_keys():
                         self._files[name] = file
-                        self.elements += torch.Size(reader.get_slice(name).get_shape()).numel()
+                        stored = reader.get_slice(name)
+                        self.elements += (count := torch.Size(stored.get_shape()).numel())
+                        self.narrow_elements += count * (stored.get_dtype() in ("BF16", "F16"))
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {file} ({error}); download or save it again") from error
 

@@ -1,4 +1,4 @@
-"""Float32 products with weights that are kept in 16 bits, on x86.
+"""Float32 products with weights that are kept in 16 bits, on x86 without the compiled kernels.
 
 A decode step mostly waits for its weights to come from memory, and most checkpoints are saved in 16 bits.
 FBGEMM widens float16 weights in its registers, so the arithmetic is float32's and half as much is read.
@@ -28,10 +28,14 @@ class HalfWeight:
         self._packed = torch.ops.quantized.linear_prepack_fp16(scaled, None if bias is None else bias * scale)
         self._unscale = torch.tensor(1 / scale)
 
+    @staticmethod
+    def is_available() -> bool:
+        return torch.backends.quantized.engine == "x86" and not _is_early_amd()
+
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None) -> Self | None:
         """None unless this machine gains by the kernel, and every float32 weight keeps its exact value."""
-        if torch.backends.quantized.engine != "x86" or weight.device.type != "cpu" or _is_early_amd():
+        if weight.device.type != "cpu" or not cls.is_available():
             return None
         if weight.dtype != torch.float32 or not 2**-20 < (largest := float(weight.abs().max())) < 2**20:
             return None

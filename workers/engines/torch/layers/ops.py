@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workers.engines.torch.kernels import rowwise
 from workers.engines.torch.kernels.half_weights import HalfWeight
+from workers.engines.torch.kernels.library import Kernels
+from workers.engines.torch.kernels.matrix import Matrix
 from workers.engines.torch.options import ModelOptions
 
 _TILE_ROWS = {"cpu": 16, "cuda": 128}
@@ -28,6 +31,11 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, options: ModelOptions) -> None:
         self.out_features, self.in_features = weight.shape
         self._options = options
+        self.matrix: Matrix | None = None
+        if options.kernels:
+            rounded = None if bias is None else bias.to(options.dtype)
+            self.matrix = Matrix(options.kernels, narrowest(weight, options), rounded)
+            return
         self._packed = _can_pack(options)
         weight = weight.to(options.device, options.dtype).contiguous()
         self._bias = None if bias is None else bias.to(options.device, options.dtype, copy=True)
@@ -45,6 +53,9 @@ class Linear:
         rows = x.shape[0]
         if not rows:
             return x.new_empty(0, self.out_features)
+        if self.matrix:
+            result = self.matrix(x.float().contiguous())
+            return (silu(result) if activate else result).to(x.dtype)
         padded = self._bucket(rows) if self._packed else rows
         if self._options.deterministic and not self._is_invariant(padded, activate):
             return in_tiles(partial(self.product, activate=activate), x)
@@ -92,6 +103,11 @@ class Linear:
                 for trial, expected in zip(trials, in_tiles(product, trials), strict=True)
             )
         return agrees
+
+
+def narrowest(weight: Tensor, options: ModelOptions) -> Tensor:
+    """In the model's dtype, unless it is saved in a narrower one. Widening it as it is used loses nothing."""
+    return weight.to(options.device, min(options.dtype, weight.dtype, key=lambda dtype: dtype.itemsize))
 
 
 def _can_pack(options: ModelOptions) -> bool:
@@ -142,8 +158,10 @@ def weighted_rows(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) 
     return torch.embedding_bag(table, rows, starts, False, 0, False, weights.contiguous())[0]
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, kernels: Kernels | None = None) -> Tensor:
     """Normalise the last dimension in float32, and scale in `x`'s dtype."""
+    if kernels and x.dtype == torch.float32:
+        return rowwise.rms_norm(kernels, x, None if weight is None else weight.float(), eps)
     if x.is_cuda:
         # The fused kernel gives each row a block of its own; `mean` would split rows by their number.
         normed = functional.rms_norm(x, x.shape[-1:], None, eps)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from transfer.pages.layout import Layout, Plane, Role
 from workers.engines.torch.batch import Batch
+from workers.engines.torch.kernels.decoder import Decoder, LayerWeights, Places
 from workers.engines.torch.layers.attention import AttentionShape, PagedAttention
-from workers.engines.torch.layers.ops import Linear, rms_norm
+from workers.engines.torch.layers.ops import Linear, narrowest, rms_norm
 from workers.engines.torch.layers.rope import Rope, rope_parameters
 from workers.engines.torch.models.base import Model
 from workers.engines.torch.options import ModelOptions
@@ -74,6 +75,12 @@ class _Layer:
             queries, keys = scale("self_attn.q_norm"), scale("self_attn.k_norm")
             self._head_norm = torch.cat([queries.expand(shape.heads, -1), keys.expand(shape.kv_heads, -1)])
 
+    def for_kernels(self) -> LayerWeights:
+        head_norms = None if self._head_norm is None else self._head_norm.float()
+        linears = self._qkv, self._out, self._gate, self._up, self._down
+        matrices = (linear.matrix for linear in linears if linear.matrix)
+        return LayerWeights(self._attention_norm.float(), self._mlp_norm.float(), head_norms, *matrices)
+
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, attention: PagedAttention) -> Tensor:
         shape = self._shape
         heads = self._qkv(rms_norm(x, self._attention_norm, self._eps)).view(x.shape[0], -1, shape.dim)
@@ -110,38 +117,57 @@ class Llama(Model):
         self._eps = config.get("rms_norm_eps") or 1e-6
         self._rope = Rope(rope_parameters(config), self._shape.dim, options.device)
         self._multipliers = self.multipliers(config, self._shape.dim)
-        # Rotating the queries also scales them.
-        scales = [self._multipliers.attention] * self._shape.heads + [1.0] * self._shape.kv_heads
-        self._scales = torch.tensor(scales, device=options.device)[:, None]
         names = ["model.embed_tokens.weight", "lm_head.weight"]
         stored = [name for name in names if name in weights]
         # A tied matrix is saved once, under either name.
         tied = config.get("tie_word_embeddings") and len(stored) == 1
-        embeddings = weights[stored[0] if tied else names[0]]
-        # Rows are widened as they are looked up, which saves memory and loses nothing.
-        narrowest = min(options.dtype, embeddings.dtype, key=lambda dtype: dtype.itemsize)
-        self._embeddings = embeddings.to(options.device, narrowest)
-        self._head = Linear(self._embeddings if tied else weights[names[1]], None, options)
+        embeddings = narrowest(weights[stored[0] if tied else names[0]], options)
+        self._head = Linear(embeddings if tied else weights[names[1]], None, options)
+        self._embeddings = self._head.matrix if tied and self._head.matrix else embeddings
         self._norm = weights["model.norm.weight"].to(options.device, options.dtype)
         self._layers = [
             _Layer(i, self._shape, self._eps, self._multipliers.residual, weights, options)
             for i in range(self._shape.layers)
         ]
+        self._decoder = options.kernels and Decoder(
+            options.kernels,
+            [layer.for_kernels() for layer in self._layers],
+            heads=self._shape.heads,
+            kv_heads=self._shape.kv_heads,
+            dim=self._shape.dim,
+            page_tokens=options.page_tokens,
+            page_dtype=options.dtype,
+            eps=self._eps,
+            query_scale=self._multipliers.attention,
+            residual_scale=self._multipliers.residual,
+        )
+        # Rotating the queries also scales them.
+        scales = [self._multipliers.attention] * self._shape.heads + [1.0] * self._shape.kv_heads
+        self._scales = torch.tensor(scales, device=options.device)[:, None]
 
     def forward(self, batch: Batch, cache: Mapping[str, Tensor]) -> Tensor:
-        dtype = self._options.dtype
-        attention = PagedAttention(
-            self._shape, batch, _PLANE, cache[_PLANE].view(dtype), self._options.deterministic
-        )
-        cos, sin = self._rope(batch.positions[:, None])
+        dtype, table = self._options.dtype, batch.tables[_PLANE]
+        pages, angles = cache[_PLANE].view(dtype), self._rope(batch.positions)
+        x = self._embeddings[batch.tokens].to(torch.float32 if self._decoder else dtype)
+        x = _times(x, self._multipliers.embedding)
+        if self._decoder:
+            places = Places(batch.positions, table.offsets[batch.sequences], table.pages)
+            x = self._decoder(x, *angles, places, pages, batch.logit_rows)
+        else:
+            x = self._on_torch(x, *angles, batch, pages)
+        normed = rms_norm(x, self._norm, self._eps, self._options.kernels)
+        return _times(self._head(normed).float(), self._multipliers.logits)
+
+    def _on_torch(self, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        attention = PagedAttention(self._shape, batch, _PLANE, pages, self._options.deterministic)
         cos, sin = (
-            (torch.cat(halves, dim=-1) * self._scales).to(dtype) for halves in ((cos, cos), (-sin, sin))
+            (torch.cat(halves, dim=-1)[:, None] * self._scales).to(x.dtype)
+            for halves in ((cos, cos), (-sin, sin))
         )
-        x = _times(self._embeddings[batch.tokens].to(dtype), self._multipliers.embedding)
         for layer in self._layers:
             attended = layer.attend(x, cos, sin, attention)
             if layer is self._layers[-1]:
                 # The state is written; the rest matters only to the rows that are sampled.
                 x, attended = x[batch.logit_rows], attended[batch.logit_rows]
             x = layer.mix(x, attended)
-        return _times(self._head(rms_norm(x, self._norm, self._eps)).float(), self._multipliers.logits)
+        return x

@@ -49,7 +49,7 @@ def check(model, requests, answers):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-async def test_architectures(tmp_path, variant):
+async def test_architectures(tmp_path, variant, with_and_without_kernels):
     model = write_tiny_llama(tmp_path, **VARIANTS[variant])
     requests = [request(random_tokens(length)) for length in (3, 40, 150)]
     async with running(model) as driver:
@@ -58,7 +58,7 @@ async def test_architectures(tmp_path, variant):
 
 @pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.parametrize("page_tokens", [16, 5])
-async def test_lengths_around_boundaries(model, deterministic, page_tokens):
+async def test_lengths_around_boundaries(model, deterministic, page_tokens, with_and_without_kernels):
     requests = [request(random_tokens(length)) for length in LENGTHS]
     async with running(
         model, chunk_tokens=80, deterministic=deterministic, page_tokens=page_tokens
@@ -108,7 +108,7 @@ async def test_a_sink_computes_only_the_last_token(model):
 
 @pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-async def test_narrow_dtypes_come_close(model, dtype, deterministic):
+async def test_narrow_dtypes_come_close(model, dtype, deterministic, with_and_without_kernels):
     requests = [request(random_tokens(length)) for length in (5, 20, 150)]
     async with running(model, dtype=dtype, deterministic=deterministic) as driver:
         for asked, answer in zip(requests, await driver.generate_all(requests), strict=True):
@@ -143,7 +143,7 @@ async def test_a_tied_matrix_may_be_saved_under_the_heads_name(tmp_path):
         check(usual, requests, await driver.generate_all(requests))
 
 
-async def test_a_step_copies_out_a_bounded_number_of_tokens_at_a_time(model, monkeypatch):
+async def test_torch_copies_out_a_bounded_number_of_tokens_at_a_time(model, monkeypatch, without_kernels):
     sizes, gather = [], attention._Group.gather
     monkeypatch.setattr(attention, "_GROUP_TOKENS", 256)
     monkeypatch.setattr(
