@@ -76,6 +76,10 @@ class Seals:
         """Whether some page has yet to get its digest."""
         return bool(self._due or self._sealing)
 
+    def sealed(self, plane: str, pages: Sequence[int]) -> npt.NDArray[np.bool_]:
+        """Whether each page has a seal, or is due one, in its present generation."""
+        return self._records[plane].has(np.array(pages, dtype=np.int64))
+
     def add(self, plane: str, pages: Sequence[int]) -> int:
         """Soon seal those that are not sealed, and return how many. Their last writes must be queued."""
         records, numbers = self._records[plane], np.array(pages, dtype=np.int64)
