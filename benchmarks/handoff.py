@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -82,7 +83,18 @@ def run_source(count: int, pipe: Connection) -> None:
     uvloop.run(serve())
 
 
-async def compare(count: int, rounds: int, address: str, source: ShardInfo, theirs: list[int]) -> None:
+class Rates(NamedTuple):
+    """In GB/s."""
+
+    raw: float
+    handoff: float
+
+    @property
+    def ratio(self) -> float:
+        return self.handoff / self.raw
+
+
+async def compare(count: int, turns: int, address: str, source: ShardInfo, theirs: list[int]) -> Rates:
     engine = SealedPages(count, seed=2)
     shard = LocalShard(engine.store, SETTINGS)
     handoffs = Handoffs("sink", engine, [shard], SETTINGS, CollectorRegistry())
@@ -97,7 +109,7 @@ async def compare(count: int, rounds: int, address: str, source: ShardInfo, thei
     raw = RawReader(engine.memory, source, np.array(theirs), np.array(list(engine.table.values())))
     rates: dict[str, list[float]] = {"raw NIXL READ": [], "handoff": []}
     gigabytes = count * PLANE.page_bytes / 1e9
-    for _ in range(rounds + 1):
+    for _ in range(turns + 1):
         for name, measured in rates.items():
             # Or a read that moved nothing would still pass its digests.
             engine.memory[:, 0] = 0
@@ -106,11 +118,8 @@ async def compare(count: int, rounds: int, address: str, source: ShardInfo, thei
             measured.append(gigabytes / (time.perf_counter() - started))
     await handoffs.close()
     shard.close()
-    # The first round connects, and seals the source's pages.
-    medians = {name: statistics.median(measured[1:]) for name, measured in rates.items()}
-    for name, median in medians.items():
-        print(f"{name:14} {median:6.2f} GB/s (median of {rounds} rounds of {count} pages)")
-    print(f"ratio          {medians['handoff'] / medians['raw NIXL READ']:6.2f} (target: at least 0.7)")
+    # The first turn connects, and seals the source's pages.
+    return Rates(*(statistics.median(measured[1:]) for measured in rates.values()))
 
 
 class RawReader:
@@ -141,16 +150,31 @@ class RawReader:
             raise RuntimeError("the raw read failed")
 
 
-def main(pages: int = 4096, rounds: int = 21) -> None:
+def measure(pages: int = 4096, turns: int = 21) -> Rates:
+    """One round, with a new source: the medians of so many turns."""
     torch.set_num_threads(1)
     here, there = multiprocessing.Pipe()
     source = multiprocessing.get_context("spawn").Process(target=run_source, args=(pages, there))
     source.start()
     there.close()
     try:
-        uvloop.run(compare(pages, rounds, *here.recv()))
+        return uvloop.run(compare(pages, turns, *here.recv()))
     finally:
         source.kill()
+        source.join()
+
+
+def ratio(pages: int = 4096, rounds: int = 3) -> float:
+    """The median of the rounds' ratios. The default is 256 MiB."""
+    return statistics.median(measure(pages).ratio for _ in range(rounds))
+
+
+def main(pages: int = 4096, rounds: int = 3, turns: int = 21) -> None:
+    ratios = []
+    for _ in range(rounds):
+        ratios.append((rates := measure(pages, turns)).ratio)
+        print(f"raw NIXL READ {rates.raw:.2f} GB/s, handoff {rates.handoff:.2f} GB/s: {rates.ratio:.2f}")
+    print(f"ratio {statistics.median(ratios):.2f} (median of {rounds} rounds of {pages} pages)")
 
 
 if __name__ == "__main__":

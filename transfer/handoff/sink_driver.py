@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
@@ -228,9 +229,8 @@ class SinkDriver:
         offer = digest.offer
         if pull := self._sink.pulls.get(offer.lease):
             full = pull.reservation.length // self._engine.layout[offer.plane].page_tokens
-            rows = [row for row, index in enumerate(offer.indexes) if index < full]
-            pages = [digest.pages[row] for row in rows]
-            self._engine.seals.record(offer.plane, pages, taken[:, rows])
+            count = bisect_left(offer.indexes, full)
+            self._engine.seals.record(offer.plane, digest.pages[:count], taken[:, :count])
 
     async def _converse(self, lease: LeaseId, pull: _PullContext) -> None:
         """Run the lease's stream until the source ends it or falls silent."""

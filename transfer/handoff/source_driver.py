@@ -115,6 +115,8 @@ class SourceDriver:
                     return
                 contents = await self.device_waits.timed(self._contents(offer, seal.length))
                 self._run(self.source.sealed(seal.lease, offer.number, contents))
+                # Pages that are sealed already need no wait. Let the sink read while the rest are offered.
+                await asyncio.sleep(0)
         except Exception as error:
             log.exception("lease %s could not be sealed", seal.lease)
             self._failed(seal.lease, JobFailure(f"the source could not seal its pages: {error}"))
@@ -128,9 +130,7 @@ class SourceDriver:
     def _recheck(self, id: LeaseId) -> None:
         """The damage may be in this worker's cache, and not have happened on the way."""
         if lease := self.source.leases.get(id):
-            pages: dict[str, list[int]] = {}
-            for offer in lease.offers:
-                pages.setdefault(offer.plane, []).extend(offer.pages)
+            pages = lease.pinned()
             self._engine.recheck(pages)
             for plane, some in pages.items():
                 self._engine.pins[plane].pin(some)

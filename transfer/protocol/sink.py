@@ -173,11 +173,12 @@ class Sink:
         """What the sink must hold, in every plane, follows from its own layout (guard 4)."""
         wanted = {}
         for name, indexes in self._layout.manifest(reservation.length).items():
-            hits = reservation.hits[name]
             empty, live = reservation.empty[name], self._layout[name].span(reservation.length)
-            wanted[name] = [i for i in indexes if i not in hits and (i in live or i in empty)]
-            if empty.keys() != set(wanted[name]):
+            lacking = set(indexes).difference(reservation.hits[name])
+            left_out = lacking.difference(empty)
+            if len(lacking) != len(empty) + len(left_out) or any(index in live for index in left_out):
                 raise ValueError(f"the reservation's pages in plane {name} are not those of the manifest")
+            wanted[name] = sorted(empty)
         return wanted
 
     def _offered(self, pull: _Pull, offer: Offer) -> list[Command]:
@@ -186,6 +187,8 @@ class Sink:
         unoffered, indexes = pull.unoffered.get(offer.plane, set()), set(offer.indexes)
         if not (0 < len(indexes) == len(offer.indexes) == len(offer.pages) and indexes <= unoffered):
             return self.abort(offer.lease, Cause.FAILED, "the source offered pages that were not wanted")
+        if sorted(offer.indexes) != list(offer.indexes):
+            return self.abort(offer.lease, Cause.FAILED, "the source offered pages out of order")
         unoffered -= indexes
         pull.offers[offer.number] = offer
         pull.unread.append(offer.number)

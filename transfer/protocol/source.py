@@ -63,6 +63,13 @@ class _Lease:
     def enter(self, state: LeaseState) -> None:
         self.state = LEASE.take(self.state, state)
 
+    def pinned(self) -> dict[str, list[int]]:
+        """The pages of all offers, by plane, in the sequence's order."""
+        pages: dict[str, list[int]] = {}
+        for offer in self.offers:
+            pages.setdefault(offer.plane, []).extend(offer.pages)
+        return pages
+
 
 @dataclass
 class _History:
@@ -115,11 +122,14 @@ class Source:
             plane = self._layout[name]
             count = len(unpinned) if last else self._finished(plane, unpinned, progress.length)
             step = max(1, OFFER_BYTES // plane.page_bytes)
+            if not count:
+                continue
+            indexes = unpinned[:count]
+            pages = list(map(progress.tables[name].__getitem__, indexes))
+            generations = self._pins[name].pin(pages)
             for start in range(0, count, step):
-                indexes = unpinned[start : min(count, start + step)]
-                pages = list(map(progress.tables[name].__getitem__, indexes))
-                number = len(lease.offers)
-                lease.offers.append(Offer(id, number, name, indexes, pages, self._pins[name].pin(pages)))
+                number, run = len(lease.offers), slice(start, start + step)
+                lease.offers.append(Offer(id, number, name, indexes[run], pages[run], generations[run]))
                 lease.sealing[number] = progress.length
             del unpinned[:count]
         return [Seal(id, lease.offers[first:], progress.length)] if len(lease.offers) > first else []
@@ -159,10 +169,7 @@ class Source:
             return [Abort(id, Cause.LAPSED, "the lease has ended")]
         manifest = self._layout.manifest(len(request.tokens))
         wanted = {name: sorted(set(indexes)) for name, indexes in request.wanted.items()}
-        if any(
-            name not in manifest or set(indexes).difference(manifest[name])
-            for name, indexes in wanted.items()
-        ):
+        if not all(name in manifest and _among(indexes, manifest[name]) for name, indexes in wanted.items()):
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
         prefix = Prefix(request.tokens, request.salt)
@@ -218,13 +225,19 @@ class Source:
     def _end(self, id: LeaseId, end: LeaseState = LeaseState.ABORTED) -> list[Command]:
         if (lease := self.leases.pop(id, None)) is None:
             return []
-        for offer in reversed(lease.offers):
-            self._pins[offer.plane].unpin(offer.pages)
+        for plane, pages in reversed(lease.pinned().items()):
+            self._pins[plane].unpin(pages)
         if lease.state in (LeaseState.COMPUTING, LeaseState.COMPUTED):
             self._shares.give_back(id.sink, id)
         stop = [StopComputing(id)] if lease.state is LeaseState.COMPUTING else []
         lease.enter(end)
         return [*stop, *self._admit(id.sink)]
+
+
+def _among(ascending: Sequence[int], held: Sequence[int]) -> bool:
+    """A growing plane holds one run of pages, so there the two ends decide."""
+    deciding = [*ascending[:1], *ascending[-1:]] if isinstance(held, range) else ascending
+    return all(index in held for index in deciding)
 
 
 def _in_turn(leases: Sequence[tuple[LeaseId, _Lease]]) -> list[tuple[LeaseId, _Lease]]:

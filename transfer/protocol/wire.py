@@ -69,6 +69,8 @@ def add_origin(wire: pb.Open | pb.FetchRequest, origin: Origin) -> None:
 
 
 def encode_to_source(message: ToSource) -> pb.SinkMessage:
+    # Long lists are filled in place, since a message that is passed to another is copied.
+    wire = pb.SinkMessage()
     match message:
         case Open():
             request = pb.Open(
@@ -77,17 +79,19 @@ def encode_to_source(message: ToSource) -> pb.SinkMessage:
                 oldest_open=message.oldest_open,
                 tokens=array("I", message.tokens).tobytes(),
                 salt=message.salt,
-                wanted={plane: pb.Numbers(values=indexes) for plane, indexes in message.wanted.items()},
                 priority=message.priority,
                 next_token=message.next_token,
             )
-            return pb.SinkMessage(open=request)
+            wire.open.CopyFrom(request)
+            for plane, indexes in message.wanted.items():
+                wire.open.wanted[plane].values.extend(indexes)
         case Commit():
-            return pb.SinkMessage(
-                commit=pb.Commit(generations=[pb.Numbers(values=g) for g in message.generations])
-            )
+            wire.commit.SetInParent()
+            for generations in message.generations:
+                wire.commit.generations.add(values=generations)
         case Abort():
-            return pb.SinkMessage(abort=_encode_abort(message))
+            wire.abort.CopyFrom(_encode_abort(message))
+    return wire
 
 
 def decode_open(wire: pb.Open) -> Open:

@@ -47,9 +47,11 @@ class _Side:
 
     def rows(self, plane: str, pages: Sequence[int]) -> tuple[int, np.ndarray]:
         handle, segments = self.planes[plane]
+        if max(pages) >= segments[0].rows:
+            raise ReadFailed(f"plane {plane} has no page {max(pages)}")
         numbers = np.array(pages, dtype=np.int32)
-        if numbers.max() >= segments[0].rows:
-            raise ReadFailed(f"plane {plane} has no page {numbers.max()}")
+        if len(segments) == 1:
+            return handle, numbers
         starts = np.arange(len(segments), dtype=np.int32) * segments[0].rows
         return handle, (starts[:, None] + numbers).ravel()
 
