@@ -66,6 +66,10 @@ class PrefillJob:
     next_token: int | None = None
     """The token after `prefix`, if the layout has `lookahead`."""
 
+    @property
+    def known_tokens(self) -> Sequence[int]:
+        return self.prefix.tokens if self.next_token is None else [*self.prefix.tokens, self.next_token]
+
 
 @dataclass(frozen=True)
 class CachedPrefix:
@@ -77,11 +81,25 @@ class CachedPrefix:
 
 
 @dataclass(frozen=True)
+class CachedSequence:
+    """A sequence that has put pages in the prefix cache. It holds none of them, so they may go any time."""
+
+    id: str
+    prefix: Prefix
+    """Its tokens so far. Those of a job include its `next_token`."""
+    lengths: Sequence[int]
+    """Where later requests are likely to stop sharing its tokens."""
+    find: Callable[[int], tuple[int, PageTables]]
+    """The last resume point up to a length that is cached now, and its pages."""
+
+
+@dataclass(frozen=True)
 class Reservation:
     """Pages that a sink has set aside for the first `length` tokens of `prefix`.
 
     `hits` and `empty` have a table for every plane, and together they are `Layout.manifest(length)`. An
-    engine that is short of pages may leave out those that only a later prefix hit would need.
+    engine that is short of pages may leave out those that only a later prefix hit would need. Where it
+    will compute more than the last token, `empty` may also have the pages for that.
     """
 
     request_id: str
@@ -95,7 +113,7 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Committed:
-    """A reservation whose every page is filled, verified and confirmed. Only the sink makes one."""
+    """A reservation whose every page is filled, verified and confirmed. Only a sink or a tier makes one."""
 
     reservation: Reservation
     cached_tokens: int

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from transfer.pages.layout import Layout
 from transfer.pages.pool import PageCounts
-from transfer.pages.reservations import Committed, Pins, PrefillJob, Reservation
+from transfer.pages.reservations import CachedSequence, Committed, Pins, PrefillJob, Reservation
 from transfer.pages.seals import Seals
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Output, Request
@@ -57,6 +57,10 @@ class Engine(ABC):
     """How many of its last tokens a job computes, even if all are cached."""
     warm_up_batches: Sequence[Sequence[Request]] = ()
     """What the worker runs, a batch at a time, before it is ready. For kernels that compile on first use."""
+    tier_problem: str | None = "this engine cannot resume a prompt from pages that were stored"
+    """Why it cannot have cache tiers. With None, it calls `on_cached` and takes a `length` in `reserve`."""
+    on_cached: Callable[[CachedSequence], None] | None = None
+    """Hears of a request's first token, and of its or a job's end. Never of a probe or a scored prompt."""
 
     @property
     def answer_identity(self) -> Mapping[str, str]:
@@ -72,7 +76,7 @@ class Engine(ABC):
         """Generate. The engine takes over the committed pages; what they lack, it computes."""
 
     @abstractmethod
-    def prefill(self, job: PrefillJob) -> None:
+    def prefill(self, job: PrefillJob, committed: Committed | None = None) -> None:
         """Compute pages for another worker. No callback is made before this returns."""
 
     @abstractmethod
@@ -95,10 +99,15 @@ class Engine(ABC):
         """How many tokens a handoff would spare: all but the request's last, less the prefix hit."""
 
     @abstractmethod
-    async def reserve(self, request: Request) -> Reservation:
-        """Wait in line for the pages of all but the request's last token, and take them all at once.
+    def job_hit(self, job: PrefillJob) -> int:
+        """How many of its tokens are in the prefix cache."""
 
-        Cancelling the wait takes nothing. The reservation ends in `add`, `keep` or `release`.
+    @abstractmethod
+    async def reserve(self, owner: Request | PrefillJob, length: int | None = None) -> Reservation:
+        """Wait in line for the pages of all but a request's last token, and take them all at once.
+
+        With `length`, a resume point, they are those of a load from a tier, which may also be for a job.
+        Cancelling the wait takes nothing. The reservation ends in `add`, `prefill`, `keep` or `release`.
         Raises `NoRoom` rather than wait for quarantined pages, which may never come back.
         """
 

@@ -2,9 +2,21 @@
 
 import asyncio
 from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
 from typing import Generic
 
-from transfer.pages.reservations import Busy, Committed, JobFailure, NoRoom, PrefillJob, Reservation
+from transfer.pages.layout import PageTables
+from transfer.pages.prefix import Prefix
+from transfer.pages.reservations import (
+    Busy,
+    CachedSequence,
+    Committed,
+    JobFailure,
+    NoRoom,
+    PrefillJob,
+    Reservation,
+)
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
 from workers.engines.base.grammar import Matcher
@@ -75,6 +87,14 @@ class BaseEngine(Engine, Generic[S]):
     def _wake(self) -> None:
         """There may be new work, free pages, or something to flush."""
 
+    def _tokens(self, sequence: S) -> Sequence[int]:
+        """A request's prompt and its answer so far. Only an engine that can have tiers needs this."""
+        raise NotImplementedError
+
+    def _cached_pages(self, sequence: S, limit: int) -> tuple[int, PageTables]:
+        """Its hit within `limit` tokens, with the pages, also once it has ended. Only for tiers."""
+        raise NotImplementedError
+
     def add(self, request: Request, committed: Committed | None = None) -> None:
         self._table.require_new(request.id)
         try:
@@ -89,15 +109,16 @@ class BaseEngine(Engine, Generic[S]):
                 self._compiling[sequence] = asyncio.create_task(self._compile(sequence, request))
         self._wake()
 
-    def prefill(self, job: PrefillJob) -> None:
+    def prefill(self, job: PrefillJob, committed: Committed | None = None) -> None:
         self._table.require_new(job.id)
-        ids = job.prefix.tokens if job.next_token is None else [*job.prefix.tokens, job.next_token]
-        if problem := token_problem(ids, len(job.prefix), self.max_length, self._vocab_size):
-            self._table.add_failure(job, JobFailure(problem))
+        try:
+            sequence = self._commit(committed) if committed else self._checked_sequence(job)
+        except ValueError as error:
+            self._table.add_failure(job, JobFailure(str(error)))
         else:
-            self._table.sequences[job.id] = sequence = self._job_sequence(job)
+            self._table.sequences[job.id] = sequence
             sequence.move_to(State.PREFILLING)
-            self._enqueue(sequence)
+            (self._adopt if committed else self._enqueue)(sequence)
         self._wake()
 
     def cancel(self, id: str) -> None:
@@ -119,8 +140,16 @@ class BaseEngine(Engine, Generic[S]):
         length = len(request.prompt) + len(request.generated) - 1
         return length - self._hit(self._looked_up, length)
 
-    async def reserve(self, request: Request) -> Reservation:
-        sequence = self._checked_sequence(request)
+    def job_hit(self, job: PrefillJob) -> int:
+        try:
+            self._looked_up = self._checked_sequence(job)
+        except ValueError:
+            return 0
+        return self._hit(self._looked_up, len(job.prefix))
+
+    async def reserve(self, owner: Request | PrefillJob, length: int | None = None) -> Reservation:
+        sequence = self._checked_sequence(owner)
+        sequence.load_length = length or 0
         if not self._fits(sequence):
             raise NoRoom(_NO_ROOM)
         sequence.move_to(State.RESERVING)
@@ -146,10 +175,9 @@ class BaseEngine(Engine, Generic[S]):
         sequence.move_to(State.QUARANTINED)
         self._quarantine(sequence)
         # One that waited would keep its source's share from handoffs that fit.
-        for waiting, granted in self._reserving.items():
+        for waiting in self._reserving:
             if waiting.state is State.RESERVING and not self._fits(waiting):
                 self._end(waiting)
-                granted.set()
         self._wake()
 
     def refuse_oversized(self) -> None:
@@ -164,14 +192,19 @@ class BaseEngine(Engine, Generic[S]):
         self._end(self._table.pop_reserved(reservation))
         self._wake()
 
-    def _checked_sequence(self, request: Request) -> S:
-        """Raises `ValueError` for a request that no worker could serve."""
+    def _checked_sequence(self, owner: Request | PrefillJob) -> S:
+        """Raises `ValueError` for a request or a job that no worker could serve."""
         looked_up, self._looked_up = self._looked_up, None
-        if looked_up and looked_up.request is request:
+        if looked_up and (looked_up.request or looked_up.job) is owner:
             return looked_up
-        if problem := request_problem(request, self.max_length, self._vocab_size):
+        if isinstance(owner, PrefillJob):
+            ids, length = owner.known_tokens, len(owner.prefix)
+            if problem := token_problem(ids, length, self.max_length, self._vocab_size):
+                raise ValueError(problem)
+            return self._job_sequence(owner)
+        if problem := request_problem(owner, self.max_length, self._vocab_size):
             raise ValueError(problem)
-        return self._request_sequence(request)
+        return self._request_sequence(owner)
 
     def _commit(self, committed: Committed) -> S:
         sequence = self._table.pop_reserved(committed.reservation)
@@ -199,6 +232,8 @@ class BaseEngine(Engine, Generic[S]):
         """Pass on a request's next output. One with a `finish` ends it."""
         assert sequence.request
         if output.token is not None:
+            if not sequence.answered:
+                self._announce(sequence)
             sequence.answered = True
             self._generated_tokens += not sequence.is_probe
             if sequence.cached_tokens:
@@ -244,4 +279,22 @@ class BaseEngine(Engine, Generic[S]):
             del self._table.sequences[sequence.id]
         self._stop_compiling(sequence)
         self._remove(sequence)
+        if sequence.state is State.RESERVING and sequence.granted:
+            sequence.granted.set()
+        elif sequence.state in (State.PREFILLING, State.DECODING, State.SET_ASIDE):
+            self._announce(sequence)
         sequence.move_to(State.ENDED)
+
+    def _announce(self, sequence: S) -> None:
+        """A prompt's pages are told of at its first token, since under load they go as soon as it ends."""
+        request, job = sequence.request, sequence.job
+        if not self.on_cached or sequence.is_probe or (request and request.prompt_logprobs is not None):
+            return
+        if request:
+            prefix = Prefix(self._tokens(sequence), request.salt)
+            # The same prompt again, its next message without this answer, and with it.
+            lengths = [len(request.prompt) - 1, len(request.prompt), len(prefix) - 1]
+        else:
+            assert job
+            prefix, lengths = Prefix(job.known_tokens, job.prefix.salt), [len(job.prefix)]
+        self.on_cached(CachedSequence(sequence.id, prefix, lengths, partial(self._cached_pages, sequence)))

@@ -52,6 +52,8 @@ class Sequence:
     job: PrefillJob | None = field(default=None, kw_only=True)
     state: State = field(default=State.NEW, kw_only=True)
     reservation: Reservation | None = field(default=None, init=False)
+    load_length: int = field(default=0, init=False)
+    """Where its reservation ends, if that is for a tier's pages. Such a one waits for no other worker."""
     cached_tokens: int | None = field(default=None, init=False)
     """Tokens that no worker computed for it. Known once it is first admitted, and 0 once reported."""
     answered: bool = field(default=False, init=False)

@@ -83,6 +83,10 @@ class Paging:
                 return point
         return 0
 
+    def pages_at(self, sequence: PagedSequence, point: int) -> dict[str, PageTable]:
+        """The cached pages of a resume point."""
+        return {p.name: self._found(sequence, p, p.span(point), point) for p in self.layout.planes}
+
     def admit(self, sequence: PagedSequence, chunk: int, spare: int) -> bool:
         """Take a prefix hit and the append-only pages of all known tokens, if `spare` pages stay over.
 
@@ -118,7 +122,7 @@ class Paging:
             # Neither will write again, so even partial pages can be shared.
             job.tables = {name: dict(table) for name, table in twin.tables.items()}
         elif self.layout.resume_point(length) == length and self.hit(job, length) == length:
-            job.tables = {p.name: self._found(job, p, p.span(length), length) for p in self.layout.planes}
+            job.tables = self.pages_at(job, length)
         else:
             return False
         for name, pool in self.pools.items():
@@ -127,10 +131,15 @@ class Paging:
         job.resume_points.add(length)
         return True
 
-    def reserve(self, sequence: PagedSequence, spare: int) -> Reservation | None:
-        """Take the pages of all but the last token, if `spare` pages stay over."""
-        length = len(sequence.prefix) - 1
+    def reserve(self, sequence: PagedSequence, spare: int, chunk: int = 0) -> Reservation | None:
+        """Take the pages of all but the last token, if `spare` pages stay over.
+
+        A load from a tier ends earlier. For the tokens after it, the rules of `admit` hold.
+        """
+        known = len(sequence.prefix)
+        length = sequence.load_length or known - 1
         manifest, hits, lacking = self.layout.manifest(length), {}, {}
+        spares = dict.fromkeys(self.pools, spare)
         for plane in self.layout.planes:
             wanted = manifest[plane.name]
             found = (
@@ -139,7 +148,11 @@ class Paging:
                 else self._leading(sequence, plane, length)
             )
             hits[plane.name], lacking[plane.name] = found, [i for i in wanted if i not in found]
-        if not self._hold(hits, {name: len(indexes) + spare for name, indexes in lacking.items()}):
+            if sequence.load_length and plane.slides:
+                spares[plane.name] += len(fresh_span(plane, length, min(known, length + chunk)))
+            elif sequence.load_length:
+                lacking[plane.name] += fresh_span(plane, length, known)
+        if not self._hold(hits, {name: len(indexes) + spares[name] for name, indexes in lacking.items()}):
             return None
         empty = {name: self._allocate(name, indexes) for name, indexes in lacking.items()}
         return Reservation(sequence.id, sequence.prefix, length, hits, empty)

@@ -58,7 +58,7 @@ class Scheduler:
         if sequence.is_probe:
             self._probes.append(sequence)
         length = len(sequence.prefix)
-        uncached = length - self._paging.hit(sequence, length)
+        uncached = length - max(self._paging.hit(sequence, length), sequence.load_length)
         finish_times = {sequence: 0}
         if not (sequence.request and sequence.request.generated):
             finish_times = self._fair_queue.take(sequence, sequence.tenant, uncached, sequence.priority)
@@ -67,7 +67,7 @@ class Scheduler:
         if len(finish_times) > 1:
             self.running.sort(key=_RANK)
             self.waiting.sort(key=_RANK)
-        if sequence.job and self._paging.lend(sequence, self._set_aside):
+        if sequence.job and not sequence.load_length and self._paging.lend(sequence, self._set_aside):
             # It needs no page and no step. In the queue, it might wait for handoffs that wait for it.
             insort(self.running, sequence, key=_RANK)
         else:
@@ -204,22 +204,22 @@ class Scheduler:
         while head := self._head():
             if ahead_of and head.finish_time >= ahead_of.finish_time:
                 return
-            if not (self._reserve(head) if head.state is State.RESERVING else self._admit(head, schedule)):
+            if not self._serve(head, schedule):
                 return
 
     def _serve_probes(self, schedule: Schedule) -> None:
         for probe in [each for each in self._probes if each in self.waiting]:
-            if probe.state is State.RESERVING:
-                self._reserve(probe)
-            else:
-                self._admit(probe, schedule)
+            self._serve(probe, schedule)
+
+    def _serve(self, waiting: PagedSequence, schedule: Schedule) -> bool:
+        return self._reserve(waiting) if waiting.state is State.RESERVING else self._admit(waiting, schedule)
 
     def _reserve(self, sequence: PagedSequence) -> bool:
-        if (reservation := self._paging.reserve(sequence, self._spare(sequence))) is None:
+        if (reservation := self._paging.reserve(sequence, self._spare(sequence), self._chunk_tokens)) is None:
             return False
         self._reserved.add(sequence)
         self.waiting.remove(sequence)
-        self._fair_queue.serve(sequence)
+        self._fair_queue.serve(sequence, sequence.load_length and len(sequence.prefix) - reservation.length)
         sequence.grant(reservation)
         return True
 
@@ -269,6 +269,8 @@ class Scheduler:
 
     def _unblock_jobs(self, schedule: Schedule) -> None:
         """Nothing can run. A job must not wait for our other handoffs, whose peers may be waiting for it."""
+        if any(each.load_length for each in self._reserved):
+            return
         stalled = [sequence for sequence in self.running if sequence.job]
         if stalled:
             # Leases that are being read will unpin their pages. A stalled job's own lease never would.
@@ -276,5 +278,5 @@ class Scheduler:
                 schedule.refused.append(stalled[-1])
         elif self._reserved or self._quarantined or self._set_aside:
             jobs = [sequence for sequence in self.waiting if sequence.job]
-            if not any(self._admit(job, schedule) for job in jobs) and not self._paging.has_pins(besides=[]):
+            if not any(self._serve(job, schedule) for job in jobs) and not self._paging.has_pins(besides=[]):
                 schedule.refused += jobs

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from transfer.pages.layout import Layout
+from transfer.pages.layout import Layout, PageTables
 from transfer.pages.prefix import Prefix
 from transfer.pages.reservations import Busy, Committed, JobFailure, PrefillJob, Progress
 from transfer.pages.seals import Digester, Pages, Seals
@@ -35,6 +35,7 @@ _MOST_FAILED_STEPS = 3
 
 class SteppingEngine(BaseEngine[PagedSequence]):
     least_computed = 0
+    tier_problem = None
 
     def __init__(
         self,
@@ -113,6 +114,13 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     def _hit(self, sequence: PagedSequence, limit: int) -> int:
         return self._paging.hit(sequence, limit)
+
+    def _tokens(self, sequence: PagedSequence) -> Sequence[int]:
+        return sequence.prefix.tokens
+
+    def _cached_pages(self, sequence: PagedSequence, limit: int) -> tuple[int, PageTables]:
+        hit = self._paging.hit(sequence, limit)
+        return hit, self._paging.pages_at(sequence, hit)
 
     def _enqueue(self, sequence: PagedSequence) -> None:
         self._scheduler.enqueue(sequence)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 
 from vllm import __version__
 
+from transfer.pages.layout import PageTables
 from transfer.pages.reservations import Busy, JobFailure, PrefillJob, Progress
 from transfer.pages.seals import Pages
 from transfer.protocol.settings import HandoffSettings
@@ -27,7 +28,7 @@ from workers.engines.vllm.blocks import Blocks
 from workers.engines.vllm.drafts import Drafts
 from workers.engines.vllm.integrity import Integrity
 from workers.engines.vllm.opaque import OPAQUE_CACHE
-from workers.engines.vllm.planes import map_cache
+from workers.engines.vllm.planes import DFLASH_MANAGER, CacheMap, map_cache
 from workers.engines.vllm.sampling import Translator, add_logprobs, uses_v1_runner
 from workers.engines.vllm.scheduler import SchedulerAdapter
 from workers.engines.vllm.scores import add_prompt_scores
@@ -60,6 +61,7 @@ class VllmEngine(BaseEngine[VllmSequence]):
         if config.num_prefill_lookahead_tokens:
             cache = replace(cache, layout=replace(cache.layout, lookahead=True))
         self.layout, self.identity = cache.layout, identity
+        self.tier_problem = _tier_problem(config, cache, managers)
         limits = config.scheduler_config
         self.max_sequences, self.step_tokens = limits.max_num_seqs, limits.max_num_batched_tokens
         self._drafts = Drafts(config, self._scheduler)
@@ -136,6 +138,12 @@ class VllmEngine(BaseEngine[VllmSequence]):
 
     def _hit(self, sequence: VllmSequence, limit: int) -> int:
         return min(self._adapter.hit(sequence.native), limit)
+
+    def _tokens(self, sequence: VllmSequence) -> Sequence[int]:
+        return list(sequence.native.all_token_ids)
+
+    def _cached_pages(self, sequence: VllmSequence, limit: int) -> tuple[int, PageTables]:
+        return self._adapter.cached_pages(sequence.native, limit)
 
     def _enqueue(self, sequence: VllmSequence) -> None:
         # vLLM cannot hold back a last token, so the whole sequence waits for its grammar.
@@ -312,6 +320,18 @@ class VllmEngine(BaseEngine[VllmSequence]):
     def _horizon(self) -> int:
         """A job's report concerns its own step. Any other fence covers the steps scheduled ahead too."""
         return self._reporting or int(self._connector.steps)
+
+
+def _tier_problem(config: Any, cache: CacheMap, managers: Sequence[Any]) -> str | None:
+    if not config.cache_config.enable_prefix_caching:
+        return "tiers store what is in the prefix cache, and vLLM's option enable_prefix_caching is off"
+    if not cache.layout.planes:
+        return "Baton cannot read the pages of this cache, so it can neither check nor store them"
+    if cache.layout.resume_tokens > config.model_config.max_model_len:
+        return "a part of this model's cache is a ring, from which no other request can resume"
+    if any(type(manager).__name__ == DFLASH_MANAGER for manager in managers):
+        return "a DFlash drafter's cached window has gaps, and a tier stores whole resume points"
+    return None
 
 
 def _empty_pages(sequence: VllmSequence) -> list[int]:

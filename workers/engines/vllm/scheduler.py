@@ -104,6 +104,11 @@ class SchedulerAdapter:
         hit: int = self._manager.get_computed_blocks(native)[1]
         return hit
 
+    def cached_pages(self, native: Any, limit: int) -> tuple[int, PageTables]:
+        blocks, hit = self._manager.coordinator.find_longest_cache_hit(native.block_hashes, limit)[:2]
+        point = self._cache.layout.resume_point(hit)
+        return point, self._cache.tables(blocks, point)
+
     def wanted(self, request: Any, cached: int) -> int | None:
         sequence = self.sequences[request.request_id]
         sequence.hit = cached
@@ -111,8 +116,8 @@ class SchedulerAdapter:
             return None  # vLLM passes it over.
         if sequence.state is not State.RESERVING:
             return None if sequence.reservation else 0
-        if cached < request.num_tokens - 1:
-            return int(request.num_tokens - 1 - cached)
+        if cached < (length := _reserved_length(sequence)):
+            return length - cached
         blocks = self._manager.get_computed_blocks(request)[0].blocks
         sequence.held = tuple(block.block_id for group in blocks for block in group if not block.is_null)
         self._blocks.hold(sequence.held)
@@ -140,7 +145,7 @@ class SchedulerAdapter:
         if sequence.request and sequence.request.generated:  # Its client is in mid-answer.
             native.priority = 0
             return
-        uncached = native.num_tokens - self.hit(native)
+        uncached = native.num_tokens - max(self.hit(native), sequence.load_length)
         finish_times = self._fair_queue.take(sequence, owner.tenant, uncached, owner.priority)
         for each, finish_time in finish_times.items():
             # vLLM's runner has no place beyond `max_num_seqs`, so a probe takes the next that comes free.
@@ -159,10 +164,12 @@ class SchedulerAdapter:
             self._cache_blocks(request, length)
 
     def _grant(self, sequence: VllmSequence, blocks: Any) -> None:
-        request = sequence.request
-        assert request
-        prefix = Prefix([*request.prompt, *request.generated], request.salt)
-        length = len(prefix) - 1
+        if request := sequence.request:
+            prefix = Prefix([*request.prompt, *request.generated], request.salt)
+        else:
+            assert sequence.job
+            prefix = sequence.job.prefix
+        length = _reserved_length(sequence)
         hits: dict[str, dict[int, int]] = {}
         empty: dict[str, dict[int, int]] = {}
         self._windows.reserve(sequence, length)
@@ -176,8 +183,8 @@ class SchedulerAdapter:
             if type(manager).__name__ == DFLASH_MANAGER:
                 unread = set(self._cache.layout.manifest(length)[plane]) - table.keys()
                 hits[plane] |= dict.fromkeys(unread, self._manager.block_pool.null_block.block_id)
-        self._fair_queue.serve(sequence)
-        sequence.grant(Reservation(request.id, prefix, length, hits, empty))
+        self._fair_queue.serve(sequence, sequence.load_length and len(prefix) - length)
+        sequence.grant(Reservation(sequence.id, prefix, length, hits, empty))
 
     def _end_reservation(self, sequence: VllmSequence) -> None:
         held, sequence.held, sequence.reservation = sequence.held, None, None
@@ -185,3 +192,7 @@ class SchedulerAdapter:
             end_load(self._scheduler, sequence.name)
         else:
             self._blocks.release(held)
+
+
+def _reserved_length(sequence: VllmSequence) -> int:
+    return sequence.load_length or int(sequence.native.num_tokens) - 1
