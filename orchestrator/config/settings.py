@@ -117,6 +117,12 @@ class Config(BaseModel):
     max_sequences: int = Field(
         default=EngineConfig.max_sequences, ge=1, description="The most sequences in a step."
     )
+    speculate: int | None = Field(
+        default=None,
+        ge=0,
+        description="The most tokens that the torch engine drafts in a step; 0 for none. "
+        f"By default {EngineConfig.speculate} in deterministic mode.",
+    )
 
     vllm_options: dict[str, Any] | None = Field(
         default=None, description="vLLM's own engine options for every worker, as a JSON object."
@@ -309,6 +315,16 @@ class Config(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _can_draft(self) -> Self:
+        if self.speculate and self.engine != "torch":
+            raise ValueError(
+                "speculate is for the torch engine; remove it. vLLM takes speculative_config in vllm_options"
+            )
+        if self.speculate and self.deterministic is False:
+            raise ValueError("speculate needs deterministic mode, or drafts would change answers; drop one")
+        return self
+
+    @model_validator(mode="after")
     def _ports_differ(self) -> Self:
         if self.dashboard and self.dashboard_port == self.port:
             raise ValueError(f"port and dashboard_port are both {self.port}; change one")
@@ -411,6 +427,10 @@ class Config(BaseModel):
         """The settings of one worker, on the node at `host`."""
         engine = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         engine["threads"] = threads
+        if self.speculate is None:
+            del engine["speculate"]
+        elif self.speculate:
+            engine["deterministic"] = True
         engine["gpu_share"] = min(1.0, self.pool_gpus(role) or 1.0)
         engine["disaggregated"] = "prefill" in (role, *self.pools)
         engine["pool_ranks"] = self.pool_ranks

@@ -19,6 +19,10 @@ def options(**given):
     [
         (EQUAL, {"index_dtype": "fp8"}, "is for the torch engine"),
         (EQUAL, {"index_dtype": "auto", "cache_tokens": None, "planner_gpus": 4}, None),
+        (EQUAL, {"speculate": 4}, "vLLM takes speculative_config"),
+        (EQUAL, {"speculate": 0}, None),
+        ({"decode": 1}, {"engine": "torch", "speculate": 4, "deterministic": False}, "needs deterministic"),
+        ({"decode": 1}, {"engine": "torch", "speculate": 4}, None),
         (EQUAL, {"planner_gpus": 3}, "one worker in each pool takes 4"),
         (EQUAL, {"cors_origins": "https://a.example, https://b.example/chat"}, "is not an origin"),
         (EQUAL, {"cors_origins": ["HTTP://localhost:3000/, *", "http://[::1]"]}, None),

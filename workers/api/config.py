@@ -35,6 +35,8 @@ class EngineConfig:
     chunk_tokens: int = 256
     """The most tokens in one step, unless `max_sequences` is more."""
     max_sequences: int = 64
+    speculate: int = 7
+    """The most drafted tokens in a step of the torch engine. It drafts only in deterministic mode."""
     engine: EngineName = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
     """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""

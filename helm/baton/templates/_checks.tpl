@@ -51,6 +51,14 @@
 {{- end }}
 {{- end }}
 
+{{- if $values.settings.speculate }}
+{{- if ne ($values.settings.engine | default "torch") "torch" }}
+{{- fail "settings.speculate is for the torch engine; remove it. vLLM takes speculative_config in settings.vllm_options" }}
+{{- else if eq (toString $values.settings.deterministic) "false" }}
+{{- fail "settings.speculate needs deterministic mode, or drafts would change answers; drop one" }}
+{{- end }}
+{{- end }}
+
 {{- if $values.singlePod }}
 {{- range $map, $plural := dict "nodeSelector" "nodeSelectors" "podAnnotations" "podAnnotations" }}
 {{- range $key, $value := get $values.prefill $map | default dict }}

@@ -78,12 +78,21 @@ def test_a_variable_can_name_the_file(tmp_path, end):
         (b"", {}, {"dtype": "fp32"}, "--dtype is 'fp32'.*'float32'"),
         (b"", {}, {"engine": "sglang"}, "'torch' or 'vllm'"),
         (b"", {}, {"dashboard_port": "8000"}, "both 8000"),
+        (b"", {}, {"speculate": "-1"}, "--speculate is '-1'"),
+        (b"engine: vllm", {}, {"speculate": "4"}, "vLLM takes speculative_config"),
+        (b"deterministic: no", {}, {"speculate": "4"}, "speculate needs deterministic mode"),
     ],
 )
 def test_a_mistake_is_named_in_one_line(load, content, environ, flags, message):
     with pytest.raises(ConfigError, match=message) as caught:
         load(content, environ, **flags)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, (7, None)), ("0", (0, None)), ("3", (3, True))])
+def test_asking_for_drafts_turns_deterministic_mode_on(load, given, expected):
+    engine = load(speculate=given).worker("decode", host="127.0.0.1", threads=1).engine
+    assert (engine.speculate, engine.deterministic) == expected
 
 
 def test_a_missing_file_is_named(tmp_path):
