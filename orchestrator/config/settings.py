@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from orchestrator.config import vllm_settings
+from orchestrator.config import sglang_settings, vllm_settings
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS, read_secret, reveal
@@ -26,7 +26,8 @@ from transfer.rpc.credentials import THIS_PROCESS, Credentials, CredentialsError
 from transfer.rpc.host import is_loopback
 from transfer.tiers.settings import TierSettings
 from workers.api.config import DType, EngineConfig, EngineName, IndexDType, WorkerConfig
-from workers.api.vllm_options import worker_ranks
+from workers.api.sglang_options import worker_ranks as sglang_ranks
+from workers.api.vllm_options import worker_ranks as vllm_ranks
 
 PREFIX = "BATON_"
 _MOST_GIB = 2**20
@@ -84,7 +85,7 @@ class Config(BaseModel):
     gpus_per_worker: float | None = Field(
         default=None,
         ge=0,
-        description="GPUs a worker; by default 1, or an equal share of too few. More are vLLM's ranks.",
+        description="GPUs a worker; by default 1, or an equal share of too few. More are an engine's ranks.",
     )
     prefill_gpus_per_worker: float | None = Field(
         default=None, ge=0, description="The prefill pool's own --gpus-per-worker."
@@ -132,6 +133,15 @@ class Config(BaseModel):
     )
     decode_vllm_options: dict[str, Any] | None = Field(
         default=None, description="The decode pool's changes to --vllm-options."
+    )
+    sglang_options: dict[str, Any] | None = Field(
+        default=None, description="SGLang's own server options for every worker, as a JSON object."
+    )
+    prefill_sglang_options: dict[str, Any] | None = Field(
+        default=None, description="The prefill pool's changes to --sglang-options."
+    )
+    decode_sglang_options: dict[str, Any] | None = Field(
+        default=None, description="The decode pool's changes to --sglang-options."
     )
 
     host_cache_gib: float = Field(
@@ -274,7 +284,7 @@ class Config(BaseModel):
             raise ValueError("this setting is not a switch")
         return value
 
-    @field_validator(*vllm_settings.KEYS, mode="before")
+    @field_validator(*vllm_settings.KEYS, *sglang_settings.KEYS, mode="before")
     @classmethod
     def _read_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
@@ -310,15 +320,17 @@ class Config(BaseModel):
         return read_secret(value, many=info.field_name == "api_keys")
 
     @model_validator(mode="after")
-    def _vllm_can_serve(self) -> Self:
+    def _engine_can_serve(self) -> Self:
         vllm_settings.check(self._given(), self.pools)
+        sglang_settings.check(self._given(), self.pools)
         return self
 
     @model_validator(mode="after")
     def _can_draft(self) -> Self:
         if self.speculate and self.engine != "torch":
             raise ValueError(
-                "speculate is for the torch engine; remove it. vLLM takes speculative_config in vllm_options"
+                "speculate is for the torch engine; remove it. vLLM takes speculative_config in "
+                "vllm_options, and SGLang speculative_algorithm in sglang_options"
             )
         if self.speculate and self.deterministic is False:
             raise ValueError("speculate needs deterministic mode, or drafts would change answers; drop one")
@@ -359,7 +371,9 @@ class Config(BaseModel):
 
     def ranks(self, role: str) -> int:
         """How many each of a pool's workers has."""
-        return worker_ranks(self.pool_vllm_options(role))
+        if options := self.pool_sglang_options(role):
+            return sglang_ranks(options)
+        return vllm_ranks(self.pool_vllm_options(role))
 
     @property
     def pool_ranks(self) -> tuple[int, ...]:
@@ -376,6 +390,9 @@ class Config(BaseModel):
 
     def pool_vllm_options(self, role: str) -> dict[str, Any]:
         return vllm_settings.pool_options(self._given(), role)
+
+    def pool_sglang_options(self, role: str) -> dict[str, Any]:
+        return sglang_settings.pool_options(self._given(), role)
 
     def _given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -435,6 +452,7 @@ class Config(BaseModel):
         engine["disaggregated"] = "prefill" in (role, *self.pools)
         engine["pool_ranks"] = self.pool_ranks
         engine["vllm_options"] = self.pool_vllm_options(role)
+        engine["sglang_options"] = self.pool_sglang_options(role)
         return WorkerConfig(
             role=role,
             engine=EngineConfig(**engine),

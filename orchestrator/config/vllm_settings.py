@@ -67,8 +67,10 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
     if (engine := given.get("engine", "torch")) != "vllm":
         if key := next((key for key in KEYS if given.get(key)), None):
             raise ValueError(f"{key} is set, but the engine is {engine}; use --engine vllm")
-        if key := next((key for key in GPU_KEYS if (given.get(key) or 0) > 1), None):
-            raise ValueError(f"{key} is above 1, but the {engine} engine uses one GPU; use --engine vllm")
+        if engine == "torch" and (key := next((key for key in GPU_KEYS if (given.get(key) or 0) > 1), None)):
+            raise ValueError(
+                f"{key} is above 1, but the torch engine uses one GPU; use --engine vllm or sglang"
+            )
         return
     for ours, theirs in _TORCH_ONLY.items():
         if given.get(ours) not in (None, "auto"):

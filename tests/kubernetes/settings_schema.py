@@ -10,10 +10,11 @@ from orchestrator.config.live import LIVE
 from orchestrator.config.settings import Config
 from orchestrator.config.vllm_settings import _TORCH_ONLY, GPU_KEYS
 from tests.support.paths import ROOT
-from workers.api import vllm_options
+from workers.api import sglang_options, vllm_options
 
 SCHEMA = ROOT / "helm" / "baton" / "values.schema.json"
 VLLM_RULES = SCHEMA.with_name("files") / "vllm_options.json"
+SGLANG_RULES = VLLM_RULES.with_name("sglang_options.json")
 LIVE_SETTINGS = VLLM_RULES.with_name("live_settings.json")
 CHOICES = {"profile": [*PROFILES], "tool_format": [AUTO, *sorted(TOOL_FORMATS)]}
 FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", *GPU_KEYS, *SECRETS}
@@ -45,7 +46,23 @@ def vllm_rules():
     }
 
 
+def sglang_rules():
+    def patterns(table):
+        return {
+            reason: f"^({'|'.join(names.replace('*', '.*').split())})$" for reason, names in table.items()
+        }
+
+    return {
+        "aliases": sglang_options._ALIASES,
+        "batonsOwn": sglang_options._BATONS_OWN,
+        "refused": patterns(sglang_options._REFUSED),
+        "oneOnly": patterns(sglang_options._ONE_ONLY),
+        "alike": [*sglang_options.ALIKE_IN_BOTH_POOLS],
+    }
+
+
 if __name__ == "__main__":
+    SGLANG_RULES.write_text(json.dumps(sglang_rules(), indent=2) + "\n")
     VLLM_RULES.write_text(json.dumps(vllm_rules(), indent=2) + "\n")
     LIVE_SETTINGS.write_text(json.dumps(sorted(LIVE), indent=2) + "\n")
     schema = json.loads(SCHEMA.read_text())

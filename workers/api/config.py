@@ -40,6 +40,8 @@ class EngineConfig:
     engine: EngineName = "torch"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
     """Fields of vLLM's `EngineArgs`. With vLLM, these size the pool, the pages and the steps."""
+    sglang_options: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of SGLang's `ServerArgs`."""
     pool_ranks: tuple[int, ...] = ()
     """The tensor-parallel sizes of the pools, ascending, if they differ. Both cut their caches alike."""
     disaggregated: bool = True

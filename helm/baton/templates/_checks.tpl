@@ -2,7 +2,7 @@
 {{- define "baton.checks" -}}
 {{- $values := .Values }}
 {{- $pools := include "baton.gpus" . | fromJson }}
-{{- $vllm := eq (toString $values.settings.engine) "vllm" }}
+{{- $engine := $values.settings.engine | default "torch" }}
 
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,45}[a-z0-9])?$" .Release.Name) }}
 {{- fail (printf "KubeRay refuses the name %q; use up to 47 lower-case letters, digits and hyphens, with a letter first" .Release.Name) }}
@@ -28,8 +28,8 @@
 
 {{- range $role, $count := $pools }}
 {{- $gpus := int $count }}
-{{- if and (gt $gpus 1) (not $vllm) }}
-{{- fail "the torch engine uses one GPU a worker; set gpusPerWorker to 1, or settings.engine to vllm" }}
+{{- if and (gt $gpus 1) (eq $engine "torch") }}
+{{- fail "the torch engine uses one GPU a worker; set gpusPerWorker to 1, or settings.engine to vllm or sglang" }}
 {{- end }}
 {{- if ne (eq $gpus 0) (eq (int $pools.decode) 0) }}
 {{- fail "gpusPerWorker is 0 for one pool only, but pages cannot pass between CPUs and GPUs; put both on one kind" }}
@@ -38,22 +38,26 @@
 {{- fail "settings.deterministic needs the same gpusPerWorker in both pools, since unequal sizes round differently" }}
 {{- end }}
 {{- end }}
-{{- if $vllm }}
+{{- if eq $engine "vllm" }}
 {{- include "baton.vllmChecks" . }}
+{{- else if eq $engine "sglang" }}
+{{- include "baton.sglangChecks" . }}
 {{- end }}
 {{- if and (eq (int $pools.decode) 0) (eq (toString $values.settings.device) "cuda") }}
 {{- fail "settings.device is cuda, but gpusPerWorker is 0" }}
 {{- end }}
 
-{{- range $key := list "vllm_options" "prefill_vllm_options" "decode_vllm_options" }}
-{{- if and (get $values.settings $key) (not $vllm) }}
-{{- fail (printf "settings.%s is set, but settings.engine is not vllm" $key) }}
+{{- range $other := without (list "vllm" "sglang") $engine }}
+{{- range list "" "prefill_" "decode_" }}
+{{- if get $values.settings (print . $other "_options") }}
+{{- fail (printf "settings.%s%s_options is set, but settings.engine is not %s" . $other $other) }}
+{{- end }}
 {{- end }}
 {{- end }}
 
 {{- if $values.settings.speculate }}
-{{- if ne ($values.settings.engine | default "torch") "torch" }}
-{{- fail "settings.speculate is for the torch engine; remove it. vLLM takes speculative_config in settings.vllm_options" }}
+{{- if ne $engine "torch" }}
+{{- fail "settings.speculate is for the torch engine; remove it. vLLM takes speculative_config in settings.vllm_options, and SGLang speculative_algorithm in settings.sglang_options" }}
 {{- else if eq (toString $values.settings.deterministic) "false" }}
 {{- fail "settings.speculate needs deterministic mode, or drafts would change answers; drop one" }}
 {{- end }}

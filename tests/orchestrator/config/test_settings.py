@@ -76,7 +76,7 @@ def test_a_variable_can_name_the_file(tmp_path, end):
         (b"", {"BATON_DECOD": "2"}, {}, r"BATON_DECOD is not a setting; did you mean BATON_DECODE\?"),
         (b"", {"BATON_PORT": "http"}, {}, "BATON_PORT is 'http'"),
         (b"", {}, {"dtype": "fp32"}, "--dtype is 'fp32'.*'float32'"),
-        (b"", {}, {"engine": "sglang"}, "'torch' or 'vllm'"),
+        (b"", {}, {"engine": "llama.cpp"}, "should be 'torch'"),
         (b"", {}, {"dashboard_port": "8000"}, "both 8000"),
         (b"", {}, {"speculate": "-1"}, "--speculate is '-1'"),
         (b"engine: vllm", {}, {"speculate": "4"}, "vLLM takes speculative_config"),
