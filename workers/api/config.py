@@ -53,7 +53,6 @@ class WorkerConfig:
     role: Literal["prefill", "decode"]
     engine: EngineConfig
     handoff: HandoffSettings = field(default_factory=HandoffSettings)
-    tiers: TierSettings = field(default_factory=TierSettings)
     min_handoff_tokens: int = 1
     """A request that lacks fewer tokens than this is computed where it decodes."""
     hang_seconds: float = 120.0
@@ -62,3 +61,4 @@ class WorkerConfig:
     """For fetching, loading and warming up the model."""
     probe_seconds: float = 0.0
     """Between the worker's probes of itself. With 0 there are none."""
+    tiers: TierSettings = field(default_factory=TierSettings)
