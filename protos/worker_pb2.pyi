@@ -7,15 +7,31 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StatusRequest(_message.Message):
-    __slots__ = ("metrics", "cache_cursor")
+    __slots__ = ("metrics", "cache_cursor", "tier_cursors")
+    class TierCursorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     METRICS_FIELD_NUMBER: _ClassVar[int]
     CACHE_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    TIER_CURSORS_FIELD_NUMBER: _ClassVar[int]
     metrics: bool
     cache_cursor: int
-    def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ...) -> None: ...
+    tier_cursors: _containers.ScalarMap[str, int]
+    def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ..., tier_cursors: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint", "max_sequences", "step_tokens", "min_handoff_tokens", "owed_tokens")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint", "max_sequences", "step_tokens", "min_handoff_tokens", "owed_tokens", "tiers", "tier_events")
+    class TierEventsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: CacheEvents
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[CacheEvents, _Mapping]] = ...) -> None: ...
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +57,8 @@ class StatusReply(_message.Message):
     STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_HANDOFF_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    TIER_EVENTS_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     id: str
@@ -66,7 +84,9 @@ class StatusReply(_message.Message):
     step_tokens: int
     min_handoff_tokens: int
     owed_tokens: int
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., step_tokens: _Optional[int] = ..., min_handoff_tokens: _Optional[int] = ..., owed_tokens: _Optional[int] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[Tier]
+    tier_events: _containers.MessageMap[str, CacheEvents]
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., step_tokens: _Optional[int] = ..., min_handoff_tokens: _Optional[int] = ..., owed_tokens: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., tier_events: _Optional[_Mapping[str, CacheEvents]] = ...) -> None: ...
 
 class Introduction(_message.Message):
     __slots__ = ("peers", "sources", "sinks", "cache_epoch")
@@ -117,6 +137,24 @@ class CacheEvents(_message.Message):
     evicted: _containers.RepeatedScalarFieldContainer[int]
     reset: bool
     def __init__(self, cursor: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., reset: _Optional[bool] = ...) -> None: ...
+
+class Tier(_message.Message):
+    __slots__ = ("name", "used_bytes", "limit_bytes", "asked_tokens", "loaded_tokens", "load_seconds", "faults")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ASKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    used_bytes: int
+    limit_bytes: int
+    asked_tokens: int
+    loaded_tokens: int
+    load_seconds: float
+    faults: int
+    def __init__(self, name: _Optional[str] = ..., used_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., asked_tokens: _Optional[int] = ..., loaded_tokens: _Optional[int] = ..., load_seconds: _Optional[float] = ..., faults: _Optional[int] = ...) -> None: ...
 
 class Pages(_message.Message):
     __slots__ = ("free", "cached", "live", "pinned", "quarantined")

@@ -20,7 +20,7 @@ def status(
     admin_key: AdminKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show the pools, workers, pages, handoffs and latency of a running server."""
+    """Show the pools, workers, pages, cache tiers, handoffs and latency of a running server."""
     try:
         overview = call(url, admin_key, "overview")
     except NoServer as error:
@@ -40,6 +40,12 @@ def status(
         table.add_row(*(Text(plain(str(cell))) for cell in (worker["id"], worker["state"], *figures)))
     console.print()
     console.print(table)
+    if tiers := [_tier_row(worker["id"], tier) for worker in workers for tier in worker.get("tiers", ())]:
+        table = Table("worker", "tier", "used", "limit", "hit rate", "faults", box=None, pad_edge=False)
+        for cells in tiers:
+            table.add_row(*(Text(plain(cell)) for cell in cells))
+        console.print()
+        console.print(table)
     if reasons := [f"{w['id']} is {w['state']}: {w['reason']}" for w in workers if w.get("reason")]:
         typer.echo("\n".join(["", *map(plain, reasons)]))
 
@@ -51,6 +57,16 @@ def _workers(overview: dict[str, Any]) -> list[dict[str, Any]]:
         state = "unhealthy" if not worker["healthy"] else "leaving" if worker["draining"] else "ready"
         rows[worker["id"]] = {"state": state} | worker
     return [*rows.values(), *(worker for worker in overview.get("unready", ()) if worker["id"] not in rows)]
+
+
+def _tier_row(worker: str, tier: dict[str, Any]) -> list[str]:
+    sizes = [_size(tier["used_bytes"]), _size(tier["limit_bytes"])]
+    hit_rate = "-" if tier["hit_rate"] is None else f"{tier['hit_rate']:.0%}"
+    return [worker, tier["name"], *sizes, hit_rate, str(tier["faults"])]
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def _summary(overview: dict[str, Any]) -> list[str]:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from orchestrator.operations.dashboard import ROLES
 from orchestrator.operations.samples import Samples
 from orchestrator.routing.readiness import Unready, listing_order, state_and_reason, unready
 from workers.api.status import WorkerStatus
+from workers.api.tier_status import tiers_as_json
 
 _SHOWN = ("id", "role", "pid", "running", "waiting", "pages", "healthy", "draining")
 
@@ -56,10 +57,15 @@ class Overview:
         return {**scaling, "pools": pools}
 
     def as_json(self, scaling: Mapping[str, Any]) -> dict[str, Any]:
-        rows = [(asdict(worker), state_and_reason(worker, self.slow)) for worker in self.workers]
+        def row(worker: WorkerStatus) -> dict[str, Any]:
+            # `asdict` would copy the cache events one by one.
+            values = asdict(replace(worker, cache=None, tier_events={}))
+            shown = {key: values[key] for key in _SHOWN}
+            return shown | state_and_reason(worker, self.slow) | tiers_as_json(worker.tiers)
+
         return {
             **self.corrected(scaling),
-            "workers": [{key: row[key] for key in _SHOWN} | state for row, state in rows],
+            "workers": list(map(row, self.workers)),
             "unready": [worker.as_json() for worker in self.unready],
             "queued": {role: self.queued[role] for role in ROLES},
             "first_token": self.first_token._asdict(),

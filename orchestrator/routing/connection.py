@@ -119,7 +119,7 @@ class WorkerConnection:
             self._policy.hear(answer)
         if metrics:
             self._last_metrics.note(self.id, answer.metrics)
-        return replace(answer, cache=None, metrics="") if answer.cache or metrics else answer
+        return replace(answer, cache=None, tier_events={}, metrics="")
 
     async def ask_if_ready(self) -> WorkerStatus | Unready:
         """Does not wait for a worker that is known not to be."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from orchestrator.routing.cache_index import CacheIndex
 from orchestrator.routing.room import Candidate, Ticket, much_longer
 from orchestrator.routing.short_hashes import ShortHashes
+from orchestrator.routing.tier_index import TierIndex, with_tiers
 from workers.api.status import WorkerStatus
 
 MAX_SOURCES = 3
@@ -115,6 +116,7 @@ class WorkerPool:
         self.members: dict[str, Candidate] = {}
         self.max_lengths: Counter[int] = Counter()
         self.cache = CacheIndex()
+        self.tiers = TierIndex()
         self._load_tokens = load_tokens
         self._by_load: list[tuple[bool, bool, bool, int, str]] = []
         self._sessions: OrderedDict[int, str] = OrderedDict()
@@ -144,14 +146,18 @@ class WorkerPool:
         overload = 2 * members[min(lightest, key=query.avoid.__contains__)].load + OVERLOAD
         last = None if query.session is None else self._sessions.get(query.session)
         hits = self.cache.hits(query.hashes, [*lightest, last] if last else lightest, _HOLDERS)
+        tier_hits = self.tiers.hits(query.hashes, hits, _HOLDERS)
+        for holders in tier_hits.values():
+            hits |= {worker: 0 for worker in holders if worker not in hits}
 
         def option(each: Candidate) -> Option:
             worker = each.status.id
-            lacking = max(0, query.tokens - hits[worker])
+            hit, loading = with_tiers(each.status, hits[worker], tier_hits)
+            lacking = max(0, query.tokens - hit)
             leader = each.leader_for(query.hashes)
             room = has_room(each, lacking + (leader.tokens if leader else 0))
             load = max(0, each.load - BURST) if leader else each.load
-            tokens = (load and load * self._load_tokens + each.delay(lacking)) - hits[worker]
+            tokens = (load and load * self._load_tokens + each.delay(lacking)) - hit + loading
             tokens += _wait_tokens(query, worker) * (not room) - SESSION_TOKENS * (worker == last)
             cost = Cost(
                 worker in query.avoid, each.late, each.slow, load >= overload, tokens, each.load, worker
@@ -160,6 +166,10 @@ class WorkerPool:
 
         found = [each for worker in hits if (each := members.get(worker)) and query.fits(each.status)]
         return sorted(map(option, found), key=attrgetter("cost"))
+
+    def longest_hit(self, hashes: ShortHashes) -> int:
+        found = [self.cache.hits(hashes, (), 1), *self.tiers.hits(hashes, (), 1).values()]
+        return max((hit for hits in found for hit in hits.values()), default=0)
 
     def has_place_for_others(self, query: RouteQuery) -> bool:
         """Whether the lightest worker has a free place, but does not fit this request."""
@@ -188,18 +198,20 @@ class RoutingPolicy:
                 pool.add(candidate)
 
     def hear(self, status: WorkerStatus) -> None:
-        if status.cache and (pool := self.pools.get(status.role)):
-            pool.cache.hear(status.id, status.cache)
+        if pool := self.pools.get(status.role):
+            if status.cache:
+                pool.cache.hear(status.id, status.cache)
+            pool.tiers.hear(status.id, status.tier_events)
 
     def forget(self, worker: str) -> None:
         for pool in self.pools.values():
             pool.discard(worker)
             pool.cache.forget(worker)
+            pool.tiers.forget(worker)
 
     def uncached(self, query: RouteQuery) -> int:
         """The tokens that no worker is known to have."""
-        hits = (hit for pool in self.pools.values() for hit in pool.cache.hits(query.hashes, (), 1).values())
-        return max(0, query.tokens - max(hits, default=0))
+        return max(0, query.tokens - max(pool.longest_hit(query.hashes) for pool in self.pools.values()))
 
     def route(self, query: RouteQuery) -> Route | None:
         """The best workers that can hold the request and exchange pages. They may have no room yet."""

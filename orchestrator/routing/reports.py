@@ -10,6 +10,7 @@ from orchestrator.routing.connection import WorkerConnection
 from orchestrator.routing.policy import RoutingPolicy, WorkerPool
 from orchestrator.routing.readiness import listing_order, state_and_reason, unready
 from workers.api.status import WorkerStatus
+from workers.api.tier_status import tiers_as_json
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,11 @@ async def status_report(workers: Iterable[WorkerConnection], slow: Mapping[str, 
 
     def row(status: WorkerStatus) -> dict[str, Any]:
         values = asdict(status)
-        return {key: values[key] for key in _SHOWN} | state_and_reason(status, slow)
+        return (
+            {key: values[key] for key in _SHOWN}
+            | state_and_reason(status, slow)
+            | tiers_as_json(status.tiers)
+        )
 
     return {
         "workers": [row(each) for each in answers if isinstance(each, WorkerStatus) and not unready(each)],

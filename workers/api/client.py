@@ -16,6 +16,7 @@ from transfer.rpc.tasks import Tasks
 from workers.api import wire
 from workers.api.request import Finish, Output, Request
 from workers.api.status import Introduction, WorkerStatus
+from workers.api.tier_status import TIERS
 
 _STATUS_SECONDS = 10.0
 _ORDERS_BYTES = 256 << 10
@@ -132,9 +133,12 @@ class WorkerClient:
         self._channel, self._stub = dial(WorkerStub, address, credentials, network)
         self._tasks = Tasks()
         self._cache_cursor = 0
+        self._tier_cursors = dict.fromkeys(TIERS, 0)
 
     async def status(self, metrics: bool = False) -> WorkerStatus:
-        request = pb.StatusRequest(metrics=metrics, cache_cursor=self._cache_cursor)
+        request = pb.StatusRequest(
+            metrics=metrics, cache_cursor=self._cache_cursor, tier_cursors=self._tier_cursors
+        )
         try:
             status = wire.decode_status(await self._stub.Status(request, timeout=_STATUS_SECONDS))
         except grpc.aio.AioRpcError as error:
@@ -144,6 +148,7 @@ class WorkerClient:
         if status.cache:
             # Even backward, after a reply that was overtaken: the next one then repairs what it undid.
             self._cache_cursor = status.cache.cursor
+        self._tier_cursors.update((name, events.cursor) for name, events in status.tier_events.items())
         return status
 
     def introduce(self, introduction: Introduction) -> None:

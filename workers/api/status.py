@@ -1,11 +1,12 @@
 """What a worker says about itself."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from transfer.pages.pool import PageCounts
 from workers.api.cache_events import CacheEvents
+from workers.api.tier_status import TierStatus
 from workers.api.work import Work
 
 
@@ -47,6 +48,9 @@ class WorkerStatus:
     min_handoff_tokens: int = 0
     owed_tokens: int = 0
     """The prompt tokens that it has yet to compute."""
+    tiers: Sequence[TierStatus] = ()
+    tier_events: Mapping[str, CacheEvents] = field(default_factory=dict)
+    """As `cache`, for each tier."""
 
     def can_continue(self, other: "WorkerStatus") -> bool:
         """Whether this worker may go on with an answer that `other` began."""

@@ -10,6 +10,7 @@ from workers.api.cache_events import CacheEvents
 from workers.api.request import Finish, Output, Request, Sampling, ThinkingBudget
 from workers.api.scores import PromptScores
 from workers.api.status import Introduction, PeerAnswers, WorkerStatus
+from workers.api.tier_status import TierStatus
 from workers.api.work import Work
 
 
@@ -129,8 +130,9 @@ def decode_introduction(wire: pb.Introduction) -> Introduction:
 
 def encode_status(status: WorkerStatus) -> pb.StatusReply:
     # `asdict` would copy the events one by one.
-    values = asdict(replace(status, cache=None))
+    values = asdict(replace(status, cache=None, tier_events={}))
     values["cache"] = status.cache and vars(status.cache)
+    values["tier_events"] = {name: pb.CacheEvents(**vars(each)) for name, each in status.tier_events.items()}
     return pb.StatusReply(min_version=VERSIONS.oldest, max_version=VERSIONS.newest, **values)
 
 
@@ -142,7 +144,13 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     values["work"] = Work(**{f.name: getattr(wire.work, f.name) for f in fields(Work)})
     values["first_answers"] = tuple(wire.first_answers)
     values["features"] = frozenset(wire.features)
-    cache = wire.cache
-    events = CacheEvents(cache.cursor, cache.stored[:], cache.evicted[:], cache.reset)
-    values["cache"] = events if wire.HasField("cache") else None
+    values["cache"] = _decode_events(wire.cache) if wire.HasField("cache") else None
+    values["tiers"] = tuple(
+        TierStatus(**{f.name: getattr(tier, f.name) for f in fields(TierStatus)}) for tier in wire.tiers
+    )
+    values["tier_events"] = {name: _decode_events(each) for name, each in wire.tier_events.items()}
     return WorkerStatus(**values)
+
+
+def _decode_events(wire: pb.CacheEvents) -> CacheEvents:
+    return CacheEvents(wire.cursor, wire.stored[:], wire.evicted[:], wire.reset)
