@@ -9,6 +9,7 @@ from orchestrator.routing.timeouts import Timeouts
 from tests.support.engines import Answer
 from tests.support.waiting import until
 from transfer.protocol.settings import HandoffSettings
+from transfer.tiers.settings import TierSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.server.worker import start_worker
 
@@ -28,6 +29,7 @@ async def read(stream):
 class Pools:
     def __init__(self, model, min_handoff_tokens, probe_seconds, settings):
         self._probe_seconds = probe_seconds
+        self.tiers = settings.pop("tiers", TierSettings())
         settings = {"dtype": "float32", "device": "cpu", "cache_tokens": 4096} | settings
         self._config = (
             EngineConfig(str(model), **settings),
@@ -42,7 +44,8 @@ class Pools:
         return self.routers[-1]
 
     async def start_worker(self, role):
-        return await start_worker(WorkerConfig(role, *self._config, probe_seconds=self._probe_seconds))
+        config = WorkerConfig(role, *self._config, probe_seconds=self._probe_seconds, tiers=self.tiers)
+        return await start_worker(config)
 
     async def add(self, role):
         self.workers.append(worker := await self.start_worker(role))
@@ -79,7 +82,7 @@ class Pools:
 
 @asynccontextmanager
 async def pools(model, *, prefill=0, decode=0, min_handoff_tokens=1, probe_seconds=0, **settings):
-    """`settings` are `EngineConfig`'s; by default float32 on the CPU."""
+    """`settings` are `tiers` and `EngineConfig`'s; by default float32 on the CPU."""
     started = Pools(model, min_handoff_tokens, probe_seconds, settings)
     try:
         for role in ["prefill"] * prefill + ["decode"] * decode:

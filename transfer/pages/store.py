@@ -75,6 +75,33 @@ class PageStore:
             for view, part in zip(views, block.split([view.shape[1] for view in views], dim=1), strict=True):
                 view.index_copy_(0, rows, part)
 
+    def copy_out(self, plane: str, pages: Sequence[int], into: npt.NDArray[np.uint8]) -> None:
+        """As `gather`, into an array that is there. Blocks."""
+        with self._handoff_work():
+            if self._on_cuda:
+                rows = torch.tensor(pages, device=self.device)
+                block = torch.cat([view.index_select(0, rows) for view in self.segments[plane]], dim=1)
+                torch.from_numpy(into).copy_(block.flatten())
+            else:
+                np.concatenate([view for page in self.memory(plane, pages) for view in page], out=into)
+
+    def copy_in(self, plane: str, pages: Sequence[int], data: npt.NDArray[np.uint8]) -> None:
+        """The inverse of `copy_out`. Blocks until the bytes have landed."""
+        views = self.segments[plane]
+        with self._handoff_work():
+            block = torch.from_numpy(data).to(self.device).view(len(pages), -1)
+            rows = torch.tensor(pages, device=self.device)
+            for view, part in zip(views, block.split([view.shape[1] for view in views], dim=1), strict=True):
+                if self._on_cuda:
+                    view.index_copy_(0, rows, part)
+                else:  # torch would copy byte by byte
+                    view.numpy()[rows.numpy()] = part.numpy()
+
+    def memory(self, plane: str, pages: Sequence[int]) -> list[list[npt.NDArray[np.uint8]]]:
+        """On a CPU: each page's own bytes, as a view for each segment."""
+        segments = [segment.numpy() for segment in self.segments[plane]]
+        return [[segment[page] for segment in segments] for page in pages]
+
     @contextmanager
     def _handoff_work(self) -> Iterator[None]:
         # The engine may have made its tensors in inference mode, outside which they cannot be written.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from transfer.pages.digester import LocalDigester
 from transfer.pages.seals import Digester
+from transfer.pages.staging import Staged
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
@@ -23,6 +24,14 @@ class Shard(Digester, Protocol):
 
     @property
     def info(self) -> ShardInfo: ...
+
+    @property
+    def host_store(self) -> PageStore | None:
+        """Its pages, if they are in this process and not on a GPU."""
+
+    def copy_out(self, plane: str, pages: Sequence[int], into: Staged) -> Awaitable[None]: ...
+
+    def copy_in(self, plane: str, pages: Sequence[int], data: Staged) -> Awaitable[None]: ...
 
     def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]: ...
 
@@ -48,6 +57,13 @@ class LocalShard(LocalDigester):
         id = uuid.uuid4().hex
         self._agent = None if settings.transport == "grpc" else _start_agent(id, store, settings)
         self.info = ShardInfo(id, store.digest_name, self._agent.endpoint if self._agent else None)
+        self.host_store = store if store.device.type == "cpu" else None
+
+    def copy_out(self, plane: str, pages: Sequence[int], into: Staged) -> Awaitable[None]:
+        return asyncio.wrap_future(self._work.submit(self._store.copy_out, plane, pages, into.array()))
+
+    def copy_in(self, plane: str, pages: Sequence[int], data: Staged) -> Awaitable[None]:
+        return asyncio.wrap_future(self._work.submit(self._store.copy_in, plane, pages, data.array()))
 
     def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]:
         return asyncio.wrap_future(self._work.submit(self._store.gather, plane, pages))

@@ -10,6 +10,7 @@ from transfer.pages.reservations import CachedPrefix
 from transfer.rpc.tracing import Origin
 from workers.api.engine import Engine
 from workers.api.request import Request, Sampling
+from workers.server.tiering import Tiering
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,10 @@ log = logging.getLogger(__name__)
 class Fetcher:
     """The holder asks before it reserves pages or opens its lease, so no lease ever waits for a fetch."""
 
-    def __init__(self, engine: Engine, handoffs: Handoffs) -> None:
+    def __init__(self, engine: Engine, handoffs: Handoffs, tiering: Tiering | None = None) -> None:
         self._engine = engine
         self._handoffs = handoffs
+        self._tiering = tiering
         self._ids = map("fetch/{}".format, itertools.count())
 
     async def fetch(self, cached: CachedPrefix, priority: int, origin: Origin) -> int:
@@ -35,6 +37,9 @@ class Fetcher:
             tenant=origin.tenant,
         )
         useful = self._engine.layout.resume_point(len(cached.tokens))
+        # The lease's job will load it.
+        if self._tiering and (await self._tiering.find(request)).length >= useful:
+            return 0
         if (lacking := self._engine.uncached(request)) <= len(cached.tokens) - useful:
             return 0
         try:

@@ -19,6 +19,7 @@ from workers.api.request import Finish, Output, Request
 from workers.server.cold_prefixes import ColdPrefixes
 from workers.server.request_log import CANCELLED, Outcome, RequestLog
 from workers.server.retry import next_source
+from workers.server.tiering import Tiering
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,18 @@ class RequestHandler:
     """The worker owns a request from its start, so one cancel frees its pages here and on its source."""
 
     def __init__(
-        self, engine: Engine, handoffs: Handoffs, min_handoff_tokens: int, address: str = ""
+        self,
+        engine: Engine,
+        handoffs: Handoffs,
+        min_handoff_tokens: int,
+        address: str = "",
+        tiering: Tiering | None = None,
     ) -> None:
         """`address` is where sources can fetch the pages that this worker holds."""
         self._address = address
         self._engine = engine
         self._handoffs = handoffs
+        self._tiering = tiering
         self._min_handoff_tokens = min_handoff_tokens
         self._records: dict[str, _Record] = {}
         self._cold_prefixes = ColdPrefixes()
@@ -142,7 +149,7 @@ class RequestHandler:
         request = record.request
         try:
             followed = await self._wait_for_prefix(record)
-            self._engine.add(request, await self._pull(request, sources, record.log.origin, followed))
+            self._engine.add(request, await self._get_pages(request, sources, record.log.origin, followed))
         except Exception as error:
             log.exception("request %r could not start", request.id)
             self._fail(record, f"the worker could not start the request: {error}")
@@ -164,21 +171,32 @@ class RequestHandler:
             await leader.done.wait()
             followed = leader.succeeded
 
-    async def _pull(
+    async def _get_pages(
         self, request: Request, sources: Sequence[str], origin: Origin, followed: bool
     ) -> Committed | None:
         """None means that the engine computes the prompt."""
+        if not self._tiering:
+            return await self._pull(request, sources, origin, followed)
+        hit = await self._tiering.find(request)
+        committed = await self._pull(request, sources, origin, followed, hit.length)
+        return committed or await self._tiering.load(request, hit)
+
+    async def _pull(
+        self, request: Request, sources: Sequence[str], origin: Origin, followed: bool, stored: int = 0
+    ) -> Committed | None:
+        """This worker's tiers have `stored` tokens. They are loaded only if the source fetches them."""
         if request.scores_prompt:
             return None
         failures: list[tuple[str, Cause]] = []
         while (source := next_source(sources, failures)) is not None:
             kept = request.moved and source == sources[0]
             lacking = self._engine.uncached(request)
-            if lacking < (1 if kept else self._threshold(request, lacking, followed)):
+            new = min(lacking, _hit(request, 0) - stored)
+            if new < (1 if kept else self._threshold(request, new, followed)):
                 break
             try:
                 reserve = partial(self._engine.reserve, request)
-                cached = None if kept else self._cached_prefix(request, lacking)
+                cached = None if kept else self._cached_prefix(request, new)
                 return await self._handoffs.pull(source, lacking, reserve, request.priority, origin, cached)
             except HandoffFailed as failure:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from protos.checkup_pb2_grpc import add_CheckupServicer_to_server
 from protos.worker_pb2_grpc import add_WorkerServicer_to_server
-from transfer.handoff.handoffs import Handoffs
+from transfer.handoff.handoffs import Handoffs, PagedEngine
 from transfer.protocol.handshake import hash_fields
 from transfer.rpc.channels import GRPC, Network
 from transfer.rpc.tasks import Tasks
@@ -28,6 +28,7 @@ from workers.server.probing.prober import Prober
 from workers.server.probing.rounding import rounding_of
 from workers.server.probing.runner import ProbeRunner
 from workers.server.service import WorkerService
+from workers.server.tiering import TieredEngine, Tiering
 from workers.server.warm_up import WarmUp
 
 log = logging.getLogger(__name__)
@@ -53,10 +54,14 @@ class Worker:
         self._answer_fingerprint = hash_fields(engine.answer_identity)
         registry = CollectorRegistry()
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
-        self._handoffs = Handoffs(self.id, engine, shards, config.handoff, registry, network)
+        self._tiering = tiering = Tiering(engine, shards, config.tiers) if config.tiers.enabled else None
+        paged: PagedEngine = TieredEngine(engine, tiering) if tiering else engine
+        self._handoffs = Handoffs(self.id, paged, shards, config.handoff, registry, network)
         self._server, self.address = network.open_server(config.handoff.host, config.handoff.credentials)
-        self._requests = RequestHandler(engine, self._handoffs, config.min_handoff_tokens, self.address)
-        fetch = Fetcher(engine, self._handoffs).fetch
+        self._requests = RequestHandler(
+            engine, self._handoffs, config.min_handoff_tokens, self.address, tiering
+        )
+        fetch = Fetcher(engine, self._handoffs, tiering).fetch
         self._handoffs.serve(self._server, working=lambda: self._health_problem() is None, fetch=fetch)
         self._prober: Prober | None = None
         if config.probe_seconds:
@@ -65,6 +70,8 @@ class Worker:
             self._prober = Prober(
                 self.id, runner, engine.max_length, rounding, config.probe_seconds, registry
             )
+            if tiering:
+                self._prober.on_wrong = lambda: tiering.disown(self._cache_epoch)
         add_WorkerServicer_to_server(WorkerService(self._requests, self.status, self._meet), self._server)
         add_CheckupServicer_to_server(CheckupService(engine, self._handoffs, config.handoff), self._server)
         self._warm_up = WarmUp(engine, shards)
@@ -81,13 +88,19 @@ class Worker:
             if self._crash:
                 raise Unhealthy(f"worker {self.id} did not warm up: {self._crash}")
             await warming
+        if self._tiering:
+            await self._tiering.open(self._handoffs.greeting.fingerprint_hash)
+            self._cache_epoch = self._tiering.epoch
         if self._prober:
             await asyncio.wait([running, self._prober.start()], return_when=asyncio.FIRST_COMPLETED)
         await self._server.start()
         log.info("worker %s listens at %s", self.id, self.address)
 
     async def stop(self, grace_seconds: float = 0.0) -> None:
-        """Wait, for so long at most, until leases have ended and requests have ended or been moved."""
+        """Wait, for so long at most, until leases have ended and requests have ended or been moved.
+
+        What is left of that time is for the writes to the cache tiers.
+        """
         self._draining = True
         if self._prober:
             await self._prober.stop()
@@ -95,9 +108,13 @@ class Worker:
             async with asyncio.timeout(grace_seconds):
                 while (self._requests or self._handoffs.leases) and self._health_problem() is None:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
+                if self._tiering and self._health_problem() is None:
+                    await self._tiering.flush()
         # Lets the last outputs leave. Sessions never end by themselves.
         await self._server.stop(grace=min(grace_seconds, 0.2))
         await self._handoffs.close()
+        if self._tiering:
+            await self._tiering.close()
         await self._tasks.cancel()
         for shard in self._shards:
             shard.close()
@@ -155,10 +172,15 @@ class Worker:
             return f"one step has taken {stats.step_seconds:.0f} s"
         if (seconds := self._handoffs.device_seconds) > self._config.hang_seconds:
             return f"a fence or a digest has taken {seconds:.0f} s"
+        seconds = self._tiering.quarantine_seconds if self._tiering else 0
+        if seconds > self._config.handoff.quarantine_seconds:
+            return f"a read from a cache tier has kept pages in quarantine for {seconds:.0f} s"
         return self._handoffs.health_problem
 
     def _meet(self, introduction: Introduction) -> None:
         self._cache_epoch = max(self._cache_epoch, introduction.cache_epoch)
+        if self._tiering:
+            self._tiering.raise_epoch(self._cache_epoch)
         if self._prober and not self._draining:
             self._prober.meet(introduction)
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -54,6 +54,7 @@ class Prober:
     ) -> None:
         self.health_problem: str | None = None
         self.delays_restart = False
+        self.on_wrong: Callable[[], None] = lambda: None
         self.first_answers: Sequence[bytes] = ()
         """For peers. Empty until every probe has one."""
         self.runner = runner
@@ -185,6 +186,7 @@ class Prober:
         self.health_problem = f"it computes wrongly: {problem}"
         log.warning("worker %s leaves service, since %s", self._id, self.health_problem)
         self.delays_restart = True
+        self.on_wrong()
         asyncio.get_running_loop().call_later(RESTART_DELAY_SECONDS, self._allow_restart)
 
     def _allow_restart(self) -> None:
