@@ -1,7 +1,7 @@
 """The gRPC service through which routers reach a worker."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import grpc
 
@@ -19,7 +19,7 @@ class WorkerService(WorkerServicer):
     def __init__(
         self,
         requests: RequestHandler,
-        status: Callable[[bool, int | None], WorkerStatus],
+        status: Callable[[bool, int | None, Mapping[str, int]], WorkerStatus],
         meet: Callable[[Introduction], None],
     ) -> None:
         self._requests = requests
@@ -28,7 +28,7 @@ class WorkerService(WorkerServicer):
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusReply:
         cursor = request.cache_cursor if request.HasField("cache_cursor") else None
-        return wire.encode_status(self._status(request.metrics, cursor))
+        return wire.encode_status(self._status(request.metrics, cursor, request.tier_cursors))
 
     async def Introduce(self, request: pb.Introduction, context: Context) -> pb.Introduced:
         self._meet(wire.decode_introduction(request))

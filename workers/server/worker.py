@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry
@@ -28,6 +28,7 @@ from workers.server.probing.prober import Prober
 from workers.server.probing.rounding import rounding_of
 from workers.server.probing.runner import ProbeRunner
 from workers.server.service import WorkerService
+from workers.server.tier_reports import TierReports
 from workers.server.tiering import TieredEngine, Tiering
 from workers.server.warm_up import WarmUp
 
@@ -55,6 +56,8 @@ class Worker:
         registry = CollectorRegistry()
         self._metrics = WorkerMetrics(engine, registry, self.id, config.role)
         self._tiering = tiering = Tiering(engine, shards, config.tiers) if config.tiers.enabled else None
+        self._tier_reports = TierReports()
+        registry.register(self._tier_reports)
         paged: PagedEngine = TieredEngine(engine, tiering) if tiering else engine
         self._handoffs = Handoffs(self.id, paged, shards, config.handoff, registry, network)
         self._server, self.address = network.open_server(config.handoff.host, config.handoff.credentials)
@@ -90,6 +93,7 @@ class Worker:
             await warming
         if self._tiering:
             await self._tiering.open(self._handoffs.greeting.fingerprint_hash)
+            self._tier_reports.start(self._tiering.stores)
             self._cache_epoch = self._tiering.epoch
         if self._prober:
             await asyncio.wait([running, self._prober.start()], return_when=asyncio.FIRST_COMPLETED)
@@ -113,6 +117,7 @@ class Worker:
         # Lets the last outputs leave. Sessions never end by themselves.
         await self._server.stop(grace=min(grace_seconds, 0.2))
         await self._handoffs.close()
+        self._tier_reports.stop()
         if self._tiering:
             await self._tiering.close()
         await self._tasks.cancel()
@@ -130,7 +135,12 @@ class Worker:
         if health_problem := self._health_problem():
             raise Unhealthy(f"worker {self.id} must restart: {health_problem}")
 
-    def status(self, metrics: bool = False, cache_cursor: int | None = None) -> WorkerStatus:
+    def status(
+        self,
+        metrics: bool = False,
+        cache_cursor: int | None = None,
+        tier_cursors: Mapping[str, int] | None = None,
+    ) -> WorkerStatus:
         stats, health_problem = self._engine.stats(), self._health_problem()
         return WorkerStatus(
             id=self.id,
@@ -156,6 +166,8 @@ class Worker:
             features=frozenset(FEATURES),
             metrics=self._metrics.text() if metrics else "",
             cache=None if cache_cursor is None else self._engine.cache_events(cache_cursor),
+            tiers=self._tier_reports.statuses(),
+            tier_events=self._tier_reports.events(tier_cursors or {}),
         )
 
     @property
