@@ -29,8 +29,10 @@ class TorchEngine(SteppingEngine):
         self._index_dtype = config.index_dtype
         self._matchers = Matchers(checkpoint)
         digester = LocalDigester(self.store)
+        # Otherwise a row's rounding depends on the step's shape, which drafts change.
+        speculate = config.speculate if runner.options.deterministic else 0
         super().__init__(
-            runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config, digester
+            runner.layout, runner.sizes, runner.max_length, checkpoint.vocab_size, config, digester, speculate
         )
 
     @property

@@ -57,6 +57,8 @@ class Paging:
             else PagePool(sizes[plane.name], on_unpin)
             for plane in layout.planes
         }
+        self._shared = dict.fromkeys(self.pools, 0)
+        """How often a page has been published or taken from the cache. Each time may spare another a page."""
 
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools.values()), PageCounts())
@@ -92,13 +94,15 @@ class Paging:
 
         Sliding pages come step by step, but those for a first chunk of `chunk` tokens must be there.
         """
+        if self._still_short(sequence, spare):
+            return False
         length = len(sequence.prefix)
         hit = self.hit(sequence, length if sequence.job else length - 1)
         tables, empty = {}, {}
         for plane in self.layout.planes:
             tables[plane.name] = self._found(sequence, plane, plane.span(hit), hit)
             empty[plane.name] = fresh_span(plane, hit, min(length, hit + chunk) if plane.slides else length)
-        if not self._hold(tables, {name: len(span) + spare for name, span in empty.items()}):
+        if not self._hold(sequence, tables, {name: len(span) for name, span in empty.items()}, spare):
             return False
         for plane in self.layout.planes:
             if hit:
@@ -127,6 +131,7 @@ class Paging:
             return False
         for name, pool in self.pools.items():
             pool.hold(job.tables[name].values())
+            self._shared[name] += len(job.tables[name])
         job.computed = job.cached_tokens = length
         job.resume_points.add(length)
         return True
@@ -136,10 +141,12 @@ class Paging:
 
         A load from a tier ends earlier. For the tokens after it, the rules of `admit` hold.
         """
+        if self._still_short(sequence, spare):
+            return None
         known = len(sequence.prefix)
         length = sequence.load_length or known - 1
         manifest, hits, lacking = self.layout.manifest(length), {}, {}
-        spares = dict.fromkeys(self.pools, spare)
+        needed = dict.fromkeys(self.pools, 0)
         for plane in self.layout.planes:
             wanted = manifest[plane.name]
             found = (
@@ -149,10 +156,11 @@ class Paging:
             )
             hits[plane.name], lacking[plane.name] = found, [i for i in wanted if i not in found]
             if sequence.load_length and plane.slides:
-                spares[plane.name] += len(fresh_span(plane, length, min(known, length + chunk)))
+                needed[plane.name] += len(fresh_span(plane, length, min(known, length + chunk)))
             elif sequence.load_length:
                 lacking[plane.name] += fresh_span(plane, length, known)
-        if not self._hold(hits, {name: len(indexes) + spares[name] for name, indexes in lacking.items()}):
+            needed[plane.name] += len(lacking[plane.name])
+        if not self._hold(sequence, hits, needed, spare):
             return None
         empty = {name: self._allocate(name, indexes) for name, indexes in lacking.items()}
         return Reservation(sequence.id, sequence.prefix, length, hits, empty)
@@ -194,6 +202,13 @@ class Paging:
                     useful = any(index in plane.span(point) for point in sequence.resume_points)
                     self.pools[plane.name].release([table.pop(index)], evict_first=not useful)
 
+    def retract(self, sequence: PagedSequence, written: int) -> None:
+        """After `advance`: give back the pages that only rejected drafts, up to `written`, have used."""
+        for plane in self.layout.planes:
+            if not plane.slides:
+                table = sequence.tables[plane.name]
+                self.pools[plane.name].release(map(table.pop, fresh_span(plane, sequence.computed, written)))
+
     def release(self, tables: PageTables) -> None:
         for name, table in tables.items():
             self.pools[name].release(table[index] for index in sorted(table, reverse=True))
@@ -213,14 +228,25 @@ class Paging:
             table[index] = page
         return table
 
-    def _hold(self, hits: PageTables, needed: Mapping[str, int]) -> bool:
-        """Hold cached pages, if each pool then still has the `needed` number available."""
+    def _hold(self, sequence: PagedSequence, hits: PageTables, needed: Mapping[str, int], spare: int) -> bool:
+        """Hold cached pages, if each pool then still has the `needed` number available, and `spare` more."""
         for name, pool in self.pools.items():
-            if pool.available - sum(not pool.is_held(page) for page in hits[name].values()) < needed[name]:
+            taken = needed[name] + sum(not pool.is_held(page) for page in hits[name].values())
+            if pool.available - spare < taken:
+                sequence.awaited = name, taken + self._shared[name]
                 return False
+        sequence.awaited = None
         for name, pool in self.pools.items():
             pool.hold(hits[name].values())
+            self._shared[name] += len(hits[name])
         return True
+
+    def _still_short(self, sequence: PagedSequence, spare: int) -> bool:
+        """Whether too little has changed since `_hold` failed. Looking a long prompt up again is costly."""
+        if sequence.awaited is None:
+            return False
+        name, supply = sequence.awaited
+        return self.pools[name].available - spare + self._shared[name] < supply
 
     def _allocate(self, name: str, indexes: Collection[int]) -> PageTable:
         return dict(zip(indexes, self.pools[name].allocate(len(indexes)), strict=True))
@@ -237,6 +263,7 @@ class Paging:
             (own if page == table[index] else twins)[index] = page
             if plane is self._reporting:
                 self.journal.store(sequence.key(length), length)
+        self._shared[plane.name] += len(own) + len(twins)
         if own:
             self.on_publish(sequence, plane.name, own)
         if twins:

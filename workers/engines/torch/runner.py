@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import accumulate
 
-import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
@@ -41,6 +41,8 @@ class ChunkInput:
     intact: Future[bool] | None = None
     """Set while pages are checked beside the step. If it ends false, the sampler must stay as it is."""
     scorer: PromptScorer | None = None
+    drafts: int = 0
+    """How many of the last tokens are guesses. The sampler goes on for as long as it draws those."""
 
     @property
     def end(self) -> int:
@@ -99,7 +101,7 @@ class Runner:
 
     @torch.inference_mode()
     def step(self, work: Sequence[ChunkInput]) -> list[Output]:
-        """Queue a step's writes, and return an output for each sampler."""
+        """Queue a step's writes, and return each sampler's outputs, in order."""
         for plane in self.layout.planes:
             fresh = [w.tables[plane.name][i] for w in work for i in fresh_span(plane, w.start, w.end)]
             if fresh:
@@ -107,13 +109,14 @@ class Runner:
                 cache = self._cache[plane.name]
                 words = cache.view(torch.int64) if plane.page_bytes % 8 == 0 else cache
                 words.index_fill_(0, to_device(fresh, self.options.device), 0)
-        ends = np.cumsum([len(w.tokens) for w in work])
-        rows = [int(end) - 1 for w, end in zip(work, ends, strict=True) if w.sampler]
+        rows: list[int] = []
+        draws: list[tuple[ChunkInput, int]] = []
+        for w, end in zip(work, accumulate(len(w.tokens) for w in work), strict=True):
+            if w.sampler:
+                draws.append((w, len(rows)))
+                rows += range(end - 1 - w.drafts, end)
         logits = self._forward(work, rows)
-        samplers = [w.sampler if not w.intact or w.intact.result() else None for w in work if w.sampler]
-        if not all(samplers):
-            logits = logits[[row for row, sampler in enumerate(samplers) if sampler]]
-        return sample(logits, list(filter(None, samplers))) if any(samplers) else []
+        return _sample(logits, [(w, row) for w, row in draws if not w.intact or w.intact.result()])
 
     def _forward(self, work: Sequence[ChunkInput], rows: Sequence[int]) -> torch.Tensor:
         """The logits of `rows`. Scorers get theirs on the way."""
@@ -143,3 +146,23 @@ class Runner:
             for name, buffer in self._tables.items()
         }
         return Batch(tokens, positions, sequences, chunks, tables, to_device(logit_rows, device))
+
+
+def _sample(logits: torch.Tensor, draws: Sequence[tuple[ChunkInput, int]]) -> list[Output]:
+    """Each draw is a chunk and its first row of logits.
+
+    A token is drawn just as it would be in a step of its own. A draft only decides whether the next row
+    follows from that token, and so may be used. No sampler sees a row that it would have to take back.
+    """
+    outputs: list[Output] = []
+    depth = 0
+    while draws:
+        rows = logits if len(draws) == len(logits) else logits[[row + depth for _, row in draws]]
+        outputs += (drawn := sample(rows, [w.sampler for w, _ in draws if w.sampler]))
+        draws = [
+            (w, row)
+            for (w, row), output in zip(draws, drawn, strict=True)
+            if depth < w.drafts and output.token == w.tokens[depth - w.drafts] and not output.finish
+        ]
+        depth += 1
+    return outputs

@@ -177,13 +177,27 @@ class Scheduler:
         self._in_step = schedule.ends
         return schedule
 
+    def add_drafts(self, sequence: PagedSequence, count: int) -> bool:
+        """Move a sequence's end in the schedule on by `count` drafts, if there are pages to spare."""
+        end = self._in_step[sequence] + count
+        if self._short_of_pages or not self._paging.extend(sequence, end):
+            return False
+        self._in_step[sequence] = end
+        return True
+
     def finish(self, *, computed: bool = True) -> None:
-        """End the step. If it failed, its sequences must be removed next."""
+        """End the step. If it failed, its sequences must be removed next.
+
+        The drafts that were accepted must be in their sequences' prefixes by now. The others are dropped.
+        """
         ends, self._in_step = self._in_step, {}
         if computed:
-            for sequence, end in ends.items():
+            for sequence, written in ends.items():
                 if not sequence.spoiled:
+                    end = min(written, len(sequence.prefix))
                     self._paging.advance(sequence, end)
+                    if end < written:
+                        self._paging.retract(sequence, written)
                     self._fair_queue.serve(sequence, len(sequence.prefix) - end)
         while self._removed_in_step:
             self._paging.release(self._removed_in_step.pop().tables)

@@ -22,6 +22,8 @@ class PagedSequence(Sequence):
     """Those at which other requests are likely to hit."""
     unchecked: dict[str, PageTable] = field(default_factory=dict)
     """What it has taken from the cache since its last step."""
+    awaited: tuple[str, int] | None = None
+    """Set while it waits for pages: the plane that was short, and `Paging`'s measure of when to try again."""
     spoiled: bool = False
     """Its pages are damaged or follow from damaged ones. Nothing more of them is used, and it starts anew."""
     read_length: int = 0

@@ -20,10 +20,11 @@ from workers.engines.base.grammar import Matcher
 from workers.engines.base.loop import StepLoop
 from workers.engines.base.sampler import Sampler
 from workers.engines.base.sequence import State
+from workers.engines.torch.drafting import Drafter
 from workers.engines.torch.integrity import Integrity, all_pages
 from workers.engines.torch.paging import Paging
 from workers.engines.torch.runner import ChunkInput
-from workers.engines.torch.scheduler import Scheduler
+from workers.engines.torch.scheduler import Schedule, Scheduler
 from workers.engines.torch.scoring import PromptScorer
 from workers.engines.torch.sequence import PagedSequence
 
@@ -45,6 +46,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         vocab_size: int,
         config: EngineConfig,
         digester: Digester,
+        speculate: int = 0,
     ) -> None:
         super().__init__(max_length, vocab_size)
         self.layout = layout
@@ -56,6 +58,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         self._paging.on_take, self._paging.on_publish = self._integrity.taken, self._integrity.published
         self._suspects: list[Pages] = []
         self._scheduler = Scheduler(self._paging, config.chunk_tokens, config.max_sequences)
+        self._drafter = Drafter(speculate, max_length)
         self._step_loop = StepLoop()
         self._samplers: dict[PagedSequence, Sampler] = {}
         self._scorers: dict[PagedSequence, PromptScorer] = {}
@@ -63,7 +66,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
 
     @abstractmethod
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:
-        """Queue a step's writes, off the event loop, and return an output for each sampler."""
+        """Queue a step's writes, off the event loop, and return each sampler's outputs, in order."""
 
     def recheck(self, pages: Pages) -> None:
         self._suspects.append(pages)
@@ -94,6 +97,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             step_seconds=self._step_loop.step_seconds,
             work=self._step_loop.work,
             damaged_pages=self.seals.damaged_pages,
+            accepted_drafts=self._drafter.accepted,
+            rejected_drafts=self._drafter.rejected,
         )
 
     async def run(self, emit: Callable[[list[Output]], None]) -> None:
@@ -140,6 +145,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
     def _remove(self, sequence: PagedSequence) -> None:
         self._samplers.pop(sequence, None)
         self._scorers.pop(sequence, None)
+        self._drafter.forget(sequence)
         self._scheduler.remove(sequence)
         self.seals.flush()
 
@@ -176,7 +182,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         for sequence in schedule.cached:
             self._report(sequence)
         if schedule.ends:
-            await self._run_model(schedule.ends)
+            await self._run_model(schedule.ends, self._draft(schedule))
         return bool(schedule.ends or schedule.refused or schedule.cached)
 
     async def _stop_moving(self) -> None:
@@ -196,20 +202,31 @@ class SteppingEngine(BaseEngine[PagedSequence]):
                 self.seals.flush()
                 self._table.add_output(Output(sequence.id, None, Finish.MOVED))
 
-    async def _run_model(self, ends: dict[PagedSequence, int]) -> None:
+    def _draft(self, schedule: Schedule) -> dict[PagedSequence, list[int]]:
+        chosen = self._drafter.choose(schedule.ends, schedule.budget)
+        return {
+            each: drafts for each, drafts in chosen.items() if self._scheduler.add_drafts(each, len(drafts))
+        }
+
+    async def _run_model(
+        self, ends: Mapping[PagedSequence, int], drafts: Mapping[PagedSequence, list[int]]
+    ) -> None:
         work, unchecked = {}, self._integrity.due(ends)
         for sequence, end in ends.items():
             tokens, sampler = sequence.prefix.tokens[sequence.computed : end], None
             prompt_tokens = len(tokens)
             # A job's callback may have ended it just now.
-            if sequence.request and end == len(sequence.prefix) and sequence.state is not State.ENDED:
+            if sequence.request and end >= len(sequence.prefix) and sequence.state is not State.ENDED:
                 sampler = self._sampler(sequence)
                 prompt_tokens -= sequence.state is State.DECODING
             if not sequence.is_probe:
                 self._prompt_tokens += prompt_tokens
             intact: Future[bool] | None = Future() if unchecked else None
             scorer = None if sequence.state is State.ENDED else self._scorer(sequence)
-            work[sequence] = ChunkInput(tokens, sequence.computed, sequence.tables, sampler, intact, scorer)
+            tokens.extend(guessed := drafts.get(sequence, ()))
+            work[sequence] = ChunkInput(
+                tokens, sequence.computed, sequence.tables, sampler, intact, scorer, len(guessed)
+            )
         try:
             step = self._compute_and_check(work, unchecked) if unchecked else self._compute(work)
             outputs = await self._step_loop.wait_for_model(step)
@@ -224,16 +241,30 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         self._failed_steps = 0
         spans = [(end - sequence.computed, end) for sequence, end in ends.items()]
         self._step_loop.count_step(spans, has_probe=any(sequence.is_probe for sequence in ends))
+        self._finish_step(work, outputs)
+
+    def _finish_step(self, work: Mapping[PagedSequence, ChunkInput], outputs: list[Output]) -> None:
+        by_id: dict[str, list[Output]] = {}
+        for output in outputs:
+            by_id.setdefault(output.request_id, []).append(output)
+        for sequence, chunk in work.items():
+            if chunk.drafts and sequence.id in by_id:
+                # Every output but the last was drafted, so its state is in the pages.
+                accepted = len(by_id[sequence.id]) - 1
+                sequence.prefix.tokens.extend(chunk.tokens[1 : 1 + accepted])
+                self._drafter.count(chunk.drafts, accepted)
         self._scheduler.finish()
-        by_id = {output.request_id: output for output in outputs}
-        for sequence in ends:
+        for sequence, chunk in work.items():
             if sequence.spoiled:
                 continue
             if sequence.job:
                 self._report(sequence)
             elif sequence.id in by_id and sequence.state is not State.ENDED:
-                sequence.read_length = max(sequence.read_length, work[sequence].start)
-                self._append(sequence, by_id[sequence.id])
+                sequence.read_length = max(sequence.read_length, chunk.start)
+                *drafted, last = by_id[sequence.id]
+                for output in drafted:
+                    self._deliver(sequence, output)
+                self._append(sequence, last)
 
     async def _compute_and_check(
         self, work: Mapping[PagedSequence, ChunkInput], pages: Pages

@@ -215,10 +215,10 @@ async def test_a_job_whose_page_is_damaged_between_its_steps_does_not_finish(mod
         prefix = Prefix([*STEM, *random_tokens(40, 1)])
         run_model = engine._run_model
 
-        async def damage_first(ends):
+        async def damage_first(ends, drafts):
             if lengths == [32]:
                 await flip_stem(engine, 0)
-            await run_model(ends)
+            await run_model(ends, drafts)
 
         engine._run_model = damage_first
         engine.prefill(PrefillJob("job", prefix, 0, lambda got: lengths.append(got.length), failures.append))

@@ -127,6 +127,7 @@ class World:
                 assert self.memory[plane.name, page][token] == sequence.prefix.hash(token + 1)
 
     def compute(self, sequence, end):
+        """Past the prefix it writes None: the state of a rejected draft."""
         self.check(sequence, sequence.computed)
         for plane in self.layout.planes:
             table = sequence.tables[plane.name]
@@ -137,8 +138,9 @@ class World:
             for token in range(first, last):
                 page = table[token // plane.page_tokens]
                 assert page not in self.paging.pools[plane.name].pinned
-                assert token not in self.memory[plane.name, page]
-                self.memory[plane.name, page][token] = sequence.prefix.hash(token + 1)
+                assert self.memory[plane.name, page].get(token) is None
+                accepted = token < needed(plane, len(sequence.prefix)).stop
+                self.memory[plane.name, page][token] = sequence.prefix.hash(token + 1) if accepted else None
 
     def report(self, job):
         manifest = self.layout.manifest(job.computed)
@@ -157,8 +159,17 @@ class World:
         if not job.remaining:
             self.end(job)
 
-    def step(self, disturbances=0):
+    def draft(self, sequence):
+        count = min(self.random.randrange(7), self.goals[sequence] - len(sequence.prefix) - 1)
+        if count > 0 and self.scheduler.add_drafts(sequence, count):
+            accepted = self.random.randint(0, count)
+            sequence.prefix.tokens.extend(self.random.choices((1, 2), k=accepted))
+            self.seen.update(accepted=accepted, rejected=count - accepted)
+
+    def step(self, disturbances=0, drafts=False):
         schedule = self.scheduler.schedule()
+        for sequence in [each for each in schedule.ends if drafts and not each.job and each.remaining == 1]:
+            self.draft(sequence)
         self.seen.update(refused=len(schedule.refused), cached=len(schedule.cached))
         for job in schedule.refused:
             self.leases.setdefault(job, set())
@@ -174,6 +185,9 @@ class World:
             if sequence.job:
                 self.report(sequence)
             elif not sequence.remaining:
+                assert {name: sorted(table) for name, table in sequence.tables.items()} == {
+                    name: list(indexes) for name, indexes in self.layout.manifest(sequence.computed).items()
+                }
                 sequence.prefix.tokens.append(self.random.choice((1, 2)))
                 if len(sequence.prefix) == self.goals[sequence]:
                     self.end(sequence)
@@ -186,14 +200,14 @@ class World:
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(26), pytest.param(range(26, 400), marks=pytest.mark.full)])
 def test_every_read_is_right_all_work_ends_and_no_page_is_lost(layout, seeds):
     seen = Counter()
     for seed in seeds:
         world = World(layout, seed, chunk_tokens=(3, 8, 32)[seed % 3], max_sequences=2 + seed % 5)
         for _ in range(120):
             world.disturb()
-            world.step(disturbances=1)
+            world.step(disturbances=1, drafts=seed // 20 % 2)
         # From here on the peers behave, and progress is demanded.
         for _ in range(2000):
             for job in [job for job in world.leases if job not in world.goals]:
@@ -209,7 +223,7 @@ def test_every_read_is_right_all_work_ends_and_no_page_is_lost(layout, seeds):
         assert not world.scheduler.running and not world.scheduler.waiting, seed
         assert (counts.live, counts.pinned, counts.quarantined) == (0, 0, 0), seed
         seen += world.seen + Counter(preempted=world.scheduler.preemptions)
-    assert seen["cached"] and seen["preempted"]
+    assert seen["cached"] and seen["preempted"] and seen["accepted"] and seen["rejected"]
 
 
 def test_decoding_goes_before_prompts_and_priority_before_arrival():
@@ -326,3 +340,31 @@ def test_more_sequences_than_a_chunk_has_tokens_all_go_on():
         decoding.append(sequence)
     prompt = world.add(Prefix([9] * 4))
     assert set(world.step().ends) == {*decoding, prompt}
+
+
+@pytest.mark.parametrize("reserves", [False, True])
+def test_a_prompt_that_lacks_pages_is_not_looked_up_in_every_step(reserves):
+    world = World(LAYOUTS[0])
+    world.add(Prefix([1] * 12))
+    world.run()
+    world.add(Prefix([2] * 8), answer=20)
+    world.step()
+    waiting = (world.reserve if reserves else world.add)(Prefix([1] * 41))
+    world.step()
+    looked_up, key = [], waiting.key
+    waiting.key = lambda length: looked_up.append(length) or key(length)
+    for _ in range(15):
+        assert waiting not in world.step().ends
+    assert not looked_up
+    world.run()
+    assert looked_up and not world.scheduler.waiting
+
+
+def test_a_prompt_that_lacks_pages_goes_on_once_another_has_computed_its_prefix():
+    world = World(LAYOUTS[0])
+    first = world.add(Prefix([1] * 32), answer=16)
+    world.step()
+    second = world.add(Prefix([1] * 33))
+    while second not in (ends := world.step().ends):
+        assert ends
+    assert first in ends and second.cached_tokens >= 24
