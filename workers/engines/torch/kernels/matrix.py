@@ -6,6 +6,7 @@ from ctypes import byref, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from workers.engines.torch.kernels import huge_pages
 from workers.engines.torch.kernels.library import FORMATS, Kernels, address, indexes
 
 
@@ -24,7 +25,7 @@ class Matrix:
         self.outputs, self.inputs = weight.shape
         weight = _narrowest(weight).contiguous()
         width = kernels.panel_width()
-        self._panels = torch.zeros(-(-self.outputs // width), self.inputs, width, dtype=weight.dtype)
+        self._panels = huge_pages.zeros(-(-self.outputs // width), self.inputs, width, dtype=weight.dtype)
         self._bias = None if bias is None else bias.float().contiguous()
         self.fields = MatrixFields(
             self._panels.data_ptr(), address(self._bias, self.outputs), *weight.shape, FORMATS[weight.dtype]
