@@ -8,10 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workers.engines.torch.kernels.library import FORMATS, WIDEST_HEAD, Kernels, address, indexes
+from workers.engines.torch.kernels.library import FORMATS, Kernels, address, check_heads, indexes
 from workers.engines.torch.kernels.matrix import Matrix, MatrixFields
-
-_LARGEST_GROUP = 256
 
 
 class LayerWeights(NamedTuple):
@@ -81,8 +79,7 @@ class Decoder:
     ) -> None:
         if min(len(layers), heads, kv_heads, dim, page_tokens) < 1 or heads % kv_heads or dim % 2:
             raise IndexError(f"no attention has {heads} heads of {dim} on {kv_heads} key heads")
-        if dim > WIDEST_HEAD or heads > _LARGEST_GROUP * kv_heads:
-            raise IndexError(f"a key head may have {WIDEST_HEAD} channels and {_LARGEST_GROUP} query heads")
+        check_heads(heads // kv_heads, dim)
         self._kernels, self._layers, self._page_dtype = kernels, tuple(layers), page_dtype
         self._shape = Shape(len(layers), heads, kv_heads, dim, page_tokens, FORMATS[page_dtype])
         self._page_elements = len(layers) * 2 * kv_heads * dim * page_tokens

@@ -12,7 +12,7 @@ _CACHE_LINE = 64
 
 
 class _Slab(threading.local):
-    """Most weights are smaller than a huge page, so they share a mapping. It is freed with the last of them."""
+    """Most weights are smaller than a huge page, so they share a mapping, which the last of them frees."""
 
     memory: mmap.mmap | None = None
     used = 0

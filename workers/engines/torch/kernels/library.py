@@ -23,8 +23,8 @@ VERSION = "1"
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-WIDEST_HEAD = 1024
-"""Attention keeps a block of keys and its queries on the stack."""
+# Attention keeps a block of keys and its queries on the stack.
+_MOST_HEADS, _WIDEST_HEAD = 256, 1024
 
 _FEATURES = {"avx512": ("avx512_f", "avx2", "fma3", "f16c"), "avx2": ("avx2", "fma3", "f16c"), "neon": ()}
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
@@ -35,6 +35,8 @@ _SIGNATURES = {
     "rms_norm": "ppiipfi",
     "write_state": "ppppp",
     "mix": "pppi",
+    "sparse_attention": "pppiipii",
+    "search": "ppppi",
 }
 
 
@@ -72,6 +74,14 @@ def load() -> Kernels | None:
         return None
 
 
+def check_heads(heads: int, width: int) -> None:
+    """`heads` is the number that share a key."""
+    if not (0 < heads <= _MOST_HEADS and 0 < width <= _WIDEST_HEAD):
+        raise IndexError(
+            f"a key may have {_MOST_HEADS} heads of {_WIDEST_HEAD} channels, not {heads} of {width}"
+        )
+
+
 def address(tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int | None:
     """Where a dense tensor of just this shape begins. The caller keeps the tensor alive."""
     if tensor is None:
@@ -88,6 +98,6 @@ def indexes(tensor: Tensor, *shape: int, below: int, of: str) -> int | None:
     """The `address` of int64 numbers, which must be from 0 to just `below` a limit."""
     start = address(tensor, *shape, dtype=torch.int64)
     # Unsigned, a negative number is a large one.
-    if tensor.numel() and tensor.numpy().view("uint64").max() >= below:
+    if tensor.numel() and int(tensor.numpy().view("uint64").max()) >= below:
         raise IndexError(f"{of} must be from 0 to {below - 1}, not {tensor.min()} to {tensor.max()}")
     return start

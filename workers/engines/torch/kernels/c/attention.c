@@ -77,13 +77,11 @@ static void attend(float *out, const float *heads, const Shape *s, const Step *s
 /* `heads` is [rows, heads + 2 * kv_heads, dim], scaled queries first, and `out` [rows, heads, dim]. */
 void paged_attention(float *out, const float *heads, const Shape *s, const Step *step, i64 layer) {
     i64 longest = most(1, QUERIES / (s->heads / s->kv_heads));
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(step->threads)
+    i64 work = 2 * sum(step->positions, step->rows) * s->heads * s->dim;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(step->threads) if (work > SHARED_WORK)
     for (i64 row = 0; row < step->rows; row++)
         for (i64 kv_head = 0; kv_head < s->kv_heads; kv_head++) {
-            /* The first of some rows of one sequence does the work of them all. */
-            if (row % longest && step->tables[row - 1] == step->tables[row]) continue;
-            i64 end = row + 1;
-            while (end < step->rows && end % longest && step->tables[end] == step->tables[row]) end++;
-            attend(out, heads, s, step, layer, row, end, kv_head);
+            i64 end = run_end(step->tables, step->rows, row, longest);
+            if (end > row) attend(out, heads, s, step, layer, row, end, kv_head);
         }
 }

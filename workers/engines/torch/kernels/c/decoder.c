@@ -26,7 +26,7 @@ static void project(const Decoder *d, const Step *step, const Activations *a, i6
     const Shape *s = &d->shape;
     rms_norm(a->normed, a->x, step->rows, layer->qkv.inputs, layer->attention_norm, d->eps, step->threads);
     matmul(a->heads, a->normed, step->rows, &layer->qkv, ASSIGN, 1, step->threads);
-#pragma omp parallel for num_threads(step->threads) if (step->rows > 1)
+#pragma omp parallel for num_threads(step->threads) if (step->rows * layer->qkv.outputs * LANES > SHARED_WORK)
     for (i64 r = 0; r < step->rows; r++) {
         float *row = a->heads + r * layer->qkv.outputs;
         for (i64 h = 0; h < s->heads + s->kv_heads; h++) {

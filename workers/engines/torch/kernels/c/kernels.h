@@ -5,7 +5,7 @@
 #include "vector.h"
 
 /* Less work than this, in products of two numbers, is not worth waking a thread. */
-enum { SHARED_WORK = 1 << 16 };
+enum { SHARED_WORK = 1 << 18 };
 
 /* Weights [outputs, inputs], packed as [panels, inputs, PANEL], so that a tile reads them in order. */
 typedef struct {
@@ -32,6 +32,20 @@ typedef struct {
     const i64 *positions, *tables, *pages;
     char *cache;
 } Step;
+
+/* Rows of one sequence that lie together, up to `longest`, are a run. Its end, if it begins at `row`; else `row`. */
+INLINE i64 run_end(const i64 *tables, i64 rows, i64 row, i64 longest) {
+    if (row % longest && tables[row - 1] == tables[row]) return row;
+    i64 end = row + 1;
+    while (end < rows && end % longest && tables[end] == tables[row]) end++;
+    return end;
+}
+
+INLINE i64 sum(const i64 *numbers, i64 count) {
+    i64 total = 0;
+    for (i64 i = 0; i < count; i++) total += numbers[i];
+    return total;
+}
 
 void matmul(float *out, const float *x, i64 rows, const Matrix *m, i64 ending, float scale, i64 threads);
 void rms_norm(float *out, const float *x, i64 rows, i64 width, const float *gain, float eps, i64 threads);

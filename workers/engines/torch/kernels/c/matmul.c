@@ -52,9 +52,9 @@ INLINE void tile(int rows, Format format, vec out[ROWS][VECTORS], const float *x
                  uintptr_t ahead, i64 pace) {
     vec sums[ROWS][VECTORS], weights[VECTORS];
     EACH_SUM(rows) sums[r][v] = splat(0);
-    for (i64 k = 0; k < inputs; k++) {
+    for (i64 k = 0; k < inputs; k++, panel += PANEL * size_of(format)) {
         __builtin_prefetch((const void *)(ahead + k * pace), 0, 2);
-        load_weights(weights, format, panel + k * PANEL * size_of(format));
+        load_weights(weights, format, panel);
         accumulate(rows, sums, x + k, inputs, weights);
     }
     EACH_SUM(rows) out[r][v] = sums[r][v];

@@ -3,7 +3,7 @@
 
 /* `gain` may be null, and `out` may be `x`. */
 void rms_norm(float *out, const float *x, i64 rows, i64 width, const float *gain, float eps, i64 threads) {
-#pragma omp parallel for num_threads(threads) if (rows * width > SHARED_WORK)
+#pragma omp parallel for num_threads(threads) if (2 * rows * width > SHARED_WORK)
     for (i64 r = 0; r < rows; r++) {
         const float *row = x + r * width;
         vec squares[STRANDS / LANES] = {0};

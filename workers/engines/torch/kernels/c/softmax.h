@@ -38,11 +38,11 @@ INLINE void conclude(const Queries *q, i64 i, float *out) {
     for (i64 d = 0; d < q->dim; d += LANES) store_some(out + d, load(q->mixed + i * q->width + d) / total, q->dim - d);
 }
 
-/* A block of copies: keys [dim, BLOCK] and values [BLOCK, width]. */
+/* A block of copies: keys [dim, BLOCK] and values, if any, [BLOCK, width]. */
 INLINE void point_at(Block *b, const float *keys, const float *values, i64 width) {
     *b = (Block){.key_step = BLOCK};
     for (i64 v = 0; v < BLOCK / LANES; v++) b->keys[v] = keys + v * LANES;
-    for (i64 t = 0; t < BLOCK; t++) b->values[t] = values + t * width;
+    for (i64 t = 0; values && t < BLOCK; t++) b->values[t] = values + t * width;
 }
 
 /* The products of up to ROWS queries with the block's first `count` keys, at least. */

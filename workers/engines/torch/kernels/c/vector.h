@@ -65,8 +65,8 @@ typedef int64_t i64;
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
-/* How numbers are stored. library.py has the same list. */
-typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Format;
+/* How numbers are stored. Only index-K may be in FLOAT8. */
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 } Format;
 
 INLINE i64 size_of(Format format) { return format == FLOAT32 ? 4 : 2; }
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }

@@ -4,12 +4,14 @@ The order of a sum follows from its length. So every sum here has a length that 
 longer context means more blocks, never wider ones.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from workers.engines.torch.kernels import sparse
 from workers.engines.torch.layers.ops import ordered_matmul
+from workers.engines.torch.models.deepseek.pages import Keys
 from workers.engines.torch.options import ModelOptions
 
 Angles = tuple[Tensor, Tensor]
@@ -63,18 +65,19 @@ def rotate_first(x: Tensor, angles: Angles) -> Tensor:
     return torch.cat([*turned, x[..., 2 * pairs :].float()], -1)
 
 
-def attend(
-    queries: Tensor, blocks: Iterable[tuple[Tensor, Tensor]], sinks: Tensor, options: ModelOptions
-) -> Tensor:
+def attend(queries: Tensor, sources: Sequence[Keys], sinks: Tensor, options: ModelOptions) -> Tensor:
     """Attention of scaled `queries [rows, heads, width]` to keys that are also the values, in float32.
 
-    Each block is `keys [rows, n, width]` and `hidden [rows, n]`. A block that is all hidden from a row
-    leaves that row's bits alone; the first must not be. `sinks [heads]` are logits with no value.
+    A block of keys that is all hidden from a row leaves that row's bits alone; the first must not be.
+    `sinks [heads]` are logits with no value.
     """
+    if options.kernels:
+        stored = [(plane.entries(layer), *selection) for plane, layer, selection in sources]
+        return sparse.attend(options.kernels, queries, stored, sinks)
     queries = queries.mT.contiguous()
     peak = sinks[None, :, None]
     total, mixed = torch.ones_like(peak), torch.zeros_like(peak)
-    for keys, hidden in blocks:
+    for keys, hidden in (block for source in sources for block in source.blocks()):
         scores = products(keys, queries, options).mT.contiguous().masked_fill_(hidden[:, None], -torch.inf)
         earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
         fade, weights = (earlier - peak).exp_(), scores.sub_(peak).exp_()

@@ -56,10 +56,10 @@ def check_size(name: str, value: object, least: int = 1) -> None:
 class Norm:
     weight: Tensor
     eps: float
-    dtype: torch.dtype
+    options: ModelOptions
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x.float(), self.weight, self.eps).to(self.dtype)
+        return rms_norm(x.float(), self.weight, self.eps, self.options.kernels).to(self.options.dtype)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class ModuleWeights:
         return self[name].to(self.options.device, dtype, copy=True)
 
     def norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight"), eps, self.options.dtype)
+        return Norm(self.tensor(f"{name}.weight"), eps, self.options)
 
     def linear(self, *names: str) -> Linear:
         """One product for several matrices that take the same input; their outputs lie side by side."""

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workers.engines.torch.kernels import sparse
 from workers.engines.torch.models.deepseek.arithmetic import best, products
 from workers.engines.torch.models.deepseek.pages import Paged, Selection, ragged
 
@@ -15,9 +16,9 @@ _SLAB = {"cpu": 1 << 19, "cuda": 1 << 26}
 class Search:
     """One step's search of index-K, planned once for all layers.
 
-    The work is a flat list of (row, block of keys) pairs, so prefill and decode rows take one path and a
-    short sequence is not scored to the length of a long one. A row with at most `top_k` entries takes them
-    all and has no pairs.
+    On torch, the work is a flat list of (row, block of keys) pairs, so prefill and decode rows take one path
+    and a short sequence is not scored to the length of a long one. A row with at most `top_k` entries takes
+    them all and has no pairs.
     """
 
     def __init__(self, index: Paged, kv: Paged, top_k: int) -> None:
@@ -26,7 +27,7 @@ class Search:
         counts = (step.positions + 1) // index.ratio
         row_blocks = np.where(counts > top_k, -(-counts // _BLOCK), 0)
         self._blocks = int(row_blocks.max())
-        if not self._blocks:
+        if not self._blocks or step.options.kernels:
             return
         sequence_blocks = row_blocks[step.last_rows]
         owners, numbers = map(step.upload, ragged(sequence_blocks))
@@ -51,6 +52,11 @@ class Search:
         The published score also has two positive constant factors, which cannot change the order.
         """
         options = self._index.step.options
+        if options.kernels:
+            stored = self._index.entries(layer), self._index.index()
+            return self._kv.select(
+                sparse.search(options.kernels, queries, head_weights, *stored, self._top_k)
+            )
         keys = self._index.read(layer, self._slots).mT.contiguous()
         scores = queries.new_zeros(len(queries) * self._blocks, _BLOCK)
         slab = _SLAB[options.device.type]

@@ -13,6 +13,7 @@ from torch import Tensor
 from transfer.pages.layout import Plane, Role
 from workers.engines.base.tensors import to_device
 from workers.engines.torch.batch import Batch
+from workers.engines.torch.kernels.sparse import Index
 from workers.engines.torch.options import ModelOptions
 
 Numbers = npt.NDArray[np.int64]
@@ -119,13 +120,17 @@ class Paged:
         """Where the step's tokens go, in a plane with an entry for each token."""
         return self.slots(self.step.batch.sequences, self.step.batch.positions)
 
+    def entries(self, layer: int) -> Tensor:
+        """A layer's entries by slot, as stored."""
+        return self._entries[layer * self._page_entries :]
+
     def write(self, layer: int, slots: Tensor, values: Tensor) -> None:
         stored = _to_fp8(values) if self._dtype == _FP8 else values.to(self._dtype)
-        self._entries[layer * self._page_entries :].index_copy_(0, slots, stored)
+        self.entries(layer).index_copy_(0, slots, stored)
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
         """A float32 copy. New entries are read back too, so chunking cannot change their rounding."""
-        stored = self._entries[layer * self._page_entries :].index_select(0, slots.flatten())
+        stored = self.entries(layer).index_select(0, slots.flatten())
         values = _from_fp8(stored) if self._dtype == _FP8 else stored.float()
         return values.view(*slots.shape, -1)
 
@@ -141,11 +146,25 @@ class Paged:
         padded = -(-most // KEY_BLOCK) * KEY_BLOCK
         return self.select(self.step.arange(padded if limit is None else min(padded, limit)))
 
-    def blocks(self, layer: int, selection: Selection) -> Iterator[tuple[Tensor, Tensor]]:
-        """The keys for `attend`. A hidden slot may be in another's page and hold NaN, so it is zeroed."""
-        for start in range(0, selection.slots.shape[1], KEY_BLOCK):
-            slots, hidden = (part[:, start : start + KEY_BLOCK] for part in selection)
-            yield self.read(layer, slots).masked_fill_(hidden[..., None], 0), hidden
+    def index(self) -> Index:
+        """Where the rows' complete entries are, in a plane that does not slide."""
+        batch, table = self.step.batch, self._table
+        counts, tables = (batch.positions + 1) // self.ratio, table.offsets[batch.sequences]
+        return Index(counts, tables, table.pages, self._page_entries, self._layers * self._page_entries)
+
+
+class Keys(NamedTuple):
+    """A selection of one layer's entries, to attend to."""
+
+    plane: Paged
+    layer: int
+    selection: Selection
+
+    def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Copies, and which are hidden. Those may be in another's page and hold NaN, so they are zeroed."""
+        for start in range(0, self.selection.slots.shape[1], KEY_BLOCK):
+            slots, hidden = (part[:, start : start + KEY_BLOCK] for part in self.selection)
+            yield self.plane.read(self.layer, slots).masked_fill_(hidden[..., None], 0), hidden
 
 
 def _to_fp8(values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from transfer.pages.layout import Layout, Role
 from workers.engines.torch.batch import Batch
-from workers.engines.torch.layers.ops import sigmoid
+from workers.engines.torch.layers.ops import narrowest, sigmoid
 from workers.engines.torch.layers.rope import Rope, rope_parameters, yarn_mscale
 from workers.engines.torch.models.base import Model
 from workers.engines.torch.models.deepseek.arithmetic import (
@@ -23,7 +23,7 @@ from workers.engines.torch.models.deepseek.arithmetic import (
 from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights, SharedConfig, count
 from workers.engines.torch.models.deepseek.experts import Experts, Mlp, MlpStyle, normalised
 from workers.engines.torch.models.deepseek.indexer import Search
-from workers.engines.torch.models.deepseek.pages import ForwardContext, Paged, Selection, Vectors
+from workers.engines.torch.models.deepseek.pages import ForwardContext, Keys, Paged, Selection, Vectors
 from workers.engines.torch.options import ModelOptions
 
 # The norms inside attention do not follow `rms_norm_eps`.
@@ -114,8 +114,8 @@ class _Attention:
         heads = self._query(query_latent).unflatten(1, (c.num_attention_heads, -1))
         content, place = heads.split([c.qk_nope_head_dim, c.qk_rope_head_dim], 2)
         queries = rotate_last(torch.cat([self._to_latent(content), place], 2), state.angles) * self._scale
-        keys = state.kv.blocks(self._layer, self._indexer(x, query_latent, state))
-        mixed = attend(queries, keys, self._no_sinks, self._options)[..., : c.kv_lora_rank]
+        keys = Keys(state.kv, self._layer, self._indexer(x, query_latent, state))
+        mixed = attend(queries, [keys], self._no_sinks, self._options)[..., : c.kv_lora_rank]
         return self._out(self._to_value(mixed.to(x.dtype)).flatten(1))
 
 
@@ -174,7 +174,7 @@ class DeepseekV32(Model):
         self._options = options
         rope, model = rope_parameters(config), ModuleWeights.open(weights, options)
         self._rope = Rope(rope, c.qk_rope_head_dim, options.device)
-        self._embedding = model.tensor("embed_tokens.weight", options.dtype)
+        self._embedding = narrowest(model["embed_tokens.weight"], options)
         scale = _attention_scale(c, rope)
         self._layers = [_Layer(model.under(f"layers.{n}."), c, n, scale) for n in range(c.num_hidden_layers)]
         self._norm, self._head = model.norm("norm", c.rms_norm_eps), model.head("lm_head", c)

@@ -27,7 +27,9 @@ def assert_same_bits(stepper, sequences):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_position_equals_transformers_however_it_is_batched(variant, tmp_path):
+def test_every_position_equals_transformers_however_it_is_batched(
+    variant, tmp_path, with_and_without_kernels
+):
     folder = write_variant(variant, tmp_path)
     sequences = [random_tokens(length) for length in (400, 140, 37, 1)]
     logits = assert_same_bits(Stepper(folder, deterministic=True), sequences)
@@ -36,7 +38,9 @@ def test_every_position_equals_transformers_however_it_is_batched(variant, tmp_p
 
 
 @pytest.mark.parametrize(("variant", "length"), [("v4-odd-ratios", 900), ("v32-ties", 600)])
-def test_a_search_over_several_blocks_of_keys_equals_transformers(variant, length, tmp_path):
+def test_a_search_over_several_blocks_of_keys_equals_transformers(
+    variant, length, tmp_path, with_and_without_kernels
+):
     folder = write_variant(variant, tmp_path)
     sequences = [random_tokens(70), random_tokens(length)]
     logits = Stepper(folder, page_tokens=7).logits(sequences, (33, 256))[1]

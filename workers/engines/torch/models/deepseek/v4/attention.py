@@ -1,14 +1,12 @@
 """V4's attention: a window of recent tokens, and in most layers compressed entries for all earlier ones."""
 
-from collections.abc import Iterator
-from itertools import chain
-
 import torch
 from torch import Tensor
 
 from workers.engines.torch.layers.ops import rms_norm
 from workers.engines.torch.models.deepseek.arithmetic import attend, fixed_softmax, fixed_sum, rotate_last
 from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights
+from workers.engines.torch.models.deepseek.pages import Keys
 from workers.engines.torch.models.deepseek.v4.config import HEAVY, SPARSE, V4Config
 from workers.engines.torch.models.deepseek.v4.state import Groups, State
 
@@ -52,9 +50,9 @@ class _HeavyKeys:
             weights.under("compressor."), config, layer, config.head_dim, overlaps=False
         )
 
-    def __call__(self, x: Tensor, query_latent: Tensor, state: State) -> Iterator[tuple[Tensor, Tensor]]:
+    def __call__(self, x: Tensor, query_latent: Tensor, state: State) -> Keys:
         self._compress(x, state.heavy)
-        return state.heavy.entries.blocks(self._layer, state.all_heavy)
+        return Keys(state.heavy.entries, self._layer, state.all_heavy)
 
 
 class _SparseKeys:
@@ -71,7 +69,7 @@ class _SparseKeys:
         self._query = indexer.linear("wq_b")
         self._head_weights = indexer.in_float32().linear("weights_proj")
 
-    def __call__(self, x: Tensor, query_latent: Tensor, state: State) -> Iterator[tuple[Tensor, Tensor]]:
+    def __call__(self, x: Tensor, query_latent: Tensor, state: State) -> Keys:
         self._compress(x, state.sparse)
         self._compress_index(x, state.index)
         if state.search.needed:
@@ -81,7 +79,7 @@ class _SparseKeys:
             chosen = state.search.top(self._layer, queries, self._head_weights(x.float()))
         else:
             chosen = state.search.everything()
-        return state.sparse.entries.blocks(self._layer, chosen)
+        return Keys(state.sparse.entries, self._layer, chosen)
 
 
 class Attention:
@@ -107,9 +105,10 @@ class Attention:
 
         query_latent = self._query_norm(query_latent)
         heads = self._query(query_latent).float().unflatten(1, (c.num_attention_heads, -1))
-        queries = rotate_last(rms_norm(heads, None, c.rms_norm_eps), angles) * c.head_dim**-0.5
-        older = () if self._older is None else self._older(x, query_latent, state)
-        blocks = chain(state.window.blocks(self._layer, state.recent), older)
+        heads = rms_norm(heads, None, c.rms_norm_eps, self._options.kernels)
+        queries = rotate_last(heads, angles) * c.head_dim**-0.5
+        older = [] if self._older is None else [self._older(x, query_latent, state)]
+        sources = [Keys(state.window, self._layer, state.recent), *older]
         # The values are the rotated keys, so the result is turned back by the query's position.
-        mixed = rotate_last(attend(queries, blocks, self._sinks, self._options), (cos, -sin))
+        mixed = rotate_last(attend(queries, sources, self._sinks, self._options), (cos, -sin))
         return self._out(self._out_groups(mixed.to(x.dtype).view(len(x), c.o_groups, -1)).flatten(1))

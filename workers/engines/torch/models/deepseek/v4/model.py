@@ -9,7 +9,7 @@ from torch import Tensor
 from transfer.pages.layout import Layout
 from workers.checkpoint.files import CheckpointError
 from workers.engines.torch.batch import Batch
-from workers.engines.torch.layers.ops import Linear, sigmoid, softplus
+from workers.engines.torch.layers.ops import Linear, narrowest, sigmoid, softplus
 from workers.engines.torch.models.base import Model
 from workers.engines.torch.models.deepseek.arithmetic import best
 from workers.engines.torch.models.deepseek.checkpoint import ModuleWeights
@@ -77,7 +77,7 @@ class DeepseekV4(Model):
         self._options, self._planes = options, planes(c, options)
         self._ropes = ropes(config, c.head_dim, options.device)
         model = ModuleWeights.open(weights, options, RENAMES)
-        self._embedding = model.tensor("embed_tokens.weight", options.dtype)
+        self._embedding = narrowest(model["embed_tokens.weight"], options)
         self._layers = [_Layer(model.under(f"layers.{n}."), c, n) for n in range(c.num_hidden_layers)]
         self._connection = Connection(model.under("hc_head_"), c)
         self._norm, self._head = model.norm("norm", c.rms_norm_eps), model.head("head", c)

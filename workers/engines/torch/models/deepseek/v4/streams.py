@@ -34,7 +34,9 @@ class Connection:
         return self._read(self._gates(streams), streams)
 
     def _gates(self, streams: Tensor) -> Tensor:
-        return self._project(rms_norm(streams.flatten(1), None, self._config.rms_norm_eps))
+        return self._project(
+            rms_norm(streams.flatten(1), None, self._config.rms_norm_eps, self._options.kernels)
+        )
 
     def _read(self, gates: Tensor, streams: Tensor) -> Tensor:
         return fixed_sum((sigmoid(gates) + self._config.hc_eps)[..., None] * streams, 1)[:, 0]
