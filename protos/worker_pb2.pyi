@@ -24,7 +24,7 @@ class StatusRequest(_message.Message):
     def __init__(self, metrics: _Optional[bool] = ..., cache_cursor: _Optional[int] = ..., tier_cursors: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint", "max_sequences", "step_tokens", "min_handoff_tokens", "owed_tokens", "tiers", "tier_events")
+    __slots__ = ("min_version", "max_version", "id", "role", "pid", "fingerprint", "max_length", "running", "waiting", "pages", "healthy", "draining", "metrics", "cache", "health_problem", "work", "first_answers", "wrong", "cache_epoch", "features", "answer_fingerprint", "max_sequences", "step_tokens", "min_handoff_tokens", "owed_tokens", "needs_handoff", "refused_features", "tiers", "tier_events")
     class TierEventsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,8 @@ class StatusReply(_message.Message):
     STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_HANDOFF_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FEATURES_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     TIER_EVENTS_FIELD_NUMBER: _ClassVar[int]
     min_version: int
@@ -84,9 +86,11 @@ class StatusReply(_message.Message):
     step_tokens: int
     min_handoff_tokens: int
     owed_tokens: int
+    needs_handoff: bool
+    refused_features: _containers.RepeatedScalarFieldContainer[str]
     tiers: _containers.RepeatedCompositeFieldContainer[Tier]
     tier_events: _containers.MessageMap[str, CacheEvents]
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., step_tokens: _Optional[int] = ..., min_handoff_tokens: _Optional[int] = ..., owed_tokens: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., tier_events: _Optional[_Mapping[str, CacheEvents]] = ...) -> None: ...
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., healthy: _Optional[bool] = ..., draining: _Optional[bool] = ..., metrics: _Optional[str] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., health_problem: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., first_answers: _Optional[_Iterable[bytes]] = ..., wrong: _Optional[bool] = ..., cache_epoch: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., answer_fingerprint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., step_tokens: _Optional[int] = ..., min_handoff_tokens: _Optional[int] = ..., owed_tokens: _Optional[int] = ..., needs_handoff: _Optional[bool] = ..., refused_features: _Optional[_Iterable[str]] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., tier_events: _Optional[_Mapping[str, CacheEvents]] = ...) -> None: ...
 
 class Introduction(_message.Message):
     __slots__ = ("peers", "sources", "sinks", "cache_epoch")

@@ -49,8 +49,11 @@ def preflight(config: Config) -> Config:
     config = config.model_copy(update={"revision": checkpoint.commit})
     if config.engine == "torch":
         check_servable(checkpoint, memory=math.inf if config.address else None)
-    elif config.engine == "vllm" and not config.address and find_spec("vllm") is None:
-        raise ConfigError("--engine vllm needs vLLM; run pip install '.[vllm]' in a clone of Baton")
+    elif not config.address and find_spec(engine := config.engine) is None:
+        needed = {"vllm": "vLLM", "sglang": "SGLang"}[engine]
+        raise ConfigError(
+            f"--engine {engine} needs {needed}; run pip install '.[{engine}]' in a clone of Baton"
+        )
     if config.engine == "vllm":
         _check_ranks(config, checkpoint)
     name = load_model(config.api()).name
@@ -59,7 +62,8 @@ def preflight(config: Config) -> Config:
     if not config.address or Path(model).expanduser().is_dir():
         checkpoint = locate(model, revision, weights=not config.address)
         model, revision = str(checkpoint.path.absolute()), None
-        if any(config.pool_vllm_options(role).get("trust_remote_code") for role in config.pools):
+        pools = (config.pool_vllm_options(role) | config.pool_sglang_options(role) for role in config.pools)
+        if any(options.get("trust_remote_code") for options in pools):
             require_protected_code(checkpoint)  # Each worker checks too, but only once Ray has started.
     _check_ray_token(config)
     return config.model_copy(update={"model": model, "revision": revision, "served_model_name": name})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
+from workers.api.sglang_options import by_field
 
 Resources = Mapping[str, float]
 
@@ -81,4 +82,8 @@ def with_gpu_share(config: Config, role: str, gpus: float) -> Config:
             "gpu_memory_utilization": round(0.9 * gpus, 3),
             **(config.vllm_options or {}),
         }
+    elif config.engine == "sglang":
+        # SGLang takes this share of the memory that is free as it starts, which is all at the most.
+        given = by_field(config.sglang_options)
+        update["sglang_options"] = {"mem_fraction_static": round(0.8 * gpus, 3), **given}
     return config.model_copy(update=update)

@@ -34,7 +34,8 @@ def make_scaler(config: Config, application: str, gpus: Mapping[str, float], *, 
             raise InvalidRequest(f"With these sizes, {shortage}.")
 
     dashboard = Dashboard(application, lambda: _ask_head(locate_dashboard))
-    return Scaler(dashboard, _HeadNotes(application), planner_targets(config, gpus), check)
+    targets, needs_prefill = planner_targets(config, gpus), config.engine == "sglang" and config.prefill > 0
+    return Scaler(dashboard, _HeadNotes(application), targets, check, needs_prefill=needs_prefill)
 
 
 def planner_targets(config: Config, gpus: Mapping[str, float]) -> Targets | None:

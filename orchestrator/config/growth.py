@@ -7,6 +7,8 @@ from workers.api.vllm_options import handoff_problem
 
 def why_no_prefill(config: Config) -> str | None:
     """What rules them out in the settings. A model's recurrent state shows only when a worker starts."""
+    if not config.prefill and config.engine == "sglang":
+        return "SGLang takes a handoff only if it was started as a decode server"
     if config.prefill or config.engine != "vllm":
         return None
     options = config.pool_vllm_options("decode")

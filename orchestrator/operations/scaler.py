@@ -30,12 +30,15 @@ class Scaler:
         notes: Notes,
         targets: Targets | None,
         check: Callable[[Mapping[str, int]], Awaitable[None]] | None = None,
+        *,
+        needs_prefill: bool = False,
     ) -> None:
         """Without `targets` there is no planner. `check` raises `InvalidRequest` for sizes that cannot be."""
         self.targets = targets
         self._dashboard = dashboard
         self._notes = notes
         self._check = check
+        self._needs_prefill = needs_prefill
         self._stalled_seconds = 0.0
         self._streaks: Streaks = {}
         self._previous: Overview | None = None
@@ -47,6 +50,11 @@ class Scaler:
 
     async def scale(self, sizes: Mapping[str, int]) -> None:
         """A manual change, which holds until `release`."""
+        if self._needs_prefill and sizes.get("prefill") == 0:
+            raise InvalidRequest(
+                "These decode workers cannot compute a prompt, so keep a prefill worker, "
+                "or restart the server with --prefill 0 (prefill.replicas in the chart)."
+            )
         pools = await self._dashboard.sizes()
         current = {role: size.target for role, size in pools.items()}
         if self._check and any(workers > current.get(role, 0) for role, workers in sizes.items()):

@@ -38,7 +38,7 @@ class Backend(Protocol):
         """The longest sequence that the workers take, prompt and answer together. Raises `Unavailable`."""
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
-        """Start all of the requests, or none: raises `Overloaded` or `Unavailable` at once."""
+        """Start all of the requests, or none: raises `Overloaded`, `Unavailable` or `InvalidRequest`."""
 
     async def status(self) -> dict[str, Any]:
         """The body of `GET /status`."""

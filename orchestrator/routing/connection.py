@@ -161,7 +161,7 @@ class WorkerConnection:
         self._speeds.observe(answer, asyncio.get_running_loop().time())
         self._update_policy()
         self._on_up(self)
-        if answer.first_answers and self.candidate:
+        if (answer.first_answers or answer.needs_handoff) and self.candidate:
             self._introduce(answer)
 
     def _own_tokens(self) -> int:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from orchestrator.config.errors import InvalidRequest
 from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
 from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.connection import WorkerConnection
@@ -29,6 +30,8 @@ from transfer.rpc.tasks import Tasks
 from workers.api.client import WorkerClient
 from workers.api.request import Finish, Output, Request
 from workers.api.status import WorkerStatus
+
+_NO_SOURCE = "No prefill worker that matches the decode workers is ready, and they cannot compute a prompt."
 
 
 class Dispatcher:
@@ -114,16 +117,23 @@ class Dispatcher:
 
     @property
     def ready(self) -> bool:
-        return time.monotonic() >= self._warm_at and bool(self._policy.decode.members)
+        return time.monotonic() >= self._warm_at and self._policy.can_serve
 
     @property
     def max_length(self) -> int:
-        return min(self._require_decoders().max_lengths)
+        self._require_decoders()
+        return self._policy.max_length
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         decoders = self._require_decoders().members.values()
         for features in {request.features for request in requests}:
             if not any(features <= each.status.features for each in decoders):
+                if refused := features.intersection(*(each.status.refused_features for each in decoders)):
+                    names = sorted(refused)
+                    raise InvalidRequest(
+                        f"This server's engine does not support {' or '.join(names)}. Leave that out.",
+                        param=names[0],
+                    )
                 raise Unavailable(
                     f"No ready decode worker is new enough for {' and '.join(sorted(features))}. "
                     "Try again once the workers are upgraded, or leave that out."
@@ -162,8 +172,10 @@ class Dispatcher:
         return reporter(worker_id, self._endpoints) == self._endpoint
 
     def _require_decoders(self) -> WorkerPool:
-        if self._policy.decode.members:
+        if self._policy.can_serve:
             return self._policy.decode
+        if self._policy.decode.members:
+            raise Unavailable(f"{_NO_SOURCE} Try again shortly.")
         raise Unavailable("No decode worker is ready. Try again shortly.")
 
     async def _hash_in_slices(self, batch: list[RoutedRequest]) -> None:
@@ -193,7 +205,7 @@ class Dispatcher:
         round = Round()
         self._start_moves(round)
         for routed in round.order(self._requests.in_state(State.QUEUED)):
-            if routed.awaits_poll:
+            if routed.awaits_poll or routed.awaited_source in self._policy.prefill.members:
                 continue
             if routed.kept:
                 self._go_on_from_kept(routed, routed.kept)
@@ -252,7 +264,8 @@ class Dispatcher:
         query, ticket = routed.query, routed.ticket
         self._policy.note(route, query)
         ticket.decode, ticket.computed_on, ticket.tokens = route.decode, route.computed_on, route.tokens
-        ticket.middle = hash_near_end(routed.hashes, query.tokens, route.tokens)
+        if not _needs_handoff(self._workers[route.decode]):  # There, a prefix is of no use to others.
+            ticket.middle = hash_near_end(routed.hashes, query.tokens, route.tokens)
         ticket.leader = route.leader
         sources = [self._workers[id] for id in route.sources]
         if routed.kept:
@@ -318,7 +331,14 @@ class Dispatcher:
             )
             self._fail(routed, reason)
         elif output.finish in (Finish.ERROR, Finish.DISCARD):
+            if routed.source and _needs_handoff(routed.decode):
+                routed.awaited_source = routed.source.id
+                routed.failed_sources.append(routed.source.id)
             self._retry(routed, output.error)
+        elif output.finish is Finish.MOVED and _needs_handoff(routed.decode):
+            # It hands no pages on, so the answer goes through a prefill worker again.
+            self._end_attempt(routed, State.QUEUED, cancel=True)
+            MIGRATIONS.inc()
         elif output.finish is Finish.MOVED:
             self._end_attempt(routed, State.QUEUED)
             routed.decode.assign(1)  # The connection must stay open, since its end would free the pages.
@@ -336,6 +356,8 @@ class Dispatcher:
             self._to_move.update((routed, None) for routed in running if routed.decode is worker)
         for routed in self._requests.in_state(State.QUEUED):
             routed.awaits_poll = False
+            if routed.awaited_source == worker.id:
+                routed.awaited_source = None
         now = time.monotonic()
         if now < self._warm_at:
             # A new router is not ready until its pools are, or the first prompts would skip the handoff.
@@ -397,7 +419,11 @@ class Dispatcher:
             return
         reason = f"No decode worker could take the request within {self._timeouts.replacement:g} seconds."
         found = [each.status for each in self._policy.decode.members.values()]
-        if found and (begun_on := routed.begun_on) and not any(each.can_continue(begun_on) for each in found):
+        if found and not self._policy.can_serve:
+            reason += f" {_NO_SOURCE}"
+        elif (
+            found and (begun_on := routed.begun_on) and not any(each.can_continue(begun_on) for each in found)
+        ):
             reason += " Those that are left differ in model or settings from the one that began the answer."
         elif found and (features := routed.request.features):
             reason += f" It needs one that is new enough for {' and '.join(sorted(features))}."
@@ -428,3 +454,7 @@ class Dispatcher:
             routed.kept = None
             kept.worker.assign(-1)
             kept.worker.cancel(kept.attempt_id)
+
+
+def _needs_handoff(worker: WorkerConnection) -> bool:
+    return bool(worker.status and worker.status.needs_handoff)

@@ -19,7 +19,9 @@ def introduction(
         return {
             id: each.status
             for id, each in pool.members.items()
-            if each.status.first_answers and each.status.fingerprint == worker.fingerprint and not each.late
+            if (each.status.first_answers or each.status.needs_handoff)
+            and each.status.fingerprint == worker.fingerprint
+            and not each.late
         }
 
     prefill, decode = alike(policy.prefill), alike(policy.decode)
@@ -27,6 +29,7 @@ def introduction(
         PeerAnswers(id, pool[id].first_answers)
         for pool in (prefill, decode)
         for id in nsmallest(_VOTERS_A_ROLE, pool)
+        if pool[id].first_answers
     ]
     if worker.id not in decode or not prefill:
         return Introduction(peers, cache_epoch=cache_epoch)

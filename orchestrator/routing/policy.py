@@ -59,6 +59,8 @@ class RouteQuery:
     """How many requests ahead of it wait for each worker."""
     kept_free: Collection[str] = ()
     """Decode workers that have no room for it, whatever their load."""
+    source_kinds: Collection[tuple[str, int]] = ()
+    """The prefill pool's `kinds`, for decode workers that need a handoff."""
 
     def fits(self, status: WorkerStatus) -> bool:
         return (
@@ -67,7 +69,11 @@ class RouteQuery:
             and self.fingerprint in (None, status.fingerprint)
             and (self.among is None or status.id in self.among)
             and self.features <= status.features
+            and (not status.needs_handoff or self._has_source_for(status))
         )
+
+    def _has_source_for(self, status: WorkerStatus) -> bool:
+        return any(pages == status.fingerprint and most >= self.length for pages, most in self.source_kinds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +120,8 @@ class WorkerPool:
 
     def __init__(self, load_tokens: int) -> None:
         self.members: dict[str, Candidate] = {}
-        self.max_lengths: Counter[int] = Counter()
+        self.kinds: Counter[tuple[str, int]] = Counter()
+        """The members, by fingerprint and `max_length`."""
         self.cache = CacheIndex()
         self.tiers = TierIndex()
         self._load_tokens = load_tokens
@@ -123,14 +130,15 @@ class WorkerPool:
 
     def add(self, candidate: Candidate) -> None:
         self.members[candidate.status.id] = candidate
-        self.max_lengths[candidate.status.max_length] += 1
+        self.kinds[candidate.status.fingerprint, candidate.status.max_length] += 1
         insort(self._by_load, candidate.rank)
 
     def discard(self, worker: str) -> None:
         if candidate := self.members.pop(worker, None):
-            self.max_lengths[length := candidate.status.max_length] -= 1
-            if not self.max_lengths[length]:
-                del self.max_lengths[length]
+            kind = candidate.status.fingerprint, candidate.status.max_length
+            self.kinds[kind] -= 1
+            if not self.kinds[kind]:
+                del self.kinds[kind]
             del self._by_load[bisect_left(self._by_load, candidate.rank)]
 
     def best(self, query: RouteQuery, count: int, has_room: Callable[[Candidate, int], bool]) -> list[Option]:
@@ -209,6 +217,18 @@ class RoutingPolicy:
             pool.cache.forget(worker)
             pool.tiers.forget(worker)
 
+    @property
+    def can_serve(self) -> bool:
+        """Whether some decode worker can take a prompt, by itself or from a prefill worker."""
+        query = RouteQuery(0, source_kinds=self.prefill.kinds)
+        return any(query.fits(each.status) for each in self.decode.members.values())
+
+    @property
+    def max_length(self) -> int:
+        """Needs a decode worker. One that needs a handoff can resume only what its sources can hold."""
+        needs_handoff = next(iter(self.decode.members.values())).status.needs_handoff
+        return min(most for _, most in (*self.decode.kinds, *(self.prefill.kinds if needs_handoff else ())))
+
     def uncached(self, query: RouteQuery) -> int:
         """The tokens that no worker is known to have."""
         return max(0, query.tokens - max(pool.longest_hit(query.hashes) for pool in self.pools.values()))
@@ -221,6 +241,7 @@ class RoutingPolicy:
                 return each.has_free_place
             return each.status.id not in query.kept_free and each.can_decode(query.ticket, lacking)
 
+        query = replace(query, source_kinds=self.prefill.kinds)
         routes, options = [], self.decode.best(query, 2, can_decode)
         for decode in options[:2]:
             route, cost = self._with_sources(query, decode), decode.cost
@@ -254,9 +275,10 @@ class RoutingPolicy:
         wanted = replace(
             query, begun_on=None, fingerprint=status.fingerprint, among=None, features=frozenset()
         )
-        sources = self.prefill.best(wanted, query.max_sources, can_compute) if query.max_sources else []
+        most = max(query.max_sources, status.needs_handoff)
+        sources = self.prefill.best(wanted, most, can_compute) if most else []
         # The decode worker may still ask a source, since it knows its cache better.
-        hands_off = sources and decode.lacking >= status.min_handoff_tokens
+        hands_off = sources and (status.needs_handoff or decode.lacking >= status.min_handoff_tokens)
         computing = sources[0] if hands_off else decode
         waits_for = None
         if not decode.room:
@@ -265,7 +287,7 @@ class RoutingPolicy:
             waits_for = computing.cost.worker
         return Route(
             status.id,
-            tuple(source.cost.worker for source in sources[: query.max_sources]),
+            tuple(source.cost.worker for source in sources[:most]),
             computing.cost.worker,
             min(decode.lacking, computing.lacking),
             waits_for,
@@ -276,7 +298,9 @@ class RoutingPolicy:
 
     def note(self, route: Route, query: RouteQuery) -> None:
         """Remember where a request went, for those that share its prefix or its session."""
-        self.decode.note(route.decode, query)
+        decode = self.decode.members.get(route.decode)
+        if not (decode and decode.status.needs_handoff):
+            self.decode.note(route.decode, query)
         if route.sources:
             self.prefill.note(route.sources[0], query)
 

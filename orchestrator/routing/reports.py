@@ -46,7 +46,7 @@ class FingerprintCheck:
         pairs = {(ours, theirs) for ours in decode.keys() - prefill.keys() for theirs in prefill}
         for ours, theirs in sorted(pairs - self._warned):
             log.warning(
-                "No prefill worker has the fingerprint of %s, which will compute prompts without one. "
+                "No prefill worker has the fingerprint of %s, which can get no handoff. "
                 "That of %s is another; `baton doctor` names the difference.",
                 ", ".join(sorted(decode[ours])),
                 ", ".join(sorted(prefill[theirs])),

@@ -58,6 +58,10 @@ class RoutedRequest:
         """From a move until the next token."""
         self.failed_on: list[str] = []
         """The id of the decode worker of each failed attempt."""
+        self.failed_sources: list[str] = []
+        """The first source of each attempt that failed on a decode worker that needs a handoff."""
+        self.awaited_source: str | None = None
+        """The last of those, until a poll has shown whether it is still there."""
         self.failures_in_a_row = 0
         """The attempts that have failed since the last token."""
         self.pool_size = 0
@@ -89,7 +93,7 @@ class RoutedRequest:
             length,
             self.hashes,
             session,
-            self.failed_on,
+            self.failed_on + self.failed_sources,
             self.begun_on,
             features=request.features,
             tokens=length - 2,

@@ -33,6 +33,9 @@ class FakeWorker:
             await asyncio.Event().wait()
         return self.state if metrics else replace(self.state, metrics="")
 
+    def introduce(self, introduction):
+        pass
+
     def session(self, on_outputs, on_end):
         self.emit, self.end = on_outputs, on_end
         return FakeSession(self)

@@ -48,6 +48,10 @@ class WorkerStatus:
     min_handoff_tokens: int = 0
     owed_tokens: int = 0
     """The prompt tokens that it has yet to compute."""
+    needs_handoff: bool = False
+    """It cannot compute a prompt, keeps no prefix, and hands no pages on."""
+    refused_features: frozenset[str] = frozenset()
+    """Those that its engine cannot honour, in any release."""
     tiers: Sequence[TierStatus] = ()
     tier_events: Mapping[str, CacheEvents] = field(default_factory=dict)
     """As `cache`, for each tier."""

@@ -144,6 +144,7 @@ def decode_status(wire: pb.StatusReply) -> WorkerStatus:
     values["work"] = Work(**{f.name: getattr(wire.work, f.name) for f in fields(Work)})
     values["first_answers"] = tuple(wire.first_answers)
     values["features"] = frozenset(wire.features)
+    values["refused_features"] = frozenset(wire.refused_features)
     values["cache"] = _decode_events(wire.cache) if wire.HasField("cache") else None
     values["tiers"] = tuple(
         TierStatus(**{f.name: getattr(tier, f.name) for f in fields(TierStatus)}) for tier in wire.tiers

@@ -139,3 +139,12 @@ async def test_a_worker_that_serve_counts_is_not_ready_unless_it_answers():
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         replies = await http.get("/admin/overview"), await http.post("/admin/scale", json={"decode": 1})
     assert [reply.json()["pools"] for reply in replies] == [{"decode": Size(1, 0)._asdict()}] * 2
+
+
+async def test_decode_workers_that_need_a_handoff_keep_a_prefill_worker():
+    head = Head(prefill=1, decode=1)
+    scaler = Scaler(head, head, None, needs_prefill=True)
+    before = await head.sizes()
+    with pytest.raises(InvalidRequest, match="keep a prefill worker"):
+        await scaler.scale({"prefill": 0, "decode": 3})
+    assert await head.sizes() == before

@@ -264,7 +264,7 @@ async def test_nothing_moves_to_another_model_or_to_an_unfit_worker(make):
         world[name].state = replace(world[name].state, **change)
     world["d5"].state = replace(world["d5"].state, max_length=7)
     pool = world.router._policy.decode
-    await until(lambda: pool.members.keys() == {"d1", "d2", "d5"} and 7 in pool.max_lengths)
+    await until(lambda: pool.members.keys() == {"d1", "d2", "d5"} and ("f", 7) in pool.kinds)
     await until(lambda: pool.members["d2"].status.fingerprint == "new")
     world["d1"].state = replace(world["d1"].state, draining=True)
     await until(lambda: world.router._workers["d1"].status.draining)
