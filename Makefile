@@ -19,7 +19,7 @@ BUILD_KERNELS := -m workers.engines.torch.kernels.build
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm install-lm-eval lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-image test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-lm-eval install-peers lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-image test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -35,6 +35,8 @@ install-vllm: .venv-vllm/.serve .venv-vllm/.model
 	-.venv-vllm/bin/python $(BUILD_KERNELS)
 
 install-lm-eval: .tools/lm-eval/.installed
+
+install-peers: .tools/llama-cpp/.installed .tools/peers/.installed
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -89,7 +91,7 @@ soak: install
 	$(BIN)/python -m tests.proof.soak
 	$(BIN)/python -m tests.chaos.soak
 
-bench: install install-vllm
+bench: install install-vllm install-peers
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 protos:
@@ -122,6 +124,10 @@ protos:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
+
+# The benchmark leaves out a peer that cannot be installed.
+.tools/llama-cpp/.installed .tools/peers/.installed: .tools/%/.installed: benchmarks/peers/install.sh benchmarks/peers/requirements.txt
+	-$< $* $(PYTHON)
 
 .tools/kubernetes/.installed: tests/kubernetes/install.sh
 	$<

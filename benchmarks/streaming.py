@@ -22,18 +22,9 @@ from tokenizers import Tokenizer
 
 from benchmarks.ports import free_port
 from benchmarks.samples import CODE, FUNCTION, PROSE, TOKENIZER_FILE, answer
+from benchmarks.synthetic import embedded_ray, serve_synthetic
 from orchestrator.chat.deepseek.wording import EOS
-from orchestrator.cluster.environment import embedded_environment
-from orchestrator.cluster.folders import make_scratch
 from orchestrator.config.settings import Config
-from protos import worker_pb2 as pb
-from protos.worker_pb2_grpc import add_WorkerServicer_to_server
-from transfer.pages.pool import PageCounts
-from transfer.rpc.channels import open_server
-from transfer.rpc.credentials import Credentials
-from workers.api import wire
-from workers.api.request import Finish, Output
-from workers.api.status import WorkerStatus
 from workers.checkpoint.tiny_model import write_tiny_model
 
 REASONING, ARGUMENT = PROSE[:200], CODE[:240]
@@ -48,46 +39,6 @@ BODY = {
 TIMEOUT_SECONDS = 1800
 """Serve's path falls far behind a thousand streams, and its health checks would then restart it."""
 Deltas = list[dict[str, Any]]
-
-
-class SyntheticWorker:
-    """Speaks a decode worker's wire, and gives every sequence one token a step."""
-
-    async def __init__(self, model: str, tokens: list[int], step_seconds: float) -> None:  # type: ignore[misc]
-        from orchestrator.cluster.credentials import shared_token
-        from orchestrator.cluster.directory import Directory
-
-        self._tokens, self._step_seconds = tokens, step_seconds
-        self._server, address = open_server("127.0.0.1", Credentials(shared_token("baton")))
-        add_WorkerServicer_to_server(self, self._server)
-        await self._server.start()
-        Directory("baton", model).join("decode", "synthetic", address)
-
-    async def Status(self, request: Any, context: Any) -> pb.StatusReply:
-        return wire.encode_status(
-            WorkerStatus("synthetic", "decode", 0, "", 8192, 0, 0, PageCounts(), True, False)
-        )
-
-    async def Introduce(self, request: Any, context: Any) -> pb.Introduced:
-        return pb.Introduced()
-
-    async def Session(self, orders: AsyncIterator[pb.Orders], context: Any) -> None:
-        tokens, last = self._tokens, len(self._tokens) - 1
-        places: dict[str, int] = {}
-
-        async def listen() -> None:
-            async for order in orders:
-                places.update({start.id: 0 for start in order.starts})
-
-        listener = asyncio.create_task(listen())
-        while not listener.done():
-            await asyncio.sleep(self._step_seconds)
-            outputs = [
-                Output(name, tokens[at], Finish.STOP if at == last else None) for name, at in places.items()
-            ]
-            places = {name: at + 1 for name, at in places.items() if at < last}
-            if outputs:
-                await context.write(wire.encode_step(outputs))
 
 
 class Generator:
@@ -172,9 +123,6 @@ def measure(
 def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
     from ray import serve
 
-    from orchestrator.cluster.application import deployment
-    from orchestrator.cluster.replicas import RouterReplica
-
     tokenizer = Tokenizer.from_file(TOKENIZER_FILE)
     tokens = tokenizer.encode(ANSWER, add_special_tokens=False).ids
     model = str(write_tiny_model("v4", folder, vocab_size=tokenizer.get_vocab_size()))
@@ -185,14 +133,7 @@ def compare(folder: Path, counts: list[int], step_seconds: float) -> str:
         http_options={"host": "127.0.0.1", "port": proxy_port}, logging_config={"log_level": "WARNING"}
     )
 
-    worker = deployment(SyntheticWorker, "decode", 1, config, 0).bind(model, tokens, step_seconds)
-    router = serve.run(
-        deployment(RouterReplica, "router", 1, config, 0).bind(config, {}, worker),
-        name="baton",
-        route_prefix=None,
-    )
-    while not (url := router.url_if_ready.remote().result()):
-        pass
+    url = serve_synthetic(config, tokens, step_seconds)
     titles = ["baton:router", "baton:decode"]
     ours = measure(f"{url}/v1/chat/completions", titles, counts, len(tokens), is_parsed)
     serve.delete("baton")
@@ -219,19 +160,9 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[64, 100, 1024])
     parser.add_argument("--step-seconds", type=float, default=0.1)
     arguments = parser.parse_args()
-    os.environ.update(embedded_environment(os.environ))  # Before Ray is imported.
     os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S"] = str(TIMEOUT_SECONDS)
-    import ray
-
-    from orchestrator.cluster.connect import start_ray
-
-    scratch = make_scratch()
-    try:
-        start_ray(scratch)
-        report = compare(Path(scratch, "model"), arguments.streams, arguments.step_seconds)
-    finally:
-        ray.shutdown()
-        shutil.rmtree(scratch, ignore_errors=True)
+    with embedded_ray() as scratch:
+        report = compare(scratch / "model", arguments.streams, arguments.step_seconds)
     print(report)  # Last, after all that Ray logs.
 
 

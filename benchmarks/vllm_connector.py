@@ -7,37 +7,22 @@ is slowed by the other's idle processes. Run it in the environment that `make in
 
 import asyncio
 import json
-import os
 import random
-import signal
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import httpx
 import typer
 
 from benchmarks.ports import free_port
+from benchmarks.servers import servers
 from workers.checkpoint.files import locate
 
 OPTIONS = {"block_size": 128, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 30}
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "UCX_NET_DEVICES": "lo",
-    "TORCHDYNAMO_DISABLE": "1",
-}
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
 
 
@@ -56,43 +41,6 @@ class Result:
     """The same, with all requests sent at once."""
     tokens_per_second: float
     answers: list[list[int]]
-
-
-@contextmanager
-def servers(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]]) -> Iterator[list[str]]:
-    """Runs each command, with its variables, on a port of its own. Gives the URLs once all are healthy."""
-
-    def stop(process: subprocess.Popen[bytes]) -> None:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-    with ExitStack() as stack:
-        log, started = stack.enter_context(tempfile.NamedTemporaryFile()), {}
-        for (program, *arguments), variables in commands:
-            port = free_port()
-            process = started[f"http://127.0.0.1:{port}"] = subprocess.Popen(
-                [Path(sys.executable).parent / program, *arguments, "--host=127.0.0.1", f"--port={port}"],
-                env={**os.environ, **ENVIRONMENT, **variables},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            stack.callback(stop, process)
-        for url, process in started.items():
-            while not healthy(url):
-                if process.poll() is not None:
-                    raise RuntimeError(f"a server ended:\n{Path(log.name).read_text()[-4000:]}")
-                time.sleep(0.5)
-        yield list(started)
-
-
-def healthy(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    return False
 
 
 @contextmanager

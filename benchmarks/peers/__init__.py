@@ -1,0 +1,1 @@
+"""`make bench`: Baton beside other servers and routers, in turn on the same cores."""
