@@ -89,6 +89,10 @@ rdma:
 # By default each pod downloads for itself.
 modelCache: {}
 
+# The workers' volume for settings.disk_cache_gib, such as {hostPath: {path: /mnt/nvme/baton}}.
+# By default each pod has an empty folder, which goes with the pod.
+diskCache: {}
+
 # Variables for every pod, such as UCX_NET_DEVICES.
 env: {}
 # A Secret whose keys become variables too, such as HF_TOKEN.

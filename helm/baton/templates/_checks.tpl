@@ -78,6 +78,28 @@
 {{- end }}
 {{- end }}
 
+{{- if and (or $values.diskCache $values.settings.disk_cache_dir) (kindIs "invalid" $values.settings.disk_cache_gib) }}
+{{- fail "the disk cache needs a size; set settings.disk_cache_gib" }}
+{{- end }}
+{{- with include "baton.diskCacheDir" . }}
+{{- if or (not (isAbs .)) (has (clean .) (list "/" "/models" "/dev/shm")) }}
+{{- fail "settings.disk_cache_dir is where the volume diskCache is mounted; give an absolute path of its own, or leave it out" }}
+{{- end }}
+{{- end }}
+{{- range $key := list "host_cache_gib" "disk_cache_gib" }}
+{{- with get $values.settings $key }}
+{{- if lt (float64 .) 0.0001 }}
+{{- fail (printf "settings.%s is too small; give at least 0.0001, or 0 to turn it off" $key) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $role, $_ := $pools }}
+{{- $memory := (get $values $role).memoryGi }}
+{{- if ge (addf ($values.settings.host_cache_gib | default 0) $values.sharedMemoryGi) (float64 $memory) }}
+{{- fail (printf "settings.host_cache_gib and sharedMemoryGi count toward %s.memoryGi, which is %d; lower those or raise this" $role (int $memory)) }}
+{{- end }}
+{{- end }}
+
 {{- with $values.settings.planner_gpus }}
 {{- $least := 0 }}
 {{- range $pools }}

@@ -35,6 +35,11 @@ labels:
 {{- range .Values.modelCache }}{{ if or .readOnly .reference }}true{{ end }}{{ end }}
 {{- end }}
 
+{{/* Where workers mount the disk cache's volume. Empty while that cache is off. */}}
+{{- define "baton.diskCacheDir" -}}
+{{- if .Values.settings.disk_cache_gib }}{{ .Values.settings.disk_cache_dir | default "/cache" }}{{ end }}
+{{- end }}
+
 {{/* The GPUs of a worker, as JSON, for each pool that has workers. */}}
 {{- define "baton.gpus" -}}
 {{- $gpus := dict }}
@@ -85,6 +90,9 @@ settings are not among them.
 {{- end }}
 {{- range $role, $count := $gpus }}
 {{- $_ = set $args (print $role "_gpus_per_worker") (int $count) }}
+{{- end }}
+{{- with include "baton.diskCacheDir" . }}
+{{- $_ = set $args "disk_cache_dir" . }}
 {{- end }}
 {{- if .Values.auth.tlsSecret }}
 {{- $_ = set $args "tls_dir" "/etc/baton/tls" }}

@@ -4,6 +4,7 @@
 {{- $group := .group }}
 {{- $gpus := int $group.gpus }}
 {{- $rdma := and $group.workers $values.rdma.resource }}
+{{- $cacheDir := and $group.workers (include "baton.diskCacheDir" .root) }}
 {{- $head := eq $group.name "head" -}}
 rayStartParams:
   num-cpus: {{ ternary 0 (int $group.cpus) $head | quote }}
@@ -102,6 +103,9 @@ template:
           {{- if not $head }}
           - {name: models, mountPath: /models}
           {{- end }}
+          {{- with $cacheDir }}
+          - {name: cache, mountPath: {{ toJson . }}}
+          {{- end }}
           {{- if $values.auth.tlsSecret }}
           - {name: tls, mountPath: /etc/baton/tls, readOnly: true}
           {{- end }}
@@ -110,6 +114,9 @@ template:
         emptyDir: {medium: Memory, sizeLimit: {{ include "baton.gibibytes" (max 1 (mul $group.workers $values.sharedMemoryGi)) }} }
       {{- if not $head }}
       - {{ merge (dict "name" "models") ($values.modelCache | default (dict "emptyDir" dict)) | include "baton.pruned" }}
+      {{- end }}
+      {{- if $cacheDir }}
+      - {{ merge (dict "name" "cache") ($values.diskCache | default (dict "emptyDir" dict)) | include "baton.pruned" }}
       {{- end }}
       {{- with $values.auth.tlsSecret }}
       - name: tls
