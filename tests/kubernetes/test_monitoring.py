@@ -29,7 +29,13 @@ async def router(tmp_path):
     """A client of a router that has refused a request. Its prefill worker lacks NIXL."""
     require_isolation()
     model = str(write_tiny_llama(tmp_path / "model"))
-    config = Config(model=model, cache_tokens=2048, port=free_port(), api_keys="key-of-the-test-0123456789")
+    config = Config(
+        model=model,
+        cache_tokens=2048,
+        host_cache_gib=0.1,
+        port=free_port(),
+        api_keys="key-of-the-test-0123456789",
+    )
     async with contextlib.AsyncExitStack() as stack:
         dispatcher = Dispatcher(max_requests=8, pools=config.pools)
         stack.push_async_callback(dispatcher.close)

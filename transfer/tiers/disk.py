@@ -59,7 +59,7 @@ class DiskStore(TierStore):
     def survey(self) -> None:
         self._notice_deletion()
         # A deleted folder is made again by the next write, not while someone is still deleting it.
-        if not self._space and own_path(self._path).is_dir():
+        if not self._space and os.path.isdir(own_path(self._path) / "records"):
             with suppress(OSError, FolderError):  # The first try has said why.
                 self._open()
         if not (space := self._space):
@@ -178,25 +178,25 @@ class DiskStore(TierStore):
     def _failed(self, space: Space, name: str, error: Exception, record: Record | None) -> None:
         if not isinstance(error, OSError):
             self._discard(space, name, str(error), record)
-        elif error.errno in (errno.EIO, errno.EACCES):
+        elif error.errno in (errno.EIO, errno.EACCES, errno.ELOOP):
             self._discard(space, name, f"cannot be read ({error.strerror})", record)
         else:  # The file is not at fault, as when the process is out of descriptors.
             self._report(error)
 
     def _discard(self, space: Space, name: str, problem: str, record: Record | None) -> None:
         """`record` is what the file was taken to hold. Another worker may have replaced it since."""
-        try:
+        with suppress(DamagedError, OSError):
             if self._header(space, name) != record:
                 return
-        except FileNotFoundError:
+        try:
+            space.discard(name)
+        except FileNotFoundError:  # It was evicted, or another reader has reported it.
             return
-        except (DamagedError, OSError):
+        except OSError:  # The next write reports a disk that is read-only.
             pass
         self.counters.fault(
             Fault.DAMAGED, f"{space.folder.path}/records/{name} {problem}; its pages will be computed again"
         )
-        with suppress(OSError):
-            space.discard(name)
         with self._lock:
             self._withdraw({name} & self._announced)
 

@@ -1,4 +1,4 @@
-"""A record's file in format 1: its name and its header.
+"""A record's file in format 1: its name and its header, as in docs/understand/cache-format.md.
 
 Every later release must read these, so a change here needs a new version.
 """

@@ -52,8 +52,17 @@ class Space:
     def held(self, stamp: int) -> Iterator[None]:
         with self.folder.lock():
             used = self._read_usage()
-            if used is None and self._has_usage() and self.folder.is_in_place():
-                self._on_damage(f"{self.folder.path / _USAGE} is damaged; the files are counted again")
+            if self._size(_PARTIAL) is not None:
+                os.unlink(_PARTIAL, dir_fd=self.folder.top)
+                self._stale = True
+                self._on_damage(
+                    f"a worker ended during a write; its {self.folder.path / _PARTIAL} is removed"
+                )
+            # In a new folder it is missing, and on a full disk it stays empty.
+            elif used is None and (self.used or self._size(_USAGE)) and self.folder.is_in_place():
+                self._on_damage(
+                    f"{self.folder.path / _USAGE} is damaged or gone; the files are counted again"
+                )
             if used is None or self._stale:
                 self.count(stamp)
             else:
@@ -67,8 +76,6 @@ class Space:
     def count(self, stamp: int) -> None:
         """List the files. Those that were last used before `stamp` may go."""
         self._stale = False
-        with suppress(FileNotFoundError):
-            os.unlink(_PARTIAL, dir_fd=self.folder.top)
         files = list(self.statuses(filter(NAME.fullmatch, self.names())))
         uses = ((last_use(status), -int(name.split("-")[1]), name) for name, status in files)
         self._oldest = sorted((use for use in uses if use[0] < stamp), reverse=True)
@@ -110,7 +117,7 @@ class Space:
         top, size = self.folder.top, charge(len(header) + data.nbytes)
         self._write_usage(self.used + size)
         try:
-            with open(self._create(_PARTIAL, os.O_TRUNC), "wb") as file:
+            with open(self._create(_PARTIAL, os.O_EXCL), "wb") as file:
                 file.write(header)
                 file.write(data.data)
                 file.flush()
@@ -128,21 +135,21 @@ class Space:
 
     def discard(self, name: str) -> None:
         """Remove a damaged file without waiting for the lock. Its size may have changed, so count again."""
-        if list(self.statuses([name])):
+        if stat.S_ISREG(os.lstat(name, dir_fd=self.folder.records).st_mode):
             os.unlink(name, dir_fd=self.folder.records)
             self._stale = True
 
     def _remove(self, name: str) -> None:
         for _, status in list(self.statuses([name])):
-            os.unlink(name, dir_fd=self.folder.records)
+            with suppress(FileNotFoundError):  # A reader has just discarded it.
+                os.unlink(name, dir_fd=self.folder.records)
             self._write_usage(max(0, self.used - charge(status.st_size)))
 
-    def _has_usage(self) -> bool:
-        """On a full disk it stays empty."""
+    def _size(self, name: str) -> int | None:
         try:
-            return self.used > 0 or os.stat(_USAGE, dir_fd=self.folder.top).st_size > 0
+            return os.lstat(name, dir_fd=self.folder.top).st_size
         except FileNotFoundError:
-            return False
+            return None
 
     def _read_usage(self) -> int | None:
         try:
@@ -154,9 +161,10 @@ class Space:
 
     def _write_usage(self, used: int) -> None:
         """In place, which a full disk allows."""
-        self.used, data = used, used.to_bytes(8, "little")
+        data = used.to_bytes(8, "little")
         with open(self._create(_USAGE, 0), "wb") as file:
             file.write(data + xxh3_64_digest(data))
+        self.used = used
 
     def _create(self, name: str, flags: int) -> int:
         return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | flags, 0o600, dir_fd=self.folder.top)

@@ -119,6 +119,7 @@ class TierStore(ABC):
                 window = Run(record, range(resumable, resumable + 1))
             else:
                 resumable -= 1
+        # With cuts at fixed places, a sequence that is written again takes the place of its old records.
         step = self._run_blocks
         cuts = range(end - end % step, total, step) if end < total else ()
         lacking = [range(max(end, cut), min(total, cut + step)) for cut in cuts]

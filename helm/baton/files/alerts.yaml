@@ -63,6 +63,13 @@ groups:
           summary: Pages changed while they lay in the prefix cache of {{ $labels.worker }}.
           description: It has evicted them and done the work again. Test the memory of its device.
 
+      - alert: BatonCacheTierFaults
+        expr: sum by (job, worker, tier, kind) (increase(baton_tier_faults_total{job="baton"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.tier }} cache of {{ $labels.worker }} has a fault: {{ $labels.kind }}."
+          description: Answers are not affected, but more prompts are computed. Its log says what to do.
+
       - alert: BatonTcpFallback
         expr: sum by (job, worker) (increase(baton_tcp_fallbacks_total{job="baton"}[15m])) > 0
         labels: {severity: warning}
