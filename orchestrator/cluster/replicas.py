@@ -16,6 +16,7 @@ from ray import serve
 from orchestrator.cluster.credentials import cluster_credentials
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.folders import leave_shared_folders
+from orchestrator.cluster.imports import import_quickly
 from orchestrator.cluster.live_settings import LiveSettings, publish
 from orchestrator.cluster.logs import set_log_level, show_logs
 from orchestrator.cluster.ray_internals import (
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FOLLOW_SECONDS = 0.5
+SEARCH_SECONDS = 0.1
+"""The same for a router that cannot answer yet."""
 ANNOUNCE_SECONDS = 4 * FOLLOW_SECONDS
 """For the routers to find a new worker, and to get its first status."""
 JOIN_SECONDS = 10.0
@@ -50,7 +53,8 @@ JOIN_SECONDS = 10.0
 class WorkerReplica:
     async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
         node = _prepare_process(role, config)
-        from workers.server.worker import start_worker  # Imports torch, which a router must not.
+        import_quickly("workers.server.worker")  # Imports torch, which a router must not.
+        from workers.server.worker import start_worker
 
         self._drain_seconds = config.drain_seconds
         application = _application(config)
@@ -216,7 +220,7 @@ class RouterReplica:
                 await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])
             except Exception as error:
                 log.warning("Cannot follow the list of workers, so keeping the last one: %r", error)
-            await asyncio.sleep(FOLLOW_SECONDS)
+            await asyncio.sleep(FOLLOW_SECONDS if self._dispatcher.ready else SEARCH_SECONDS)
 
 
 def _application(config: Config) -> str:
