@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
@@ -20,9 +19,8 @@ from transfer.pages.layout import Layout
 from transfer.pages.store import PageStore
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
-from transfer.rpc.tasks import Tasks
-from transfer.transports.base import ReadFailed
 from transfer.transports.shard import LocalShard
+from workers.engines.base.ranks import answer_calls
 from workers.engines.vllm.heads import cut_by_heads
 from workers.engines.vllm.planes import Layer, segments
 
@@ -108,37 +106,20 @@ class Rank:
             asyncio.run(self._serve(connection))
 
     async def _serve(self, connection: Connection) -> None:
-        loop, tasks, closed = asyncio.get_running_loop(), Tasks(), asyncio.Event()
-        loop.set_default_executor(ThreadPoolExecutor(None, "baton-fence", use_device, (self._device,)))
-
-        def receive() -> None:
-            try:
-                tasks.spawn(self._answer(connection, *connection.recv()))
-            except (EOFError, OSError):
-                loop.remove_reader(connection)
-                closed.set()
-
-        loop.add_reader(connection, receive)
-        await closed.wait()
+        fences = ThreadPoolExecutor(None, "baton-fence", use_device, (self._device,))
+        asyncio.get_running_loop().set_default_executor(fences)
+        await answer_calls(connection, self._call)
         # Lets go of fences on steps that will never come.
         self.record(2**63)
-        await tasks.cancel()
         for shard in set(self._shards):
             shard.close()
 
-    async def _answer(self, connection: Connection, number: int, method: str, arguments: Any) -> None:
-        result, failure = None, None
-        try:
-            if method == "open":
-                result = self._open(*arguments)
-            elif method == "fence":
-                await asyncio.to_thread(self._fence, *arguments)
-            else:
-                result = await getattr(self._shards[arguments[0]], method)(*arguments[1:])
-        except Exception as error:
-            failure = error if isinstance(error, ReadFailed) else RuntimeError(str(error))
-        with suppress(OSError):
-            connection.send((number, result, failure))
+    async def _call(self, method: str, arguments: Any) -> Any:
+        if method == "open":
+            return self._open(*arguments)
+        if method == "fence":
+            return await asyncio.to_thread(self._fence, *arguments)
+        return await getattr(self._shards[arguments[0]], method)(*arguments[1:])
 
 
 def _shape(cache: torch.Tensor) -> str:

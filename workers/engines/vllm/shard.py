@@ -1,22 +1,12 @@
 """The worker's end of a rank: `Shard`s that forward each call to where the pages are."""
 
 import asyncio
-import itertools
-import socket
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
 
-from transfer.pages.seals import Digests
 from transfer.protocol.handshake import ShardInfo
 from transfer.protocol.settings import HandoffSettings
-from transfer.transports.base import ReadFailed
+from workers.engines.base.ranks import ForwardingShard, RankConnection
 from workers.engines.vllm.planes import CacheMap
-
-_GONE = "a tensor-parallel rank has ended"
 
 
 def open_shards(
@@ -30,13 +20,11 @@ def open_shards(
     ]
 
 
-class RankShard:
+class RankShard(ForwardingShard):
     def __init__(
-        self, rank: "RankConnection", number: int, info: ShardInfo, horizon: Callable[[], int]
+        self, rank: RankConnection, number: int, info: ShardInfo, horizon: Callable[[], int]
     ) -> None:
-        self.info, self.lost = info, rank.lost
-        self._rank = rank
-        self._number = number
+        super().__init__(rank, number, info)
         self._horizon = horizon
 
     def fence(self) -> Awaitable[None]:
@@ -44,80 +32,3 @@ class RankShard:
 
     def fence_step(self, step: int) -> Awaitable[None]:
         return asyncio.wrap_future(self._rank.submit("fence", step))
-
-    def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
-        return self._call("digests", plane, list(pages))
-
-    def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]:
-        return self._call("gather", plane, list(pages))
-
-    def scatter(self, plane: str, pages: Sequence[int], data: bytes) -> Awaitable[None]:
-        return self._call("scatter", plane, list(pages), data)
-
-    def connect(self, peer: ShardInfo) -> Awaitable[str]:
-        return self._call("connect", peer)
-
-    def read(self, peer: str, plane: str, theirs: Sequence[int], ours: Sequence[int]) -> Awaitable[None]:
-        return self._call("read", peer, plane, list(theirs), list(ours))
-
-    def disconnect(self, peer: str) -> Awaitable[None]:
-        return self._call("disconnect", peer)
-
-    def close(self) -> None:
-        """Closes all of the rank's shards."""
-        self._rank.close()
-
-    def _call(self, method: str, *arguments: Any) -> Awaitable[Any]:
-        return asyncio.wrap_future(self._rank.submit(method, self._number, *arguments))
-
-
-class RankConnection:
-    def __init__(self, address: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(address)
-        self._connection = Connection(self._socket.dup().detach())
-        self._numbers = itertools.count()
-        self._calls: dict[int, Future[Any]] = {}
-        self._lock = threading.Lock()
-        self._sender = ThreadPoolExecutor(1, "baton-shard")
-        self.lost = _running()
-        """Ends when the rank does."""
-        threading.Thread(target=self._listen, name="baton-shard", daemon=True).start()
-
-    def close(self) -> None:
-        with suppress(OSError), self._socket:
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def submit(self, method: str, *arguments: Any) -> Future[Any]:
-        result, number = _running(), next(self._numbers)
-        with self._lock:
-            if self.lost.done():
-                result.set_exception(ReadFailed(_GONE))
-            else:
-                self._calls[number] = result
-                # If the send fails, so does the listener, which ends every call.
-                self._sender.submit(self._connection.send, (number, method, arguments))
-        return result
-
-    def _listen(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                number, result, failure = self._connection.recv()
-                if failure:
-                    self._calls.pop(number).set_exception(failure)
-                else:
-                    self._calls.pop(number).set_result(result)
-        # The engine stops with the rank, so no page that a read may yet write to is used again.
-        with self._lock:
-            self.lost.set_result(None)
-        for call in self._calls.values():
-            call.set_exception(ReadFailed(_GONE))
-        self._sender.shutdown()
-        self._connection.close()
-
-
-def _running() -> Future[Any]:
-    """A future that those who wait for it cannot cancel."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import hashlib
 import json
 import logging
 import os
@@ -10,11 +9,10 @@ import secrets
 import sysconfig
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
@@ -29,9 +27,10 @@ from workers.api.vllm_options import (
 )
 from workers.api.vllm_requirements import check_heads, check_ninja, check_nvcc, check_shared_memory
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
+from workers.engines.base.file_digests import digest_files
+from workers.engines.base.warm_up import warm_up_batches
 from workers.engines.vllm.drafter import check_drafter, check_drafter_files, drafter_identity
 from workers.engines.vllm.kernel_cache import choose_kernel_cache
-from workers.engines.vllm.warm_up import warm_up_batches
 from workers.permissions import temp_folder_problem
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple["VllmEngine",
     vllm_config = configure(config, checkpoint)
     thread = ThreadPoolExecutor(1, "model")
     starting = thread.submit(_start_core, vllm_config, config.threads)
-    weights = _digest_files(checkpoint.weight_files)
+    weights = digest_files(checkpoint.weight_files)
     core = starting.result()
     try:
         engine = VllmEngine(core, thread, checkpoint, _identity(vllm_config, checkpoint, weights), settings)
@@ -217,15 +216,6 @@ def _start_core(vllm_config: Any, threads: int) -> Any:
     return core
 
 
-def _digest_files(files: Sequence[Path]) -> str:
-    def digest(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxh3_128).digest()
-
-    with ThreadPoolExecutor(8) as readers:
-        return xxh3_128_hexdigest(b"".join(readers.map(digest, files)))
-
-
 def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[str, str]:
     from vllm import __version__, envs
 
@@ -242,5 +232,5 @@ def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[st
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "tensor_parallel_size": " and ".join(map(str, ranks)),
         "deterministic": str(bool(envs.VLLM_BATCH_INVARIANT)),
-        **drafter_identity(vllm_config, checkpoint, _digest_files),
+        **drafter_identity(vllm_config, checkpoint, digest_files),
     }
