@@ -15,7 +15,7 @@ ORDER = {
     "orchestrator.chat": ["deepseek template", "tool_formats", "grammar"],
     "orchestrator.tools": ["bench verify", "client"],
     "workers": ["server", "engines", "checkpoint", "api"],
-    "workers.engines": ["torch vllm", "base"],
+    "workers.engines": ["torch vllm sglang", "base"],
     "workers.engines.torch": ["models", "layers", "kernels"],
     "transfer": ["handoff", "tiers", "transports", "protocol", "pages", "rpc"],
 }

@@ -84,10 +84,10 @@ class SourceDriver:
         for command in commands:
             lease = command.lease
             match command:
-                case Compute(_, prefix, priority, next_token):
+                case Compute(_, prefix, priority, next_token, sampling):
                     reports = partial(self._computed, lease), partial(self._failed, lease)
                     tenant = self._tenants.get(lease, "")
-                    job = PrefillJob(str(lease), prefix, priority, *reports, tenant, next_token)
+                    job = PrefillJob(str(lease), prefix, priority, *reports, tenant, next_token, sampling)
                     self._engine.prefill(job)
                 case StopComputing():
                     self._engine.cancel(str(lease))

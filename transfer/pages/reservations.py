@@ -50,7 +50,7 @@ class NoRoom(Exception):
 
 @dataclass(frozen=True)
 class PrefillJob:
-    """Compute the state of all of `prefix` for a lease; sample nothing.
+    """Compute the state of all of `prefix` for a lease. Sample nothing, unless it has `sampling`.
 
     The engine reports after each chunk (and at least once, even if everything is cached). The report
     with `length == len(prefix)` holds `Layout.manifest(length)`, and ends the job: the engine lets go of
@@ -65,6 +65,8 @@ class PrefillJob:
     tenant: str = ""
     next_token: int | None = None
     """The token after `prefix`, if the layout has `lookahead`."""
+    sampling: bytes = b""
+    """That of the sink's `Reservation`."""
 
     @property
     def known_tokens(self) -> Sequence[int]:
@@ -109,6 +111,8 @@ class Reservation:
     """Held pages from the sink's own prefix cache."""
     empty: PageTables
     """Private pages, for the handoff to fill."""
+    sampling: bytes = b""
+    """How to draw the first token, for an engine whose source does that. Only the engines read it."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Open:
     priority: int
     tenant: str = ""
     next_token: int | None = None
+    sampling: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)

@@ -118,7 +118,17 @@ class Sink:
         prefix = reservation.prefix
         tokens = prefix.tokens[: reservation.length]
         next_token = prefix.tokens[reservation.length] if self._layout.lookahead else None
-        request = Open(id, terms, oldest_open, tokens, prefix.salt, wanted, priority, next_token=next_token)
+        request = Open(
+            id,
+            terms,
+            oldest_open,
+            tokens,
+            prefix.salt,
+            wanted,
+            priority,
+            next_token=next_token,
+            sampling=reservation.sampling,
+        )
         return id, [request, Fence(id)]
 
     def receive(self, message: ToSink) -> list[Command]:

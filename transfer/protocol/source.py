@@ -25,6 +25,7 @@ class Compute:
     prefix: Prefix
     priority: int
     next_token: int | None
+    sampling: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class _Lease:
     """The wanted indexes that have no offer yet."""
     weight: float
     next_token: int | None
+    sampling: bytes
     state: LeaseState = LEASE.first
     cached_tokens: int = 0
     offers: list[Offer] = field(default_factory=list)
@@ -173,7 +175,9 @@ class Source:
             return [Abort(id, Cause.FAILED, "the sink wants pages that are not in the manifest")]
         weight = self._shares.weight({name: len(indexes) for name, indexes in wanted.items()})
         prefix = Prefix(request.tokens, request.salt)
-        lease = _Lease(prefix, request.priority, request.tenant, wanted, weight, request.next_token)
+        lease = _Lease(
+            prefix, request.priority, request.tenant, wanted, weight, request.next_token, request.sampling
+        )
         self.leases[id] = lease
         if not any(wanted.values()):
             lease.enter(LeaseState.EMPTY)
@@ -202,7 +206,7 @@ class Source:
             if not self._shares.take(sink, id, lease.weight):
                 break
             lease.enter(LeaseState.COMPUTING)
-            commands.append(Compute(id, lease.prefix, lease.priority, lease.next_token))
+            commands.append(Compute(id, lease.prefix, lease.priority, lease.next_token, lease.sampling))
         return commands
 
     def _commit(self, commit: Commit) -> list[Command]:

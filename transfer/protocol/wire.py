@@ -81,6 +81,7 @@ def encode_to_source(message: ToSource) -> pb.SinkMessage:
                 salt=message.salt,
                 priority=message.priority,
                 next_token=message.next_token,
+                sampling=message.sampling,
             )
             wire.open.CopyFrom(request)
             for plane, indexes in message.wanted.items():
@@ -108,6 +109,7 @@ def decode_open(wire: pb.Open) -> Open:
         wire.priority,
         wire.tenant,
         wire.next_token if wire.HasField("next_token") else None,
+        wire.sampling,
     )
 
 

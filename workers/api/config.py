@@ -9,7 +9,7 @@ from transfer.tiers.settings import TierSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 IndexDType = Literal["auto", "bfloat16", "fp8"]
-EngineName = Literal["torch", "vllm"]
+EngineName = Literal["torch", "vllm", "sglang"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class EngineConfig:
     """The tensor-parallel sizes of the pools, ascending, if they differ. Both cut their caches alike."""
     disaggregated: bool = True
     """Whether there is a prefill pool. Without one, an engine may have a cache that no handoff can carry."""
+    role: Literal["prefill", "decode"] = "decode"
+    """The worker's, which the registry fills in. SGLang starts as the one or the other."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from transfer.pages.pool import PageCounts
 from transfer.pages.reservations import CachedSequence, Committed, Pins, PrefillJob, Reservation
 from transfer.pages.seals import Seals
 from workers.api.cache_events import CacheEvents
-from workers.api.request import Output, Request
+from workers.api.request import FEATURES, Output, Request
 from workers.api.work import Work
 
 
@@ -53,6 +53,9 @@ class Engine(ABC):
     """For each plane."""
     seals: Seals
     """The engine seals each page that fills, and checks each prefix hit before it lets a result out."""
+    features: frozenset[str] = frozenset(FEATURES)
+    needs_handoff = False
+    """It computes no prompt. It reserves for all of a request's tokens, and the source draws the next."""
     least_computed = 1
     """How many of its last tokens a job computes, even if all are cached."""
     warm_up_batches: Sequence[Sequence[Request]] = ()

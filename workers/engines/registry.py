@@ -1,6 +1,7 @@
 """Builds the engine that a worker's config names."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from transfer.protocol.settings import HandoffSettings
@@ -14,10 +15,11 @@ Loader = Callable[[EngineConfig, HandoffSettings], tuple[Engine, Sequence[Shard]
 LOADERS: Mapping[EngineName, str] = {
     "torch": "workers.engines.torch.start:load",
     "vllm": "workers.engines.vllm.start:load",
+    "sglang": "workers.engines.sglang.start:load",
 }
 
 
 def load_engine(config: WorkerConfig) -> tuple[Engine, Sequence[Shard]]:
     """A warm engine, and the memory of its ranks. Blocks."""
     load: Loader = resolve_name(LOADERS[config.engine.engine])
-    return load(config.engine, config.handoff)
+    return load(replace(config.engine, role=config.role), config.handoff)

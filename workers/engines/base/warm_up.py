@@ -1,7 +1,7 @@
 """Requests that reach the kernels which vLLM and SGLang compile on first use.
 
-vLLM's own warm-up has only short prompts and no seeds, and `enforce_eager` turns it off. SGLang's is a part of
-its HTTP server.
+vLLM's own warm-up has only short prompts and no seeds, and `enforce_eager` turns it off. SGLang's is part
+of its HTTP server.
 """
 
 import itertools

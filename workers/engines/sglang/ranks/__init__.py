@@ -1,0 +1,1 @@
+"""What runs in SGLang's scheduler processes, one for each tensor-parallel rank."""
