@@ -1,4 +1,4 @@
-"""Tiny DeepSeek models in the torch engine: decode rate beside transformers, and memory by prompt length.
+"""Tiny DeepSeek models in the torch engine: decode rate beside transformers, and a prompt's time and memory.
 
 Rates are per CPU-second on one thread. Memory is measured in a fresh process for each length, on Linux.
 """
@@ -17,6 +17,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import torch
 
@@ -24,6 +25,7 @@ from workers.api.config import EngineConfig
 from workers.api.request import Output, Request, Sampling
 from workers.checkpoint.tiny_model import Kind, write_tiny_model
 from workers.engines.torch.engine import TorchEngine
+from workers.engines.torch.kernels import library
 
 Answers = list[list[int]]
 
@@ -31,6 +33,12 @@ Answers = list[list[int]]
 def _prompts(lengths: list[int], seed: int) -> Answers:
     rng = random.Random(seed)
     return [rng.choices(range(3, 500), k=length) for length in lengths]
+
+
+def _engines(config: EngineConfig) -> dict[str, TorchEngine]:
+    compiled = TorchEngine(config)
+    with patch.object(library, "load", lambda: None):
+        return {"with the kernels": compiled, "on torch alone": TorchEngine(config)}
 
 
 async def _generate(engine: TorchEngine, prompts: Answers, tokens: int) -> tuple[Answers, float]:
@@ -80,18 +88,10 @@ async def decode_rates(folder: Path, sequences: int, tokens: int, rounds: int) -
     # Its indexer breaks ties by position only when told to.
     source: Any = sys.modules[type(reference).__module__]
     source.select_topk_indices = partial(source.select_topk_indices, deterministic=True)
-    engines = {
-        name: TorchEngine(
-            EngineConfig(
-                str(folder),
-                device="cpu",
-                deterministic=on,
-                chunk_tokens=sum(lengths),
-                max_sequences=sequences,
-            )
-        )
-        for name, on in (("deterministic", True), ("not deterministic", False))
-    }
+    config = EngineConfig(
+        str(folder), device="cpu", chunk_tokens=sum(lengths), max_sequences=sequences, speculate=0
+    )
+    engines = _engines(config)
     for engine in engines.values():  # oneDNN compiles a kernel for each new shape
         await _generate(engine, _prompts(lengths, -rounds), tokens)
     rates, equal = defaultdict(list), Counter[str]()
@@ -111,7 +111,18 @@ async def decode_rates(folder: Path, sequences: int, tokens: int, rounds: int) -
             f"  Baton, {name}: {rate[name]:,.0f} tokens/s, {rate[name] / rate['transformers']:.1f}x; "
             f"{equal[name]} of {sequences * rounds} answers equal"
         )
-    print(f"  deterministic mode costs {rate['not deterministic'] / rate['deterministic'] - 1:+.0%} in time")
+
+
+async def prefill_times(folder: Path, length: int, rounds: int) -> None:
+    engines = _engines(EngineConfig(str(folder), device="cpu"))
+    times: dict[str, list[float]] = defaultdict(list)
+    for seed in range(rounds):
+        for name, engine in engines.items():
+            began = time.process_time()
+            await _generate(engine, _prompts([length], seed), 1)
+            times[name].append(time.process_time() - began)
+    for name, values in times.items():
+        print(f"  Baton, {name}: a {length:,}-token prompt takes {statistics.median(values):.2f} s")
 
 
 def _resident(field: str) -> int:
@@ -152,6 +163,7 @@ def main() -> None:
             folder = write_tiny_model(kind, Path(scratch))
             print(f"tiny {kind}")
             asyncio.run(decode_rates(folder, args.sequences, args.tokens, args.rounds))
+            asyncio.run(prefill_times(folder, 10 * args.prompt, args.rounds))
             memory(folder, args.prompt)
 
 

@@ -1,8 +1,8 @@
-"""An engine's steps beside their matrix products alone, with deterministic mode off and on.
+"""An engine's steps with the compiled CPU kernels and on torch alone, beside their matrix products.
 
-The products are those of the linear layers that the step itself made, replayed on the same inputs.
-Attention's own two products are timed inside a deterministic step. With them, and nothing else, a step would
-be at its limit. All take turns; times and rates are medians of the rounds.
+Torch runs with deterministic mode off and on. On a GPU there are no compiled kernels, so the last two engines
+are alike. The products are those of a step's linear layers, with nothing between them. All take turns; times
+and ratios are medians of the rounds.
 """
 
 import argparse
@@ -14,16 +14,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import get_args
+from typing import Any, get_args
 from unittest.mock import patch
 
 import torch
 
 from workers.api.config import DType, EngineConfig
 from workers.api.request import Output, Request, Sampling
-from workers.checkpoint.files import locate
 from workers.engines.torch.engine import TorchEngine
-from workers.engines.torch.layers import attention
+from workers.engines.torch.kernels import library
 from workers.engines.torch.layers.ops import Linear
 
 STEPS = 4
@@ -31,8 +30,16 @@ STEPS = 4
 
 class Bench:
     def __init__(self, config: EngineConfig) -> None:
-        self.engine = TorchEngine(config)
-        self.layers = locate(config.model, weights=True).config["num_hidden_layers"]
+        self.linears: list[Linear] = []
+        """In the order of their making, which is the same in every engine."""
+        make = Linear.__init__
+
+        def record(linear: Linear, *arguments: Any) -> None:
+            make(linear, *arguments)
+            self.linears.append(linear)
+
+        with patch.object(Linear, "__init__", record):
+            self.engine = TorchEngine(config)
         self._ids = count()
         self._outputs: asyncio.Queue[list[Output]] = asyncio.Queue()
         self.loop = asyncio.create_task(self.engine.run(self._outputs.put_nowait))
@@ -66,43 +73,24 @@ class Bench:
             await asyncio.sleep(0.01)
         return seconds
 
-    async def products(self, run: Awaitable[float], *, last_step: bool) -> Callable[[], float]:
-        """Record the products of a run, and return what times them."""
-        calls: list[tuple[Linear, torch.Tensor]] = []
-        product = Linear.product
+    async def inputs(self, run: Awaitable[float], *, last_step: bool) -> list[tuple[int, torch.Tensor]]:
+        """Each product that a run makes on torch: the number of its linear layer, and its input."""
+        calls: list[tuple[int, torch.Tensor]] = []
+        call = Linear.__call__
 
-        def record(linear: Linear, x: torch.Tensor, activate: bool = False) -> torch.Tensor:
-            calls.append((linear, x))
-            return product(linear, x, activate)
+        def record(linear: Linear, x: torch.Tensor, *, activate: bool = False) -> torch.Tensor:
+            calls.append((self.linears.index(linear), x))
+            return call(linear, x, activate=activate)
 
-        with patch.object(Linear, "product", record):
+        with patch.object(Linear, "__call__", record):
             await run
-        kept = list(dict(calls).items()) if last_step else calls
+        return list(dict(calls).items()) if last_step else calls
 
-        def replay() -> float:
-            began = self.now()
-            for linear, x in kept:
-                linear.product(x)
-            return self.now() - began
-
-        return replay
-
-    async def attention_products(
-        self, run: Callable[["Bench"], Awaitable[float]], *, decoding: bool
-    ) -> float:
-        """Seconds that a step spends in attention's products."""
-        kernel, spans = "weighted_rows" if decoding else "ordered_matmul", []
-        product = getattr(attention, kernel)
-
-        def timed(*arguments: torch.Tensor) -> object:
-            began = self.now()
-            result = product(*arguments)
-            spans.append(self.now() - began)
-            return result
-
-        with patch.object(attention, kernel, timed):
-            await run(self)
-        return sum(spans[-2 * self.layers * STEPS :]) / STEPS if decoding else sum(spans)
+    def products(self, inputs: list[tuple[int, torch.Tensor]]) -> float:
+        began = self.now()
+        for number, x in inputs:
+            self.linears[number](x)
+        return self.now() - began
 
 
 def _tokens(length: int) -> list[int]:
@@ -114,26 +102,31 @@ async def compare(
 ) -> None:
     for bench in benches:
         await run(bench)
-    replay = await benches[0].products(run(benches[0]), last_step=decoding)
+    inputs = await benches[0].inputs(run(benches[0]), last_step=decoding)
     rows = []
     for _ in range(rounds):
-        alone, attending = replay(), await benches[1].attention_products(run, decoding=decoding)
-        off, on = [await run(bench) for bench in benches]
-        rates = alone / off, alone / on, alone / (alone + attending), on / off
-        rows.append([*(seconds * 1e3 for seconds in (alone, attending, off, on)), *rates])
+        off, on, compiled = [await run(bench) for bench in benches]
+        alone = benches[-1].products(inputs)
+        rows.append(
+            [*(seconds * 1e3 for seconds in (off, on, compiled, alone)), on / compiled, alone / compiled]
+        )
     medians = map(statistics.median, zip(*rows, strict=True))
-    print(f"{name:<28}" + "".join(f"{value:>10.2f}" for value in medians), flush=True)
+    print(f"{name:<28}" + "".join(f"{value:>12.2f}" for value in medians), flush=True)
 
 
 async def main(options: argparse.Namespace) -> None:
     random.seed(0)
     tokens = options.sequences * (options.context + 64) + max(options.prompts)
     config = EngineConfig(options.model, dtype=options.dtype, threads=options.threads, cache_tokens=tokens)
-    config = replace(config, page_tokens=options.page_tokens)
-    benches = [Bench(replace(config, deterministic=mode)) for mode in (False, True)]
+    config = replace(config, page_tokens=options.page_tokens, speculate=0)
+    with patch.object(library, "load", lambda: None):
+        benches = [Bench(replace(config, deterministic=mode)) for mode in (False, True)]
+    benches.append(Bench(replace(config, deterministic=True)))
+    kernels = benches[-1].engine.runner.options.kernels
+    print(f"kernels: {kernels.instruction_set if kernels else 'none'}")
     print(f"{options.model}, {options.dtype}, {benches[0].engine.store.device}, {options.threads} thread(s)")
-    columns = "alone ms", "attend ms", "off ms", "on ms", "rate off", "rate on", "limit", "on / off"
-    print(" " * 28 + "".join(f"{column:>10}" for column in columns))
+    columns = "torch off ms", "on ms", "kernels ms", "products ms", "speed-up", "efficiency"
+    print(" " * 28 + "".join(f"{column:>12}" for column in columns))
     prompts = [_tokens(options.context - STEPS) for _ in range(options.sequences)]
     for kind, sampling in {"greedy": Sampling(temperature=0), "top-p": Sampling(top_p=0.9)}.items():
         name = f"decode {options.sequences} x {options.context}, {kind}"
