@@ -9,7 +9,7 @@ INLINE void score_tile(int rows, float scores[ROWS][BLOCK], const float *queries
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             const float *key = b->keys[t / LANES + v] + d * b->key_step;
             keys[v] = load(key);
-            if (v * LANES % 16 == 0) fetch(key, b->after_keys);
+            if (v * LANES % LINE_FLOATS == 0) fetch(key, b->after_keys);
         }
         accumulate(rows, sums, queries + d, dim, keys);
     }
@@ -48,7 +48,7 @@ INLINE void mix_tile(int rows, const Queries *q, float *mixed, const float *weig
         for (i64 t = from; t < to; t++) {
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 values[v] = load(b->values[t] + channels[v]);
-                if (v * LANES % 16 == 0) fetch(b->values[t] + channels[v], b->after_values[t]);
+                if (v * LANES % LINE_FLOATS == 0) fetch(b->values[t] + channels[v], b->after_values[t]);
             }
             accumulate(rows, sums, weights + t, BLOCK, values);
         }

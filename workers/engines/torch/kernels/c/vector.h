@@ -58,6 +58,7 @@ INLINE uint16_t to_float16(float x) { return vreinterpret_u16_f16(vcvt_f16_f32(s
 enum {
     ROWS = 6,
     PANEL = VECTORS * LANES, /* the columns of a tile */
+    LINE_FLOATS = 16,        /* in a line of the cache */
     STRANDS = 16,            /* a sum along a row is taken as this many interleaved sums, on every CPU */
 };
 
