@@ -99,7 +99,8 @@ class Config(BaseModel):
     dtype: DType = Field(default="auto", description="The type of the weights and the cache.")
     index_dtype: IndexDType = Field(default="auto", description="The type of DeepSeek's index-K.")
     deterministic: bool | None = Field(
-        default=None, description="Keep answers independent of the load; by default, on where it is cheap."
+        default=None,
+        description="Keep answers independent of the load. By default, the torch engine does so on a CPU.",
     )
     max_length: int | None = Field(
         default=None,

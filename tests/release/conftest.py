@@ -70,11 +70,11 @@ def deploy(released, today, model):
     require_isolation()
     endpoints = []
 
-    def start(router, prefill, decode, *, prefill_settings=(), **settings):
+    def start(router, prefill, decode, *, prefill_settings=(), kernels=False, **settings):
         settings |= {"model": model, "served_model_name": "test", "port": free_port(), "handoff": "always"}
         settings |= {"dtype": "float32", "cache_tokens": 4096, "chunk_tokens": 64}
-        workers = prefill.ask("worker", "prefill", settings | dict(prefill_settings))
-        workers |= decode.ask("worker", "decode", settings)
+        workers = prefill.ask("worker", "prefill", settings | dict(prefill_settings), kernels)
+        workers |= decode.ask("worker", "decode", settings, kernels)
         endpoints.append(endpoint := Endpoint(settings["port"], "test"))
         endpoint.addresses = list(workers.values())
         endpoint.routes = router.ask("router", workers, settings)

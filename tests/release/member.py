@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -45,10 +46,13 @@ class Member:
     async def tiny_model(self, kind, folder):
         return str(self.write_tiny_model(kind, Path(folder)))
 
-    async def worker(self, role, settings):
+    async def worker(self, role, settings, kernels):
         credentials = self.Credentials("token")
         config = self.Config(**settings).worker(role, host="127.0.0.1", threads=1, credentials=credentials)
-        worker = await self.start_worker(config)
+        # Without the CPU kernels, today's pages have the release's bits.
+        no_kernels = mock.patch("workers.engines.torch.kernels.library.load", return_value=None)
+        with no_kernels if self._column and not kernels else nullcontext():
+            worker = await self.start_worker(config)
         self._running.append(worker.stop)
         return {worker.id: worker.address}
 

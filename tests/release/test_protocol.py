@@ -10,6 +10,7 @@ from tests.support.oracle import assert_greedy
 from transfer.rpc.credentials import Credentials
 from workers.api.client import WorkerClient
 from workers.api.request import Request, Sampling
+from workers.engines.torch.kernels import library
 
 PROMPTS = [prompt_of(length, "upgrade") for length in (9, 64, 131, 300)]
 
@@ -34,6 +35,13 @@ def test_workers_of_two_releases_hand_over(request, deploy, model, pair, transpo
     assert computed_by_decode(baton, model) == len(PROMPTS)
     assert baton.metric("baton_handoffs_total", outcome="committed") == len(PROMPTS)
     assert baton.metric("baton_transfer_bytes_total", plane="index_k", transport=transport) > 0
+
+
+@pytest.mark.skipif(not library.load(), reason="needs the kernels")
+def test_with_the_cpu_kernels_on_one_side_decode_computes_the_prompt(deploy, model, pair, today):
+    baton = deploy(today, *pair, transport="grpc", kernels=True)
+    assert computed_by_decode(baton, model) == sum(map(len, PROMPTS))
+    assert baton.metric("baton_transfer_bytes_total") == 0
 
 
 def test_a_released_worker_is_not_asked_for_what_it_would_ignore(deploy, released, today):

@@ -40,7 +40,7 @@ class TorchEngine(SteppingEngine):
         identity = {**self.identity, "index_dtype": self._index_dtype}
         # Deterministic mode promises the same bits, which other kernels would not give.
         if not self.runner.options.deterministic:
-            del identity["kernels"]
+            identity.pop("kernels", None)
         return identity
 
     async def _compute(self, work: Mapping[PagedSequence, ChunkInput]) -> list[Output]:

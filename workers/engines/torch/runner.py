@@ -82,8 +82,9 @@ class Runner:
             "config": xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode()),
             "dtype": str(options.dtype).removeprefix("torch."),
             "deterministic": str(options.deterministic),
-            "kernels": library.VERSION if options.kernels else "none",
         }
+        if options.kernels:
+            self.identity["kernels"] = library.VERSION
         self._warm_up(checkpoint)
 
     def _warm_up(self, checkpoint: Checkpoint) -> None:

@@ -45,6 +45,8 @@ async def test_a_stale_library_is_not_used_and_the_log_says_so_once(tmp_path, mo
     model, asked = write_tiny_llama(tmp_path / "model"), request(random_tokens(20))
     async with running(model) as driver:
         before, answer = driver.engine, await driver.generate(asked)
+    async with running(model, deterministic=False) as driver:
+        loose = driver.engine.answer_identity
     if not before.runner.options.kernels:
         pytest.skip("needs the kernels")
     monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "c"))
@@ -52,13 +54,13 @@ async def test_a_stale_library_is_not_used_and_the_log_says_so_once(tmp_path, mo
         file.write("\n")
     library.load.cache_clear()
 
-    async with running(model) as driver, running(model, deterministic=False) as loose:
+    async with running(model) as driver, running(model):
         assert (await driver.generate(asked)).tokens == answer.tokens
     (said,) = caplog.messages
     assert "run on torch" in said and "python -m workers.engines.torch.kernels.build" in said
-    assert (before.identity["kernels"], driver.engine.identity["kernels"]) == (library.VERSION, "none")
+    assert before.identity == {**driver.engine.identity, "kernels": library.VERSION}
     assert driver.engine.answer_identity != before.answer_identity
-    assert "kernels" not in loose.engine.answer_identity
+    assert "kernels" not in loose
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-cc", "no-such-cc"), ("false", "false failed")])
