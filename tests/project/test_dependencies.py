@@ -14,8 +14,8 @@ from tests.support.paths import ROOT
 VLLM = [Requirement(line) for line in PYPROJECT["project"]["optional-dependencies"]["vllm"]]
 BUILD = [Requirement(line) for line in PYPROJECT["build-system"]["requires"]]
 DECLARED = {canonicalize_name(requirement.name) for requirement in DEPENDENCIES}
-# vLLM is an extra. pydantic and torch's CUDA builds each pin the exact release of the other two.
-UNDECLARED = {"vllm", "pydantic_core", "triton"}
+# vLLM and SGLang are extras. pydantic and torch's CUDA builds each pin the exact release of the other two.
+UNDECLARED = {"vllm", "sglang", "pydantic_core", "triton"}
 # uvicorn imports it for us, by name.
 USED_BY_NAME = {"httptools"}
 
