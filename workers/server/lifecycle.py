@@ -43,6 +43,10 @@ TRANSITIONS: dict[State, set[State]] = {
 }
 
 
+class _NoHandoff(Exception):
+    """No source has given the pages that this worker cannot compute."""
+
+
 @dataclass(slots=True)
 class _Record:
     request: Request
@@ -148,8 +152,14 @@ class RequestHandler:
     async def _admit(self, record: _Record, sources: Sequence[str]) -> None:
         request = record.request
         try:
-            followed = await self._wait_for_prefix(record)
-            self._engine.add(request, await self._get_pages(request, sources, record.log.origin, followed))
+            if self._engine.needs_handoff:
+                committed = await self._pull_whole(request, sources, record.log.origin)
+            else:
+                followed = await self._wait_for_prefix(record)
+                committed = await self._get_pages(request, sources, record.log.origin, followed)
+            self._engine.add(request, committed)
+        except _NoHandoff as error:
+            self._fail(record, str(error))
         except Exception as error:
             log.exception("request %r could not start", request.id)
             self._fail(record, f"the worker could not start the request: {error}")
@@ -202,6 +212,22 @@ class RequestHandler:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
         return None
+
+    async def _pull_whole(self, request: Request, sources: Sequence[str], origin: Origin) -> Committed | None:
+        """For an engine that needs a handoff. None for a request that it will refuse."""
+        if not (tokens := self._engine.uncached(request)):
+            return None
+        failures: list[tuple[str, Cause]] = []
+        last = "no prefill worker was named"
+        while (source := next_source(sources, failures)) is not None:
+            try:
+                reserve = partial(self._engine.reserve, request)
+                return await self._handoffs.pull(source, tokens, reserve, request.priority, origin)
+            except HandoffFailed as failure:
+                log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
+                failures.append((source, failure.cause))
+                last = f"its handoffs failed as {', '.join(cause for _, cause in failures)}"
+        raise _NoHandoff(f"it cannot compute a prompt, and {last}")
 
     def _threshold(self, request: Request, lacking: int, followed: bool) -> int:
         """A hit falls back to a resume point. What that loses is not worth moving whole windows for."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transfer.protocol.messages import Cause
 
 ATTEMPTS = 3
-"""Handoffs for one request, after which the worker computes the prompt itself."""
+"""Handoffs for one request, after which the worker computes the prompt itself or, if it cannot, gives up."""
 
 _PASSING = {Cause.LAPSED, Cause.READ_FAILED, Cause.DAMAGED}
 

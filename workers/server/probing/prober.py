@@ -85,6 +85,10 @@ class Prober:
         await self._tasks.cancel()
 
     async def _start(self) -> None:
+        if self.runner.needs_handoff:
+            # With no answers of its own, it can neither vote nor blame itself. A difference raises an alert.
+            self._tasks.spawn(self._keep_probing_handoffs())
+            return
         for number in range(PROBES):
             if await self._compare(number) is Outcome.UNANSWERED:
                 break
@@ -110,6 +114,8 @@ class Prober:
     def meet(self, introduction: Introduction) -> None:
         """Take a router's word on the workers of this one's fingerprint."""
         self._sources, self._sinks = introduction.sources, introduction.sinks
+        if self.runner.needs_handoff:
+            self._adopt_first_answers(introduction)
         if not self.first_answers or self.health_problem:
             return
         # A handoff covers all but a prompt's last token.
@@ -123,6 +129,16 @@ class Prober:
         ]
         if voters := [voter for voter in voters if _probe_ids(voter) == _probe_ids(me)]:
             self._vote(me, voters)
+
+    def _adopt_first_answers(self, introduction: Introduction) -> None:
+        """From now on, a prefill worker's first answers stand for this worker's own."""
+        ids = [each.id for each in self._probes]
+        for peer in introduction.peers:
+            answers = list(map(wire.decode_answer, peer.first_answers))
+            if self._sources and [answer[0].request_id for answer in answers] == ids:
+                self._first = dict(enumerate(answers))
+                self._has_sources.set()
+                return
 
     def _vote(self, me: Voter, peers: Sequence[Voter]) -> None:
         tolerance = self._rounding.tolerance

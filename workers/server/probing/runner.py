@@ -18,6 +18,7 @@ class ProbeRunner:
     def __init__(self, engine: Engine, handoffs: Handoffs) -> None:
         self._engine = engine
         self._handoffs = handoffs
+        self.needs_handoff = engine.needs_handoff
         self._outputs: dict[str, asyncio.Queue[Output]] = {}
 
     def deliver(self, outputs: Sequence[Output]) -> None:

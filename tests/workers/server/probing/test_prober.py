@@ -18,7 +18,8 @@ from workers.server.probing.rounding import Rounding, rounding_of
 class Script:
     """A runner whose answers are shifted by the next of `shifts`. None is no answer."""
 
-    def __init__(self, shift):
+    def __init__(self, shift, needs_handoff):
+        self.needs_handoff = needs_handoff
         self.shifts, self.handoff_shift = itertools.repeat(shift), 0.0
 
     async def answer(self, probe, source=None):
@@ -27,8 +28,8 @@ class Script:
 
 
 @asynccontextmanager
-async def probing(rounding, shift=0.0):
-    script, registry = Script(shift), CollectorRegistry()
+async def probing(rounding, shift=0.0, needs_handoff=False):
+    script, registry = Script(shift, needs_handoff), CollectorRegistry()
     prober = Prober("decode-0", script, 512, rounding, 0.001, registry)
     await prober.start()
 
@@ -75,6 +76,18 @@ async def test_a_difference_through_a_handoff_blames_neither_end():
         prober.meet(Introduction([], ["a source"], 1))
         await until(lambda: count("handoff", "different") > 2 * REPEATS)
         assert prober.health_problem is None
+
+
+async def test_one_that_needs_a_handoff_is_compared_with_a_prefill_workers_answers():
+    async with (
+        probing(Rounding.NONE) as (source, _, _),
+        probing(Rounding.NONE, needs_handoff=True) as (prober, script, count),
+    ):
+        prober.meet(Introduction([PeerAnswers("prefill-1", source.first_answers)], ["a source"], 1))
+        await until(lambda: count("handoff", "same"))
+        script.handoff_shift = 5
+        await until(lambda: count("handoff", "different") > 2 * REPEATS)
+        assert (prober.health_problem, prober.first_answers, count("own", "same")) == (None, (), 0)
 
 
 @pytest.mark.parametrize(
