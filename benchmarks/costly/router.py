@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.samples import TOKENIZER_FILE
 from orchestrator.api.app import create_app
-from orchestrator.cluster.http import HttpServer
+from orchestrator.cluster.http import HttpServer, collect_less_often
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import OutputStream, Overloaded
 from workers.api.request import Finish, Output, Request
@@ -68,6 +68,7 @@ async def _serve(port: int, folder: Path) -> None:
     config = {"eos_token_id": 1, "vocab_size": 129280, "max_position_embeddings": _CONTEXT}
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "deepseek_v4"}))
     settings = ApiSettings(str(folder), profile="v4", api_keys=("costly", "other"), admin_key="admin")
+    collect_less_often()
     server = HttpServer(create_app(_Backend(), settings), "127.0.0.1", port, 0)
     print("listening", flush=True)
     await asyncio.to_thread(sys.stdin.read)

@@ -1,9 +1,47 @@
 """The HTTP side's metrics, in the default registry. No label takes its value from a request."""
 
-from prometheus_client import Counter, Gauge, Histogram
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
+
+class TokenMetrics(Collector):
+    """The two that every token changes. Only the event loop does, so they can spare the library's locks."""
+
+    def __init__(self) -> None:
+        self._first_tokens = 0
+        self._gaps = [0] * (len(_SECONDS) + 1)
+        self._gap_seconds = 0.0
+
+    def count_first(self) -> None:
+        self._first_tokens += 1
+
+    def count_later(self, gap: float) -> None:
+        self._gaps[bisect_left(_SECONDS, gap)] += 1
+        self._gap_seconds += gap
+
+    def collect(self) -> Iterator[Metric]:
+        counts = list(accumulate(self._gaps))
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        yield HistogramMetricFamily(
+            "baton_time_between_tokens_seconds",
+            "From one token of a choice to the next.",
+            list(zip(bounds, counts, strict=True)),
+            self._gap_seconds,
+        )
+        yield CounterMetricFamily(
+            "baton_output_tokens_total", "Generated tokens.", self._first_tokens + counts[-1]
+        )
+
+
+TOKENS = TokenMetrics()
+REGISTRY.register(TOKENS)
 REQUESTS = Counter(
     "baton_requests_total",
     "Requests that have ended. A stream that fails counts under its error's status, and a hang-up as 499.",
@@ -19,12 +57,8 @@ FIRST_TOKEN = Histogram(
     "From a request's arrival to each choice's first token.",
     buckets=_SECONDS,
 )
-BETWEEN_TOKENS = Histogram(
-    "baton_time_between_tokens_seconds", "From one token of a choice to the next.", buckets=_SECONDS
-)
 PROMPT_TOKENS = Counter("baton_input_tokens_total", "Prompt tokens, for each choice that got a token.")
 CACHED_TOKENS = Counter("baton_cached_prompt_tokens_total", "Prompt tokens that no worker computed anew.")
-OUTPUT_TOKENS = Counter("baton_output_tokens_total", "Generated tokens.")
 OVERRULED_TOKENS = Counter(
     "baton_grammar_overruled_tokens_total", "Tokens at which the grammar forbade the model's first choice."
 )

@@ -1,6 +1,7 @@
 """uvicorn on a router's event loop."""
 
 import asyncio
+import gc
 import math
 from typing import cast
 
@@ -64,6 +65,16 @@ class HttpServer:
         while not self._task.done():
             close_overdue(self._connections)
             await asyncio.sleep(_CHECK_SECONDS)
+
+
+def collect_less_often() -> None:
+    """For a router's process, after its imports and before it makes an app, which it may have to free.
+
+    Each step makes a few objects for each stream, which die by the next. With Python's threshold they would
+    start a collection and outlive it, and so bring on full passes over all that the imports have made.
+    """
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def url_of(host: str, port: int, node: str) -> str:

@@ -97,7 +97,7 @@ class RouterReplica:
     async def __init__(self, config: Config, gpus: dict[str, float], *pools: object) -> None:  # type: ignore[misc]
         """`gpus` are a worker's, by pool. `pools` only makes the workers part of the application: no request
         goes through Serve's handles."""
-        from orchestrator.cluster.http import HttpServer, url_of
+        from orchestrator.cluster.http import HttpServer, collect_less_often, url_of
         from orchestrator.cluster.router_metrics import RouterMetrics
         from orchestrator.cluster.scaling import make_scaler
         from orchestrator.cluster.traffic import Traffic
@@ -131,6 +131,7 @@ class RouterReplica:
         self._inspector = Inspector(credentials, self._traffic.metrics, self._dispatcher.slow_workers)
         self._gpus = gpus
         self._scaler = make_scaler(config, application, gpus, one_host=node == "127.0.0.1")
+        collect_less_often()
         app = await self._make_app(config)
         self._leads = False
         planner = self._scaler.run(self._inspector.overview, leads=lambda: self._leads)

@@ -188,7 +188,7 @@ class ReplySender:
             deltas = choice.take(output.token, output)
             now = time.monotonic()
             if len(choice.tokens) > 1:
-                metrics.BETWEEN_TOKENS.observe(now - previous)
+                metrics.TOKENS.count_later(now - previous)
                 if not len(choice.tokens) % _TOKENS_PER_GROWTH:
                     grow(_TOKENS_PER_GROWTH * token_bytes)
             else:
@@ -199,7 +199,6 @@ class ReplySender:
                         await choice.echo.scored.wait()
                         unsent.append(await asyncio.to_thread(reply.echo, choice))
             previous = now
-            metrics.OUTPUT_TOKENS.inc()
             if output.overruled:
                 metrics.OVERRULED_TOKENS.inc()
             if choice.finish_reason:
@@ -253,6 +252,7 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 def _count_first_token(choice: CompletionChoice, seconds: float) -> None:
+    metrics.TOKENS.count_first()
     metrics.FIRST_TOKEN.observe(seconds)
     metrics.PROMPT_TOKENS.inc(len(choice.request.prompt))
     metrics.CACHED_TOKENS.inc(choice.cached_tokens)
