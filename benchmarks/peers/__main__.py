@@ -5,6 +5,7 @@ once for all of its rounds, each of which has new prompts.
 """
 
 import asyncio
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -146,6 +147,7 @@ def main(
     keep: Annotated[bool, typer.Option(help="Add to the results in --json.")] = False,
     picture: Annotated[Path, typer.Option("--plot", dir_okay=False)] = ROOT / "build/peers.svg",
 ) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are ended too.
     wanted, present = _chosen(parts, PARTS), _chosen(systems, SYSTEMS)
     run = Run(Results(saved, keep=keep or not wanted))
     loads = [

@@ -66,6 +66,7 @@ def _dynamo(script: Path) -> Iterator[Router]:
         "DYN_FILE_KV": str(script.with_name("dynamo")),
         "DYN_EVENT_PLANE": "zmq",
         "DYN_LOG": "warn",
+        "DYN_RUNTIME_NUM_WORKER_THREADS": "1",  # It takes less CPU so.
         **{
             f"DYN_{name}_HOST": "127.0.0.1"
             for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
@@ -142,7 +143,9 @@ async def _ask(url: str, pieces: list[str], clients: int, each: int = 1) -> list
                 waits.append(time.perf_counter() - began)
                 replies.append(head + await reply.content.read())
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+    # On a connection that is used again, Dynamo's first token often comes 40 ms late.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector) as http:
         await asyncio.gather(*(client(http) for _ in range(clients)))
     for reply in replies:
         answer = Answer()
