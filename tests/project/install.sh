@@ -28,6 +28,9 @@ git)
     $git add --all
     $git commit --quiet --no-gpg-sign --message Snapshot
     baton=git+file://$folder/baton.git
+    # Without a compiler it still builds, as pure Python.
+    CC=no-such-compiler $pip wheel --no-cache-dir --no-deps --wheel-dir "$folder/plain" "$baton"
+    test -f "$folder"/plain/*-none-any.whl
     ;;
 *)
     echo "$0: '$how' is not wheel, lowest or git" >&2
