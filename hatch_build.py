@@ -1,6 +1,7 @@
 """Compiles the CPU kernels as the package is built. Without a compiler, it is built without them."""
 
 import runpy
+import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,7 +24,9 @@ class KernelsHook(BuildHookInterface):
             self.app.display_warning(f"The CPU kernels were not built: {error}")
             return
         build_data["force_include"] |= {str(path): f"{KERNELS}/{path.name}" for path in libraries}
-        build_data |= {"pure_python": False, "infer_tag": True}
+        # ctypes loads them, so they suit any Python.
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
