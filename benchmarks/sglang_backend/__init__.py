@@ -1,0 +1,1 @@
+"""Baton beside SGLang's own NIXL back end. Run these in the environment of `make install-sglang`."""
