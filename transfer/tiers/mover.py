@@ -18,8 +18,7 @@ from transfer.transports.shard import Shard
 T = TypeVar("T")
 
 _PIECE_BYTES = 2**23
-_HOT_BYTES = 2**20
-"""Read so much, then digest it while it is in the CPU's cache."""
+"""Small enough to be in the CPU's cache still when it is digested."""
 
 
 class Gone(Exception):
@@ -87,24 +86,15 @@ class Mover:
             self._stagings.pop().close()
 
     def _load_in_place(self, store: PageStore, run: Run, piece: Piece) -> dict[str, Digests]:
-        packed: list[bytes] = []
-        taken: dict[str, list[Digests]] = {plane: [] for plane in piece.pages}
-        for some in piece.split(max(1, _HOT_BYTES // max(1, self._blocks.shape.nbytes))):
-            packed.append(self._read_packed(run, some, self._own_views(store, some)))
-            for plane, digests in taken.items():
-                digests.append(store.digests(plane, some.present(plane)))
-        sealed = self._blocks.unpack_digests(piece, b"".join(packed))
-        for plane, digests in taken.items():
-            _verify(sealed[plane], np.concatenate(digests)[None])
+        sealed = self._read(run, piece, self._own_views(store, piece))
+        for plane in piece.pages:
+            _verify(sealed[plane], store.digests(plane, piece.present(plane))[None])
         return sealed
 
     def _read(self, run: Run, piece: Piece, views: Sequence[Bytes]) -> dict[str, Digests]:
-        return self._blocks.unpack_digests(piece, self._read_packed(run, piece, views))
-
-    def _read_packed(self, run: Run, piece: Piece, views: Sequence[Bytes]) -> bytes:
         if (packed := self.store.read(run, piece.blocks, views)) is None:
             raise Gone
-        return packed
+        return self._blocks.unpack_digests(piece, packed)
 
     def _own_views(self, store: PageStore, piece: Piece) -> list[Bytes]:
         groups = [
@@ -135,7 +125,7 @@ class Mover:
             for shard in self._blocks.shards(plane):
                 places[plane, shard] = end, (end := end + nbytes)
         async with self._free_lanes:
-            if self._stagings and self._stagings[-1].nbytes < end:
+            while self._stagings and self._stagings[-1].nbytes < end:
                 self._stagings.pop().close()
             staging = self._stagings.pop() if self._stagings else Staging(max(_PIECE_BYTES, end))
             try:

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from transfer.pages.seals import Digests
+from transfer.pages.staging import Staged
 from transfer.protocol.handshake import ShardInfo
 from transfer.rpc.tasks import Tasks
 from transfer.transports.base import ReadFailed
@@ -21,6 +22,8 @@ _GONE = "a tensor-parallel rank has ended"
 class ForwardingShard:
     """A `Shard` but for its fence, which each engine has its own way to."""
 
+    host_store = None
+
     def __init__(self, rank: "RankConnection", number: int, info: ShardInfo) -> None:
         self.info, self.lost = info, rank.lost
         self._rank = rank
@@ -28,6 +31,12 @@ class ForwardingShard:
 
     def digests(self, plane: str, pages: Sequence[int]) -> Awaitable[Digests]:
         return self._call("digests", plane, list(pages))
+
+    def copy_out(self, plane: str, pages: Sequence[int], into: Staged) -> Awaitable[None]:
+        return self._call("copy_out", plane, list(pages), into)
+
+    def copy_in(self, plane: str, pages: Sequence[int], data: Staged) -> Awaitable[None]:
+        return self._call("copy_in", plane, list(pages), data)
 
     def gather(self, plane: str, pages: Sequence[int]) -> Awaitable[bytes]:
         return self._call("gather", plane, list(pages))
