@@ -1,6 +1,7 @@
 """Finds the settings of the cache tiers that this host cannot meet."""
 
 import os
+import stat
 from pathlib import Path
 
 from orchestrator.config.errors import ConfigError
@@ -31,6 +32,7 @@ def check_tiers(config: Config) -> Config:
     existing = next(each for each in (own_path(folder), folder, *folder.parents) if os.path.lexists(each))
     if not os.path.isdir(existing):
         raise ConfigError(f"disk_cache_dir is {folder}, but {existing} is not a folder; give another")
-    if os.path.exists(folder):
+    # In a sticky folder such as /tmp, nobody else can replace what a worker makes.
+    if os.path.exists(folder) or not existing.stat().st_mode & stat.S_ISVTX:
         require_protected(existing, "the disk cache")
     return config.model_copy(update={"disk_cache_dir": str(folder)})

@@ -146,12 +146,15 @@ class Config(BaseModel):
     )
 
     host_cache_gib: float = Field(
-        default=0, ge=0, le=_MOST_GIB, description="GiB of host memory in which each worker keeps more pages."
+        default=0,
+        ge=0,
+        le=_MOST_GIB,
+        description="GiB of host memory in which each worker keeps more pages. Not with SGLang.",
     )
     disk_cache_dir: str | None = Field(
         default=None,
         pattern=r"^[^\x00]+$",
-        description="A local folder in which workers keep pages, also across restarts.",
+        description="A local folder in which workers keep pages, also across restarts. Not with SGLang.",
     )
     disk_cache_gib: float | None = Field(
         default=None, ge=0, le=_MOST_GIB, description="The most GiB in that folder, for all workers together."
@@ -344,7 +347,12 @@ class Config(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _disk_cache_is_whole(self) -> Self:
+    def _tiers_can_work(self) -> Self:
+        if self.engine == "sglang" and (self.host_cache_gib or self.disk_cache_gib):
+            raise ValueError(
+                "SGLang cannot resume a prompt from the cache tiers; remove host_cache_gib, disk_cache_dir "
+                "and disk_cache_gib, or use the engine vllm or torch"
+            )
         if self.disk_cache_dir and self.disk_cache_gib is None:
             raise ValueError("disk_cache_dir needs a size; give --disk-cache-gib too")
         if self.disk_cache_gib and not self.disk_cache_dir:

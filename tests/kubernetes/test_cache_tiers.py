@@ -45,6 +45,7 @@ def test_it_is_off_by_default_and_with_saved_values_that_lack_the_key():
         ({"settings": {"disk_cache_dir": "kv", "disk_cache_gib": 1}}, "absolute path"),
         ({"settings": {"disk_cache_dir": "/models/", "disk_cache_gib": 1}}, "absolute path"),
         ({"settings": {"disk_cache_gib": 0.00001}}, "at least 0.0001"),
+        ({"settings": {"engine": "sglang", "host_cache_gib": 1}}, "SGLang cannot resume"),
         ({"settings": {"host_cache_gib": 16}}, "count toward decode.memoryGi"),
     ],
 )

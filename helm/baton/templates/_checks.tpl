@@ -88,7 +88,9 @@
 {{- end }}
 {{- range $key := list "host_cache_gib" "disk_cache_gib" }}
 {{- with get $values.settings $key }}
-{{- if lt (float64 .) 0.0001 }}
+{{- if eq $engine "sglang" }}
+{{- fail (printf "SGLang cannot resume a prompt from the cache tiers; remove settings.%s, or use the engine vllm or torch" $key) }}
+{{- else if lt (float64 .) 0.0001 }}
 {{- fail (printf "settings.%s is too small; give at least 0.0001, or 0 to turn it off" $key) }}
 {{- end }}
 {{- end }}

@@ -5,6 +5,10 @@ import typer
 from typer.testing import CliRunner
 
 from orchestrator.cli import doctor, scale, status
+from orchestrator.operations.overview import summarise
+from transfer.pages.pool import PageCounts
+from workers.api.status import WorkerStatus
+from workers.api.tier_status import TierStatus
 
 HOSTILE, SHOWN = "\x1b]0;x\x07\x9b\nok", r"\x1b]0;x\x07\x9b\nok"
 WORKER = {"role": "decode", "running": 0, "waiting": 0, "pages": {}, "healthy": True, "draining": False}
@@ -45,3 +49,13 @@ def test_status_says_which_workers_are_slow_or_do_not_answer_and_why(monkeypatch
     lines = run(monkeypatch, status, OVERVIEW | {"workers": [slow], "unready": [stopped]}).splitlines()
     assert [line.split()[:2] for line in lines[-5:-3]] == [["d1", "slow"], ["d2", "unresponsive"]]
     assert lines[-2:] == ["d1 is slow: it takes long", f"d2 is unresponsive: {SHOWN}"]
+
+
+def test_status_shows_each_tiers_size_and_hit_rate(monkeypatch):
+    tiers = [TierStatus("host", 3 << 19, 2**31), TierStatus("disk", 2**30, 2**32, 400, 300, faults=2)]
+    worker = WorkerStatus("d1", "decode", 1, "", 9, 0, 0, PageCounts(), True, False, tiers=tiers)
+    answer = summarise([worker], [], {}).as_json({}) | {"model": "m"}
+    assert [" ".join(line.split()) for line in run(monkeypatch, status, answer).splitlines()[-2:]] == [
+        "d1 host 1.5 MiB 2.0 GiB - 0",
+        "d1 disk 1.0 GiB 4.0 GiB 75% 2",
+    ]
