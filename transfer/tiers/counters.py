@@ -19,6 +19,7 @@ class Fault(StrEnum):
     FULL = "full"
     DELETED = "deleted"
     UNUSABLE = "unusable"
+    STALLED = "stalled"
 
 
 class Counters:

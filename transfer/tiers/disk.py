@@ -48,7 +48,7 @@ class DiskStore(TierStore):
         return space.used if (space := self._space) else 0
 
     def raise_epoch(self, epoch: int) -> None:
-        self.epoch = max(self.epoch, epoch)
+        super().raise_epoch(epoch)
         with self._faults():
             self._open().folder.raise_epoch(self.epoch)
 
@@ -65,6 +65,8 @@ class DiskStore(TierStore):
         if not (space := self._space):
             return
         with self._faults():
+            # Another deployment that shares the folder may have found a wrong worker.
+            super().raise_epoch(space.folder.epoch())
             changed = os.fstat(space.folder.records).st_mtime_ns
             before, self._surveyed = self._surveyed, (space, changed)
             # File times are coarse, so a change just after a survey may leave the folder's as it was.

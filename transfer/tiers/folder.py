@@ -93,7 +93,7 @@ class Folder:
             raise FolderError(f"{path} was replaced while it was being opened")
         if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):  # as after a copy
             with suppress(OSError):
-                os.fchmod(folder, 0o700)
+                os.fchmod(folder, status.st_mode & stat.S_IRWXU)
         return folder
 
 

@@ -68,7 +68,9 @@ class HostStore(TierStore):
         size = data.nbytes + len(record.keys) + len(record.digests) + _OVERHEAD_BYTES
         if size > self.limit:
             return False
-        entry = _Entry(replace(record, handle=data.copy()), stamp, size, next(self._serials))
+        # A view would keep more memory alive than it counts for.
+        owned = data if data.flags.owndata else data.copy()
+        entry = _Entry(replace(record, handle=owned), stamp, size, next(self._serials))
         with self._lock:
             if record.address in self._entries:
                 self._remove(record.address)

@@ -13,6 +13,7 @@ from transfer.pages.reservations import Committed, Reservation
 from transfer.pages.seals import Seals
 from transfer.rpc.tasks import Tasks
 from transfer.tiers.blocks import Blocks, Piece
+from transfer.tiers.counters import Fault
 from transfer.tiers.mover import Damaged, Gone, Mover
 from transfer.tiers.store import Found, Run, TierStore
 from transfer.transports.shard import Shard
@@ -194,10 +195,9 @@ class Loader:
     def _note_stall(self, call: asyncio.Future[Any], movers: Sequence[Mover]) -> None:
         for mover in movers:
             if not any(mover in some for some in self._stalled.values()):
-                log.warning(
-                    "the %s tier has not answered for %g s; prompts are computed until it does",
-                    mover.store.name,
-                    STALL_SECONDS,
+                mover.store.counters.fault(
+                    Fault.STALLED,
+                    f"it has not answered for {STALL_SECONDS:g} s; prompts are computed until it does",
                 )
         self._stalled[call] = movers
         call.add_done_callback(self._stalled.pop)

@@ -27,6 +27,11 @@ log = logging.getLogger(__name__)
 
 MOST_WAITING = 256
 """Sequences that wait to be written to one tier. Beyond that, the oldest is dropped."""
+_CHECK_BYTES = 2**24
+"""Digested at a time. Requests' own checks use the same thread, and wait for no more than this."""
+
+_Generations = dict[str, dict[int, int]]
+"""For each plane, some pages with their generations."""
 
 
 class Producer(Protocol):
@@ -43,13 +48,16 @@ class _Dropped(Exception):
 
 
 class _Waiting:
-    """A sequence, and its keys, which are computed once for all tiers."""
+    """A sequence, with its keys and its check, which are done once for all tiers."""
 
     def __init__(self, sequence: CachedSequence, blocks: Blocks) -> None:
         points = {blocks.last_point(length, len(sequence.prefix)) for length in sequence.lengths}
         self.sequence = sequence
         # Without windows, the last resume point has all that the earlier ones need.
         self.points = sorted(points - {0}, reverse=True)[: None if blocks.shape.slides else 1]
+        self.checking = asyncio.Lock()
+        self.intact: _Generations | None = None
+        """The pages that have passed the check."""
         self._blocks = blocks
         self._keys = b""
         self._lock = threading.Lock()
@@ -67,8 +75,7 @@ class _Snapshot:
     """Where some resume points of a sequence were in the pool."""
 
     tables: dict[int, PageTables]
-    generations: dict[str, dict[int, int]]
-    checked: bool = False
+    generations: _Generations
 
 
 class Saver:
@@ -125,7 +132,7 @@ class Saver:
         for point, tables in snapshot.tables.items():
             found = await mover.call(lambda: store.find(waiting.keys(point)))  # noqa: B023
             if found.lacking or found.lacks_window:
-                await self._check(snapshot)
+                await self._check(waiting, snapshot)
             for blocks in found.lacking:
                 write = partial(store.write, found, blocks)
                 if not await self._copy(mover, snapshot, self._blocks.run(tables, blocks), write):
@@ -162,15 +169,23 @@ class Saver:
                 return point, tables
             limit = min(unsealed)
 
-    async def _check(self, snapshot: _Snapshot) -> None:
+    async def _check(self, waiting: _Waiting, snapshot: _Snapshot) -> None:
         """A page computed from a damaged one has a good digest, and must not outlive the evidence."""
-        if not snapshot.checked:
-            pages = {plane: list(generations) for plane, generations in snapshot.generations.items()}
-            if damaged := await self._engine.seals.damaged(pages):
-                self._engine.recheck(damaged)
-                raise _Dropped
-            self._require_unchanged(snapshot, pages)
-            snapshot.checked = True
+        async with waiting.checking:
+            if waiting.intact == snapshot.generations:
+                return
+            for plane, generations in snapshot.generations.items():
+                pages, count = (
+                    list(generations),
+                    max(1, _CHECK_BYTES // self._blocks.layout[plane].page_bytes),
+                )
+                for first in range(0, len(pages), count):
+                    some = {plane: pages[first : first + count]}
+                    if damaged := await self._engine.seals.damaged(some):
+                        self._engine.recheck(damaged)
+                        raise _Dropped
+                    self._require_unchanged(snapshot, some)
+            waiting.intact = snapshot.generations
 
     async def _copy(
         self, mover: Mover, snapshot: _Snapshot, piece: Piece, write: Callable[[bytes, Bytes], bool]

@@ -141,7 +141,10 @@ class TierStore(ABC):
         return record.digests[first * each : (first + len(blocks)) * each]
 
     def write(self, found: Found, blocks: range, digests: bytes, data: Bytes) -> bool:
-        """Store one of `found.lacking`, or its start. After a False, the later ones are of no use."""
+        """Store one of `found.lacking`, or its start. After a False, the later ones are of no use.
+
+        The store may keep `data` itself, here and in `write_window`.
+        """
         size, (each, odd) = self.shape.nbytes, divmod(len(digests), len(blocks))
         if odd or data.nbytes != len(blocks) * size:
             raise ValueError(
@@ -157,7 +160,7 @@ class TierStore(ABC):
         record = Record(
             Address(start, _key(keys, start)), keys[start * KEY_BYTES :], digests[skipped * each :], size
         )
-        return self._write(record, data[skipped * size :], found.stamp)
+        return self._write(record, data[skipped * size :] if skipped else data, found.stamp)
 
     def write_window(self, found: Found, digests: bytes, data: Bytes) -> bool:
         """Store the window after the last of `found.keys`, once its runs are written."""

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
+import torch
+
 from transfer.pages.reservations import Committed, NoRoom, PrefillJob, Reservation
 from transfer.pages.seals import Pages
 from transfer.rpc.tasks import Tasks
@@ -39,6 +41,8 @@ class Tiering:
         self._tasks = Tasks()
 
     async def open(self, fingerprint: str) -> None:
+        # Stored pages outlast an upgrade of torch, whose kernels may then round differently.
+        fingerprint = f"{fingerprint} torch {torch.__version__}"
         blocks = Blocks(self._engine.layout, len(self._shards), fingerprint)
         self.stores = await asyncio.to_thread(open_stores, self._settings, blocks.shape, exposure)
         self._loader = Loader(self._engine, self._shards, blocks, self.stores)

@@ -81,7 +81,7 @@ class Worker:
         self._tasks = Tasks()
         self._crash: str | None = None
         self._draining = False
-        self._cache_epoch = 0
+        self._routers_epoch = 0
 
     async def start(self) -> None:
         running = self._tasks.spawn(self._run_engine())
@@ -94,7 +94,6 @@ class Worker:
         if self._tiering:
             await self._tiering.open(self._handoffs.greeting.fingerprint_hash)
             self._tier_reports.start(self._tiering.stores)
-            self._cache_epoch = self._tiering.epoch
         if self._prober:
             await asyncio.wait([running, self._prober.start()], return_when=asyncio.FIRST_COMPLETED)
         await self._server.start()
@@ -173,6 +172,10 @@ class Worker:
         )
 
     @property
+    def _cache_epoch(self) -> int:
+        return max(self._routers_epoch, self._tiering.epoch if self._tiering else 0)
+
+    @property
     def _is_wrong(self) -> bool:
         return bool(self._prober and self._prober.health_problem)
 
@@ -192,7 +195,7 @@ class Worker:
         return self._handoffs.health_problem
 
     def _meet(self, introduction: Introduction) -> None:
-        self._cache_epoch = max(self._cache_epoch, introduction.cache_epoch)
+        self._routers_epoch = max(self._routers_epoch, introduction.cache_epoch)
         if self._tiering:
             self._tiering.raise_epoch(self._cache_epoch)
         if self._prober and not self._draining:

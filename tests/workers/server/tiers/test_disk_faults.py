@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.engines import random_tokens, request, running
+from tests.support.paths import ROOT
 from tests.support.pools import metric, pools
 from tests.support.tiered import SEEDED, disk, flush
 from tests.support.tiny_llama import write_tiny_llama
@@ -50,10 +51,10 @@ def small_disk(tmp_path):
 
 @asynccontextmanager
 async def serving(model, folder, right, caplog):
+    caplog.set_level(logging.WARNING)
+    caplog.clear()
     async with pools(model, decode=1, tiers=disk(folder), **SMALL) as cluster:
         (worker,) = cluster.workers
-        caplog.set_level(logging.WARNING)
-        caplog.clear()
 
         async def ask(*numbers):
             """Checks each answer, and returns how many tokens were cached."""
@@ -150,25 +151,34 @@ async def test_a_read_only_disk_still_gives_what_it_has(llama, small_disk, right
     assert "Read-only file system" in line
 
 
+KILLED_IN_ITS_SECOND_WRITE = """
+import os, sys
+
+def kill(event, arguments, writes=[]):
+    if event == "os.rename" and arguments[0] == "partial":
+        if writes:
+            os.truncate(os.open("partial", os.O_WRONLY, dir_fd=arguments[2]), 4096)
+            os.kill(os.getpid(), 9)
+        writes.append(arguments)
+
+sys.addaudithook(kill)
+"""
+
+
 @pytest.mark.full
 async def test_a_worker_that_is_killed_in_a_write_leaves_no_bad_page(llama, tmp_path, right, caplog):
-    engine = EngineConfig(str(llama), dtype="float32", device="cpu", **SMALL)
-    config = WorkerConfig("decode", engine, HandoffSettings(transport="grpc"), tiers=disk(tmp_path))
-    partial = tmp_path / "baton-pages-1/partial"
-    async with worker_process(config) as ready:
+    engine, folder = EngineConfig(str(llama), dtype="float32", device="cpu", **SMALL), tmp_path / "cache"
+    config = WorkerConfig("decode", engine, HandoffSettings(transport="grpc"), tiers=disk(folder))
+    (tmp_path / "sitecustomize.py").write_text(KILLED_IN_ITS_SECOND_WRITE)
+    async with worker_process(config, {"PYTHONPATH": f"{tmp_path}:{ROOT}"}) as ready:
         remote = await ready()
         await remote.ask(request(PROMPTS[0], 4))
-        await until(lambda: records(tmp_path))
-        # A pipe in the file's place lets the next write through only as far as it is read.
-        os.mkfifo(partial)
-        await remote.ask(request(PROMPTS[1], 4))
-        with await asyncio.to_thread(partial.open, "rb", 0) as pipe:
-            written = await asyncio.to_thread(pipe.read, 4096)
-            remote.process.send_signal(signal.SIGKILL)
-            await remote.process.wait()
-    partial.unlink()
-    partial.write_bytes(written)
-    async with serving(llama, tmp_path, right, caplog) as served:
+        await until(lambda: records(folder))
+        asking = asyncio.create_task(remote.ask(request(PROMPTS[1], 4)))
+        assert await remote.process.wait() == -signal.SIGKILL
+        asking.cancel()
+    assert (partial := folder / "baton-pages-1/partial").exists()
+    async with serving(llama, folder, right, caplog) as served:
         assert await served.ask(0, 1, 2, 1) == [192, 0, 0, 192]
         assert served.faults("damaged") == 1
     (line,) = caplog.messages

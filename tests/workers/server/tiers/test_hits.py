@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.support.deepseek import write_variant
 from tests.support.engines import random_tokens, request, running
@@ -142,6 +143,9 @@ async def test_another_model_other_kernels_or_another_salt_never_hit(llama, tmp_
     assert await cached(llama, salt=b"theirs") == 0
     assert await cached(llama, dtype="bfloat16") == 0
     assert await cached(llama) == 288
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(torch, "__version__", type(torch.__version__)("99.0.0"))
+        assert await cached(llama) == 0
     start = SteppingEngine.__init__
 
     def with_other_kernels(engine, *arguments):
@@ -185,8 +189,24 @@ async def test_what_a_wrong_worker_stored_does_not_come_back_after_a_restart(lla
             await cluster.routers.pop().close()
             witness = worker
         worker._prober.start()
-        await until(lambda: witness._tiering.epoch == 1)
+        await until(lambda: witness._tiering.epoch)
     async with pools(llama, decode=1, tiers=disk(tmp_path)) as cluster:
         answer = await cluster.generate(asked)
     assert answer.cached_tokens == 0 and answer.bits != wrong.bits
     await assert_same_bits(llama, [(asked, answer)])
+
+
+async def test_a_deployment_that_shares_the_folder_stops_using_a_wrong_workers_pages(llama, tmp_path):
+    asked = request(random_tokens(LENGTH), 4, SEEDED)
+    async with (
+        pools(llama, decode=1, tiers=disk(tmp_path)) as ours,
+        pools(llama, decode=1, tiers=disk(tmp_path)) as theirs,
+    ):
+        (worker,) = theirs.workers
+        change_weights(worker._engine)
+        wrong = await theirs.generate(asked)
+        await flush(worker)
+        worker._tiering.disown(0)
+        await until(lambda: ours.routers[0]._epoch.number)
+        answer = await ours.generate(asked)
+    assert answer.cached_tokens == 0 and answer.bits != wrong.bits

@@ -11,7 +11,7 @@ from tests.support.damage import cached_page, flip
 from tests.support.deepseek import write_variant
 from tests.support.engines import random_tokens, request
 from tests.support.pools import metric, pools
-from tests.support.tiered import HOST, SEEDED, flush
+from tests.support.tiered import HOST, ROOMY, SEEDED, disk, flush
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import until
 from transfer.tiers import loader, saver
@@ -27,8 +27,8 @@ def llama(tmp_path_factory):
 
 @asynccontextmanager
 async def serving(model, **settings):
-    settings = {"cache_tokens": 256, "max_length": 240} | settings
-    async with pools(model, decode=1, tiers=HOST, deterministic=True, **settings) as cluster:
+    settings = {"cache_tokens": 256, "max_length": 240, "tiers": HOST} | settings
+    async with pools(model, decode=1, deterministic=True, **settings) as cluster:
         worker = cluster.workers[0]
 
         def ask(prompt=PROMPT):
@@ -126,6 +126,18 @@ async def test_pages_that_were_computed_from_a_damaged_one_are_not_stored(llama)
         assert metric(served.worker, "baton_damaged_pages_total") == 1
 
 
+async def test_one_check_serves_both_tiers_and_lets_others_in_between(llama, tmp_path, monkeypatch):
+    async with serving(llama, tiers=disk(tmp_path, host_bytes=ROOMY)) as served:
+        engine, owed, checked = served.engine, [], []
+        save, engine.on_cached, damaged = engine.on_cached, owed.append, engine.seals.damaged
+        await served.ask()
+        monkeypatch.setattr(saver, "_CHECK_BYTES", 5 * engine.layout["kv"].page_bytes)
+        engine.seals.damaged = lambda pages: checked.append(len(pages["kv"])) or damaged(pages)
+        save(owed[-1])
+        await flush(served.worker)
+        assert checked == [5, 5, 2] and all(store.used for store in served.worker._tiering.stores)
+
+
 async def test_only_so_many_writes_wait(llama, monkeypatch):
     monkeypatch.setattr(saver, "MOST_WAITING", 2)
     async with serving(llama, cache_tokens=1024) as served:
@@ -167,6 +179,7 @@ async def test_a_tier_that_hangs_is_passed_over_until_it_answers(llama, method, 
         assert (again.bits, again.cached_tokens) == (right.bits, 0)
         assert (await served.ask(OTHERS[0])).cached_tokens < 224
         assert len([line for line in caplog.messages if "has not answered" in line]) == 1
+        assert metric(served.worker, "baton_tier_faults_total", kind="stalled") == 1
         go.set()
         await until(lambda: not served.worker._tiering._loader._stalled)
         assert (await served.ask(OTHERS[1])).cached_tokens == 224
