@@ -56,7 +56,7 @@ def check(given: Mapping[str, Any], roles: Iterable[str]) -> None:
 
 def _check_alike(prefill: Mapping[str, Any], decode: Mapping[str, Any]) -> None:
     for name in ALIKE_IN_BOTH_POOLS:
-        if prefill.get(name) != decode.get(name):
+        if (prefill.get(name) or None) != (decode.get(name) or None):
             raise ValueError(
                 f"SGLang's option {name} is {prefill.get(name, 'unset')} for prefill and "
                 f"{decode.get(name, 'unset')} for decode, but it shapes the pages; give both pools the same"

@@ -14,6 +14,10 @@ def options(**given):
     return {"vllm_options": given}
 
 
+def on_sglang(key="sglang_options", **given):
+    return {"engine": "sglang", key: given}
+
+
 @pytest.mark.parametrize(
     ("gpus", "settings", "cause"),
     [
@@ -45,6 +49,16 @@ def options(**given):
         (UNEQUAL, options(speculative_config=MTP | {"draft_tensor_parallel_size": 1}), "cut a drafter's"),
         (EQUAL, {"decode_vllm_options": {"speculative_config": MTP}}, "prefill computes that cache too"),
         (UNEQUAL, {"decode_vllm_options": {"spec_method": "ngram"}}, None),
+        (EQUAL, on_sglang(tp=2, dp_size=1, enable_lora=False, speculative_algorithm="DSPARK"), None),
+        (EQUAL, on_sglang(**{"--enable-hicache": True}), "enable_hierarchical_cache is refused"),
+        (EQUAL, on_sglang(hicache_size=0), "hicache_size is refused"),
+        (EQUAL, on_sglang(pp=2), "pp_size must be 1"),
+        (EQUAL, on_sglang(context_length=8), "Baton's setting max_length"),
+        (EQUAL, on_sglang("decode_sglang_options", tp=4), "tp_size is 4"),
+        (EQUAL, on_sglang("decode_sglang_options", page_size=64), "unset for prefill and 64 for decode"),
+        (UNEQUAL, on_sglang(), "tp_size is 2 for prefill and 4 for decode"),
+        (ALONE, on_sglang("decode_sglang_options", page_size=64), None),
+        (EQUAL, {"sglang_options": {"tp": 2}}, "sglang_options is set, but"),
     ],
 )
 def test_the_chart_and_the_server_agree(gpus, settings, cause):
