@@ -11,7 +11,8 @@ from packaging.utils import canonicalize_name
 from tests.support.dependencies import DEPENDENCIES, PACKAGES, PYPROJECT, lowest
 from tests.support.paths import ROOT
 
-VLLM = [Requirement(line) for line in PYPROJECT["project"]["optional-dependencies"]["vllm"]]
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]
+ENGINES = [Requirement(line) for line in EXTRAS["vllm"] + EXTRAS["sglang"]]
 BUILD = [Requirement(line) for line in PYPROJECT["build-system"]["requires"]]
 DECLARED = {canonicalize_name(requirement.name) for requirement in DEPENDENCIES}
 # vLLM and SGLang are extras. pydantic and torch's CUDA builds each pin the exact release of the other two.
@@ -48,7 +49,7 @@ def test_every_dependency_has_both_bounds():
         operators = {each.operator for each in requirement.specifier}
         return operators == {"=="} or operators >= {">=", "<"}
 
-    assert [str(each) for each in [*DEPENDENCIES, *VLLM, *BUILD] if not is_bounded(each)] == []
+    assert [str(each) for each in [*DEPENDENCIES, *ENGINES, *BUILD] if not is_bounded(each)] == []
 
 
 def test_the_pinned_versions_are_within_the_bounds():
