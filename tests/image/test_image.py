@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE = """
-import torch, vllm.version
-print(torch.__file__, vllm.version.__file__, vllm.version.PATCHED)
+import torch, {0}.version
+print(torch.__file__, {0}.version.__file__, {0}.version.PATCHED)
 """
 
 
@@ -61,7 +61,9 @@ class Container:
         self._output("rm", self._name)
 
 
-@pytest.mark.parametrize(("image", "engine"), [("torch", "torch"), ("own-vllm", "vllm")])
+@pytest.mark.parametrize(
+    ("image", "engine"), [("torch", "torch"), ("own-vllm", "vllm"), ("own-sglang", "sglang")]
+)
 def test_it_answers_a_chat_through_a_handoff(image, engine, tmp_path):
     port, cached = free_port(), f"models--{MODEL.replace('/', '--')}"
     settings = {"engine": engine, "host": "127.0.0.1", "port": port, "api_keys": "key", "handoff": "always"}
@@ -122,14 +124,15 @@ def test_it_answers_a_chat_through_a_handoff(image, engine, tmp_path):
             server.wait()
 
 
-def test_a_users_torch_and_vllm_are_left_as_they_are():
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_users_torch_and_engine_are_left_as_they_are(engine):
     digest = "find /opt/venv -type f -printf '%p %s %Ts\\n' | grep -v '\\.pyc ' | sort | sha256sum"
     with (
-        contextlib.closing(Container("users-vllm")) as before,
-        contextlib.closing(Container("own-vllm")) as after,
+        contextlib.closing(Container(f"users-{engine}")) as before,
+        contextlib.closing(Container(f"own-{engine}")) as after,
     ):
         assert after.run("sh", "-c", digest) == before.run("sh", "-c", digest)
         packages = "/opt/venv/lib/python3.11/site-packages"
-        found = after.run("/opt/baton/bin/python", "-c", ENGINE).splitlines()[-1]
-        assert found == f"{packages}/torch/__init__.py {packages}/vllm/version.py True"
+        found = after.run("/opt/baton/bin/python", "-c", ENGINE.format(engine)).splitlines()[-1]
+        assert found == f"{packages}/torch/__init__.py {packages}/{engine}/version.py True"
         assert "2.61" in after.run("ray", "--version")

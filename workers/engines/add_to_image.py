@@ -1,4 +1,4 @@
-"""Installs Baton in an image that has its own vLLM. The Dockerfile runs this with that image's Python.
+"""Installs Baton in an image that has its own vLLM or SGLang. The Dockerfile runs this with its Python.
 
 Baton gets a virtual environment that also sees the image's packages, so none of their files changes.
 """
@@ -15,11 +15,13 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+ENGINES = ("vllm", "sglang")
 
-def engine_constraints() -> list[str]:
-    """vLLM's own limits on what Baton may add, but for those that the image's maker has overridden."""
+
+def engine_constraints(engine: str) -> list[str]:
+    """The engine's own limits on what Baton may add, but for those that the image's maker has overridden."""
     constraints = []
-    for requirement in map(Requirement, metadata.requires("vllm") or ()):
+    for requirement in map(Requirement, metadata.requires(engine) or ()):
         if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
             continue
         installed = next(iter(metadata.distributions(name=requirement.name)), None)
@@ -31,10 +33,10 @@ def engine_constraints() -> list[str]:
 def install(source: Path, target: Path) -> None:
     declared = tomllib.loads((source / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted = {each.name: each for each in map(Requirement, declared)}
-    try:
-        constraints, torch = engine_constraints(), metadata.version("torch")
-    except metadata.PackageNotFoundError as error:
-        sys.exit(f"{sys.executable} has no {error.name}; VLLM_IMAGE's python3 must be the one that runs vLLM")
+    if not (engines := [name for name in ENGINES if any(metadata.distributions(name=name))]):
+        sys.exit(f"{sys.executable} has neither vLLM nor SGLang; ENGINE_IMAGE's python3 must run one of them")
+    constraints = [line for engine in engines for line in engine_constraints(engine)]
+    torch = metadata.version("torch")
     # pip must not resolve torch, nor NIXL, which needs it: it would undo a patched NCCL, for one.
     supported, nixl = wanted.pop("torch").specifier, wanted.pop("nixl").specifier
     if not supported.contains(torch, prereleases=True):
@@ -46,7 +48,7 @@ def install(source: Path, target: Path) -> None:
     venv.create(target, symlinks=True, with_pip=True)
     pip("uninstall", "--yes", "setuptools")  # It would hide the image's.
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
-    # Not --system-site-packages, which misses a vLLM that is in a virtual environment itself.
+    # Not --system-site-packages, which misses an engine that is in a virtual environment itself.
     lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
     (packages / "image.pth").write_text("".join(lines))
     with tempfile.NamedTemporaryFile("w") as file:
