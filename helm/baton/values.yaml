@@ -12,7 +12,7 @@ settings:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   engine: torch
 
-# Whole GPUs. More than 1 is vLLM's tensor parallelism; 0 runs on CPUs.
+# Whole GPUs. More than 1 is tensor parallelism, on vLLM or SGLang; 0 runs on CPUs.
 # prefill.gpusPerWorker and decode.gpusPerWorker change it for one pool.
 gpusPerWorker: 1
 # No pod may ask for more.

@@ -107,6 +107,11 @@ def test_compiled_kernels_go_to_the_model_volume():
     assert release_of("values-v4-flash.yaml").environment("workers")["VLLM_CACHE_ROOT"].startswith("/models/")
     fixed = Release({"modelCache": {"persistentVolumeClaim": {"claimName": "models", "readOnly": True}}})
     assert "TRITON_CACHE_DIR" not in fixed.environment("decode")
+    for read_only, folder in ((False, "/models/"), (True, "/tmp/")):
+        claim = {"persistentVolumeClaim": {"claimName": "models", "readOnly": read_only}}
+        sglang = Release({"settings": {"engine": "sglang"}, "modelCache": claim})
+        assert sglang.environment("decode")["SGLANG_CACHE_DIR"].startswith(folder)
+        assert sglang.container("decode")["image"].endswith("-sglang")
 
 
 def test_failed_starts_do_not_end_an_install():
@@ -126,17 +131,26 @@ def test_the_schema_has_the_configs_keys():
     stored = json.loads(settings_schema.SCHEMA.read_text())["properties"]["settings"]["properties"]
     assert stored == settings_schema.settings(), "run python -m tests.kubernetes.settings_schema"
     assert json.loads(settings_schema.VLLM_RULES.read_text()) == settings_schema.vllm_rules(), "run it"
+    assert json.loads(settings_schema.SGLANG_RULES.read_text()) == settings_schema.sglang_rules(), "run it"
     assert set(json.loads(settings_schema.LIVE_SETTINGS.read_text())) == settings_schema.LIVE, "run it"
     assert Config.model_fields.keys() >= settings_schema.FROM_VALUES | settings_schema.FIXED
 
 
-@pytest.mark.parametrize("file", ["values-v4-flash.yaml", "values-rdma.yaml"])
-def test_v4_flash_has_the_settings_of_its_config_file(file):
+@pytest.mark.parametrize(
+    ("file", "config"),
+    [
+        ("values-v4-flash.yaml", "v4-flash-4p4d.yaml"),
+        ("values-rdma.yaml", "v4-flash-4p4d.yaml"),
+        ("values-v4-flash-sglang.yaml", "v4-flash-4p4d-sglang.yaml"),
+    ],
+)
+def test_v4_flash_has_the_settings_of_its_config_file(file, config):
     ours = config_from_args(release_of(file).args)
-    theirs = load_config({}, {}, ROOT / "configs" / "v4-flash-4p4d.yaml")
+    theirs = load_config({}, {}, ROOT / "configs" / config)
     assert (ours.model, ours.max_length) == (theirs.model, theirs.max_length)
     for role in theirs.pools:
         assert ours.pool_vllm_options(role) == theirs.pool_vllm_options(role)
+        assert ours.pool_sglang_options(role) == theirs.pool_sglang_options(role)
 
 
 def test_the_versions_are_the_projects():

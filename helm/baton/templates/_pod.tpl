@@ -133,9 +133,12 @@ template:
 {{- /* It has no streams, and never empties. */}}
 {{- $_ = set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" 0 }}
 {{- end }}
-{{- if and .group.gpus (ne (toString $values.settings.engine) "vllm") (not (include "baton.readOnlyModels" .root)) }}
+{{- if and .group.gpus (eq ($values.settings.engine | default "torch") "torch") (not (include "baton.readOnlyModels" .root)) }}
 {{- /* A vLLM worker puts every library's kernels under VLLM_CACHE_ROOT by itself. */}}
 {{- $_ = set $env "TRITON_CACHE_DIR" "/models/kernels/triton" }}
+{{- end }}
+{{- if eq (toString $values.settings.engine) "sglang" }}
+{{- $_ = set $env "SGLANG_CACHE_DIR" (include "baton.readOnlyModels" .root | empty | ternary "/models/kernels/sglang" "/tmp/sglang") }}
 {{- end }}
 {{- if not .group.gpus }}
 {{- /* An image that says `all` would show a pod without GPUs every GPU of its node. */}}
