@@ -17,8 +17,13 @@ from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module", params=ENGINES)
-def baton(request, tmp_path_factory):
-    with deploy(request.param, tmp_path_factory.mktemp("model")) as baton:
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def baton(engine, tmp_path_factory):
+    with deploy(engine, tmp_path_factory.mktemp("model")) as baton:
         yield baton
 
 
@@ -136,7 +141,7 @@ def test_a_token_outside_the_vocabulary_is_refused(baton):
     complete(baton, [5], 1)
 
 
-def test_usage_and_metrics_count_what_was_computed_and_moved(baton):
+def test_usage_and_metrics_count_what_was_computed_and_moved(baton, engine):
     names = "prompt_tokens", "generated_tokens", "transfer_bytes"
 
     def cost(prompt):
@@ -149,11 +154,16 @@ def test_usage_and_metrics_count_what_was_computed_and_moved(baton):
     # Keys and values, of 2 layers, of 2 heads of 32 float32s.
     page_bytes = PAGE * 2 * 2 * 2 * 32 * 4
     prompt = prompt_of(3 * PAGE + 10, "usage")
-    assert cost(prompt) == (0, len(prompt), 5, 4 * page_bytes)
-    assert cost(prompt) == (3 * PAGE, 10, 5, page_bytes)
+    (*cold, first_bytes), (*warm, second_bytes) = cost(prompt), cost(prompt)
+    assert (cold, warm) == ([0, len(prompt), 5], [3 * PAGE, 10, 5])
+    if engine == "sglang":
+        # The first token travels too, and the decode worker caches nothing.
+        assert 4 * page_bytes < first_bytes == second_bytes < 5 * page_bytes
+    else:
+        assert (first_bytes, second_bytes) == (4 * page_bytes, page_bytes)
 
 
-def test_status_shows_a_sequence_until_its_client_hangs_up(baton, pool_sizes):
+def test_status_shows_a_sequence_until_its_client_hangs_up(baton, engine, pool_sizes):
     baton.wait_idle()
     generated = baton.metric("baton_generated_tokens_total")
     with streaming(baton, prompt_of(100, "cancel"), 3900) as tokens:
@@ -165,7 +175,8 @@ def test_status_shows_a_sequence_until_its_client_hangs_up(baton, pool_sizes):
     baton.wait_idle()
     assert baton.metric("baton_generated_tokens_total") - generated < 3900
     assert page_totals(baton) == pool_sizes
-    assert all(row["pages"]["cached"] for row in baton.workers())
+    caching = {row["role"] for row in baton.workers() if row["pages"]["cached"]}
+    assert caching == ({"prefill"} if engine == "sglang" else {"prefill", "decode"})
 
 
 def test_hanging_up_during_the_handoff_frees_both_workers(baton, pool_sizes):

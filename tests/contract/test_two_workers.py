@@ -1,4 +1,4 @@
-"""On vLLM's V2 runner, an answer goes on unchanged on another decode worker.
+"""On vLLM's V2 runner and on SGLang, an answer goes on unchanged on another decode worker.
 
 tests/chaos and tests/e2e/test_scaling.py show the same of the torch engine, whose answers end too soon here.
 """
@@ -12,16 +12,18 @@ import pytest
 
 from tests.support.cluster import BATON, START_SECONDS, environment, free_port
 from tests.support.contract import assert_answers_outlive, deploy
+from tests.support.sglang_workers import needs_sglang
 from tests.support.vllm_workers import needs_vllm
 from tests.support.waiting import wait_for
 
-pytestmark = [needs_vllm, pytest.mark.full]
+pytestmark = pytest.mark.full
+ENGINES = [pytest.param("vllm-v2", marks=needs_vllm), pytest.param("sglang", marks=needs_sglang)]
 
 
-@pytest.fixture(scope="module")
-def deployment(tmp_path_factory):
+@pytest.fixture(scope="module", params=ENGINES)
+def deployment(request, tmp_path_factory):
     flags = {"decode": 2, "dashboard": True, "dashboard_port": free_port()}
-    with deploy("vllm-v2", tmp_path_factory.mktemp("model"), **flags) as baton:
+    with deploy(request.param, tmp_path_factory.mktemp("model"), **flags) as baton:
         yield baton
 
 

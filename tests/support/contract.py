@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.cluster import serve
 from tests.support.completions import complete, prompt_of, streaming
+from tests.support.sglang_workers import model_package, needs_sglang
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.vllm_workers import V2_RUNNER, needs_vllm
 from tests.support.waiting import wait_for
@@ -17,6 +18,7 @@ ENGINES = [
     "torch",
     pytest.param("vllm-v2", marks=needs_vllm),
     pytest.param("vllm-v1", marks=[needs_vllm, pytest.mark.full]),
+    pytest.param("sglang", marks=needs_sglang),
 ]
 _VLLM = {"engine": "vllm", "vllm_options": json.dumps({"kv_cache_memory_bytes": 32 << 20})}
 _OPTIONS = {
@@ -24,6 +26,8 @@ _OPTIONS = {
     # A worker has the variables of its Ray.
     "vllm-v2": _VLLM | {"embedded": True, "env": V2_RUNNER},
     "vllm-v1": _VLLM,
+    # Its requests wait for the only prefill worker's successor.
+    "sglang": {"engine": "sglang", "replacement_seconds": 400, "embedded": True, "env": model_package()},
 }
 
 
