@@ -125,7 +125,8 @@ async def test_damage_since_the_first_seal_is_found_at_both_ends(sizes, heads):
         last = source.shards[heads - 1]
 
         async def gather(plane, pages, real=last.gather):
-            theirs.caches[1 - heads]["1.attn"][:, -1, -1, -1] ^= plane == "kv0"
+            if plane == "kv0":
+                theirs.caches[1 - heads]["1.attn"][list(pages), -1, -1, -1] ^= 1
             return await real(plane, pages)
 
         last.gather = gather
