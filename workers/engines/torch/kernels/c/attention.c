@@ -22,6 +22,9 @@ void write_pages(const float *keys_and_values, const Shape *s, const Step *step,
     }
 }
 
+/* The next block's keys are fetched from four places in turn, which memory serves faster than one at a time. */
+static i64 interleaved(i64 t) { return t % (BLOCK / 4) * 4 + t / (BLOCK / 4); }
+
 /* The rows from `row` to `end` are of one sequence. Attends with those of their heads that share `kv_head`. */
 static void attend(float *out, const float *heads, const Shape *s, const Step *step, i64 layer, i64 row, i64 end,
                    i64 kv_head) {
@@ -52,6 +55,7 @@ static void attend(float *out, const float *heads, const Shape *s, const Step *s
             run = least(tokens - slot, stop - t);
             if (in_place) {
                 i64 later = pages[least(index + parts(BLOCK, tokens), last_page)];
+                const float *later_keys = (const float *)slab(s, step, layer, later, kv_head);
                 b.key_step = tokens;
                 b.after_keys = to_values;
                 /* Vectors past the end repeat an earlier one. */
@@ -59,7 +63,7 @@ static void attend(float *out, const float *heads, const Shape *s, const Step *s
                     b.keys[(t + i) / LANES] = (const float *)keys + slot + (i < run ? i : 0);
                 for (i64 i = 0; i < run; i++) {
                     b.values[t + i] = (const float *)values + (slot + i) * dim;
-                    b.after_values[t + i] = slab(s, step, layer, later, kv_head) - values;
+                    b.later[interleaved(t + i)] = later_keys + (slot + i) * dim;
                 }
             } else {
                 for (i64 d = 0; d < dim; d++)

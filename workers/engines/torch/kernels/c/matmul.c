@@ -81,6 +81,10 @@ void matmul(float *out, const float *x, i64 rows, const Matrix *m, i64 ending, f
             vec sums[ROWS][VECTORS];
             /* A panel's tiles share the fetching of the next, so that memory works while they compute. */
             uintptr_t ahead = (uintptr_t)panel + m->inputs * (line + t * pace);
+            /* The results' places arrive while the tile computes. */
+            for (i64 r = 0; r < count; r++)
+                for (i64 n = p * PANEL; n < least((p + 1) * PANEL, m->outputs); n += LINE_FLOATS)
+                    __builtin_prefetch(out + (first + r) * m->outputs + n);
             any_tile(count, sums, x + first * m->inputs, m, panel, ahead, pace);
             for (i64 r = 0; r < count; r++)
                 for (i64 v = 0, n = p * PANEL; v < VECTORS && n < m->outputs; v++, n += LANES) {

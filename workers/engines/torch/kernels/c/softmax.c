@@ -1,6 +1,6 @@
 #include "softmax.h"
 
-INLINE void fetch(const float *p, i64 bytes) { __builtin_prefetch((const void *)((uintptr_t)p + bytes), 0, 2); }
+INLINE void fetch(const float *p, i64 bytes) { __builtin_prefetch((const void *)((uintptr_t)p + bytes), 0, 3); }
 
 INLINE void score_tile(int rows, float scores[ROWS][BLOCK], const float *queries, i64 dim, const Block *b, i64 t) {
     vec sums[ROWS][VECTORS], keys[VECTORS];
@@ -48,7 +48,7 @@ INLINE void mix_tile(int rows, const Queries *q, float *mixed, const float *weig
         for (i64 t = from; t < to; t++) {
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 values[v] = load(b->values[t] + channels[v]);
-                if (v * LANES % LINE_FLOATS == 0) fetch(b->values[t] + channels[v], b->after_values[t]);
+                if (v * LANES % LINE_FLOATS == 0) fetch(b->later[t] + channels[v], 0);
             }
             accumulate(rows, sums, weights + t, BLOCK, values);
         }

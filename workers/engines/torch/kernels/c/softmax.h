@@ -10,8 +10,9 @@ enum { BLOCK = 64 };
 typedef struct {
     const float *keys[BLOCK / LANES], *values[BLOCK];
     i64 key_step;
-    /* While they are read, what lies this many bytes after the keys, and after each value, is fetched. */
-    i64 after_keys, after_values[BLOCK];
+    /* While a key is read, what lies `after_keys` bytes after it is fetched; while value `t` is, `later[t]`. */
+    i64 after_keys;
+    const float *later[BLOCK];
 } Block;
 
 typedef struct {
@@ -42,7 +43,7 @@ INLINE void conclude(const Queries *q, i64 i, float *out) {
 INLINE void point_at(Block *b, const float *keys, const float *values, i64 width) {
     *b = (Block){.key_step = BLOCK};
     for (i64 v = 0; v < BLOCK / LANES; v++) b->keys[v] = keys + v * LANES;
-    for (i64 t = 0; values && t < BLOCK; t++) b->values[t] = values + t * width;
+    for (i64 t = 0; values && t < BLOCK; t++) b->later[t] = b->values[t] = values + t * width;
 }
 
 /* The products of up to ROWS queries with the block's first `count` keys, at least. */
