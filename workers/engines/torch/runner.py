@@ -67,6 +67,10 @@ class Runner:
             self.model = architecture(checkpoint.config, weights, options)
         except KeyError as error:
             raise CheckpointError(f"{checkpoint.name} lacks {error}; download or save it again") from error
+        except IndexError as error:
+            raise CheckpointError(
+                f"{checkpoint.name} fails to run ({error}); check its config.json"
+            ) from error
 
         hardware.return_freed_memory()
         tokens = hardware.cache_tokens(self.layout, config, options.device, context)

@@ -1,6 +1,7 @@
 """The engine's contract with its worker: failures, cancels, jobs and reservations."""
 
 import asyncio
+import json
 import subprocess
 import sys
 import threading
@@ -24,6 +25,11 @@ from workers.engines.torch.engine import TorchEngine
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+def edit_config(path, **changes):
+    file = path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def edit_weights(folder, edit):
@@ -245,6 +251,8 @@ def test_identity_follows_every_weight_and_setting_but_not_the_sharding(tmp_path
             {},
             "fails to",
         ),
+        (lambda path: edit_config(path, num_key_value_heads=4), {}, "fails to run.*check its config.json"),
+        (lambda path: edit_config(path, num_attention_heads=3), {}, "fails to run.*check its config.json"),
         (lambda path: (path / "model.safetensors").write_bytes(b"cut short"), {}, "cannot read"),
         (lambda path: None, {"max_length": 5000}, "past the model's 4096"),
         (lambda path: None, {"cache_tokens": 2**40}, "lower cache_tokens"),

@@ -24,7 +24,7 @@ VERSION = "1"
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 # Attention keeps a block of keys and its queries on the stack.
-_MOST_HEADS, _WIDEST_HEAD = 256, 1024
+_MOST_HEADS, _WIDEST_HEAD = 128, 1024
 
 _FEATURES = {"avx512": ("avx512_f", "avx2", "fma3", "f16c"), "avx2": ("avx2", "fma3", "f16c"), "neon": ()}
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
