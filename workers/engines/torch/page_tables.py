@@ -11,6 +11,7 @@ from workers.engines.torch.batch import Table
 from workers.engines.torch.paging import step_span
 
 _SPARE_ENTRIES = 64
+_SMALL_BUFFER = 2**15
 
 
 @dataclass(slots=True)
@@ -34,7 +35,8 @@ class TableBuffer:
     """One plane's. It knows a sequence by its table, which is a new object whenever the sequence starts anew.
 
     A page may be swapped for its twin in the prefix cache right after the step that fills it, but not later.
-    Copies are laid end to end. Once the buffer is full, those of the present step move to a new one.
+    Copies are laid end to end. Once the buffer is full, those of the present step move to a new one. So they
+    do once it is far too large for them, since the CPU kernels check every entry in each step.
     """
 
     def __init__(self, plane: Plane, device: torch.device) -> None:
@@ -63,8 +65,9 @@ class TableBuffer:
         """A copy for each table, with room for its span."""
         old_pages, known = self._pages, [self._copies.get(id(table)) for table in tables]
         moving = [i for i, copy in enumerate(known) if copy is None or copy.limit <= spans[i].stop]
-        if self._used + sum(_room(spans[i]) for i in moving) > len(old_pages):
-            self._pages = old_pages.new_zeros(2 * sum(map(_room, spans)))
+        size, fitting = len(old_pages), 2 * sum(map(_room, spans))
+        if self._used + sum(_room(spans[i]) for i in moving) > size or size > max(8 * fitting, _SMALL_BUFFER):
+            self._pages = old_pages.new_zeros(fitting)
             self._used, self._copies, moving = 0, {}, list(range(len(tables)))
         for i in moving:
             old, span = known[i], spans[i]

@@ -56,3 +56,11 @@ def test_a_step_reads_only_the_new_entries_and_ended_sequences_leave_the_buffer(
         sizes.add(len(buffer.update([(long, start, start + 1), ({0: 0}, 0, 1)]).pages))
         assert long.reads <= 2
     assert len(sizes) > 1 and max(sizes) < 8000
+
+
+def test_the_buffer_shrinks_once_the_long_sequences_have_ended():
+    buffer = TableBuffer(PLANES[0], torch.device("cpu"))
+    long, short = (dict(enumerate(range(20_000))), 39_000, 39_001), ({0: 7, 1: 5}, 2, 3)
+    buffer.update([long, short])
+    found = buffer.update([short])
+    assert len(found.pages) < 200 and found.lookup(torch.tensor(0), torch.arange(2)).tolist() == [7, 5]
