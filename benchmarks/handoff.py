@@ -1,6 +1,6 @@
 """A whole handoff of sealed 64 KiB pages, beside a raw NIXL READ of the same pages.
 
-The source is another process. Both ways move the same scattered pages into the same scattered pages, in
+Source and sink are two processes. Both ways move the same scattered pages into the same scattered pages, in
 turn. The handoff is timed from before its lease opens until its commit is confirmed, digests included.
 """
 
@@ -10,6 +10,7 @@ import random
 import statistics
 import time
 from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -150,23 +151,24 @@ class RawReader:
             raise RuntimeError("the raw read failed")
 
 
-def measure(pages: int = 4096, turns: int = 21) -> Rates:
-    """One round, with a new source: the medians of so many turns."""
+def run_sink(count: int, turns: int, pipe: Connection) -> Rates:
     torch.set_num_threads(1)
-    here, there = multiprocessing.Pipe()
-    source = multiprocessing.get_context("spawn").Process(target=run_source, args=(pages, there))
+    return uvloop.run(compare(count, turns, *pipe.recv()))
+
+
+def measure(pages: int = 4096, turns: int = 21) -> Rates:
+    """One round, between two new processes: the medians of so many turns. The default is 256 MiB."""
+    spawning = multiprocessing.get_context("spawn")
+    here, there = spawning.Pipe()
+    source = spawning.Process(target=run_source, args=(pages, there))
     source.start()
     there.close()
     try:
-        return uvloop.run(compare(pages, turns, *here.recv()))
+        with ProcessPoolExecutor(1, spawning) as sink:
+            return sink.submit(run_sink, pages, turns, here).result()
     finally:
         source.kill()
         source.join()
-
-
-def ratio(pages: int = 4096, rounds: int = 3) -> float:
-    """The median of the rounds' ratios. The default is 256 MiB."""
-    return statistics.median(measure(pages).ratio for _ in range(rounds))
 
 
 def main(pages: int = 4096, rounds: int = 3, turns: int = 21) -> None:
