@@ -8,6 +8,7 @@ from ray import serve
 
 from orchestrator.cluster.empty_pool import starting_empty
 from orchestrator.cluster.environment import replica_environment
+from orchestrator.cluster.launcher import PRELOADED
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
 from orchestrator.cluster.resources import with_gpu_share, worker_gpus, worker_threads
 from orchestrator.config.growth import why_no_prefill
@@ -45,8 +46,17 @@ def bind(config: Config, user_config: dict[str, Any] | None = None) -> serve.App
     return router.options(user_config=user_config).bind(config, gpus, *pools)
 
 
+def preloaded_module(config: Config) -> str | None:
+    """What an embedded Ray imports once for all workers. Other engines set variables before they import."""
+    return "torch" if config.engine == "torch" and config.device != "cuda" else None
+
+
 def deployment(replica: type, name: str, count: int, config: Config, gpus: float) -> serve.Deployment:
     slot = {f"baton-{name}": 1} if config.slots else {}
+    variables = replica_environment(os.environ)
+    # A worker with GPUs imports torch only once Ray has set CUDA_VISIBLE_DEVICES.
+    if replica is WorkerReplica and not gpus and (module := preloaded_module(config)):
+        variables[PRELOADED] = module
     declared: serve.Deployment = serve.deployment(
         replica,
         name=name,
@@ -57,7 +67,7 @@ def deployment(replica: type, name: str, count: int, config: Config, gpus: float
             "num_cpus": 0,
             "num_gpus": gpus,
             "resources": slot,
-            "runtime_env": {"env_vars": replica_environment(os.environ)},
+            "runtime_env": {"env_vars": variables},
         },
         # That leaves the limit to RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, which the chart lifts.
         max_constructor_retry_count=MAX_FAILED_STARTS,

@@ -20,8 +20,9 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 from rich.console import Console
 
-from orchestrator.cluster.application import bind
-from orchestrator.cluster.connect import join_ray, start_ray
+from orchestrator.cluster.application import bind, preloaded_module
+from orchestrator.cluster.connect import join_ray, start_dashboard, start_ray
+from orchestrator.cluster.fork_server import start_fork_servers
 from orchestrator.cluster.live_settings import publish
 from orchestrator.cluster.progress import banner, progress, start_failure
 from orchestrator.cluster.ray_internals import begin_deleting
@@ -30,7 +31,7 @@ from orchestrator.cluster.supervisor import FAILURE_REPORTED, kill_session
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 
-POLL_SECONDS = 0.75
+POLL_SECONDS = 0.1
 CHECK_SECONDS = 1.0
 STOP_MARGIN_SECONDS = 15
 """What a stop may take beyond the drain, before everything is killed."""
@@ -76,10 +77,7 @@ class Driver:
         else:
             assert self._scratch
             self._say("Starting Ray")
-            addresses = start_ray(
-                self._scratch, dashboard=config.dashboard, dashboard_port=config.dashboard_port
-            )
-            dashboard = addresses["webui_url"]
+            start_ray(self._scratch, dashboard_port=config.dashboard_port if config.dashboard else None)
             check_gpus(config, ray.cluster_resources())
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         # The routers listen for themselves. Serve's proxy would cost many times as much for each token.
@@ -100,6 +98,8 @@ class Driver:
             bind(config), name=config.name, route_prefix=None, external_scaler_enabled=True
         )
         (router,) = serve.run_many([target], wait_for_applications_running=False)
+        if self._scratch and config.dashboard:
+            dashboard = start_dashboard(self._scratch)  # Meanwhile the replicas start.
         if url := self._wait_until_ready(router):
             with self._lock:
                 self._must_delete = True
@@ -177,5 +177,8 @@ class Driver:
         os._exit(0 if self._stop.is_set() else FAILURE_REPORTED)
 
 
-if __name__ == "__main__":
-    Driver(Config(**json.loads(sys.stdin.readline())), Path(sys.argv[1]) if sys.argv[1] else None).run()
+def main() -> None:
+    config = Config(**json.loads(sys.stdin.readline()))
+    if scratch := Path(sys.argv[1]) if sys.argv[1] else None:
+        start_fork_servers(scratch, preloaded_module(config))
+    Driver(config, scratch).run()

@@ -4,9 +4,11 @@ import site
 from collections.abc import Mapping
 from pathlib import Path
 
+# By default a replica wakes ten times a second to export Serve's request metrics, which stay empty here.
+_RARE_METRICS = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "30000"}
+
 REPLICA = {
-    # By default a replica wakes ten times a second to export Serve's request metrics, which stay empty here.
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "30000",
+    **_RARE_METRICS,
     # vLLM starts `python -m` and `python -c`, which would import from the working directory.
     "PYTHONSAFEPATH": "1",
 }
@@ -57,6 +59,7 @@ def embedded_environment(environ: Mapping[str, str]) -> dict[str, str]:
         **{name: value for name, value in _DEFAULTS.items() if name not in environ},
         **DRIVER,
         **LOOPBACK,
+        **_RARE_METRICS,  # The replicas are forks of this process.
         # Ray's own processes get another home, and must still find these.
         "RAY_AUTH_TOKEN_PATH": str(ray_token_path(environ)),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -1,6 +1,7 @@
 """All that Baton uses of Ray beyond its public interface. Check this file when Ray's version changes."""
 
 import logging
+import os
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private import ray_constants
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray._private.node import Node
 from ray.experimental import internal_kv
 from ray.job_config import JobConfig
 from ray.serve._private import replica as serve_replica
+
+from orchestrator.cluster import launcher
 
 
 class KeyValueStore:
@@ -46,10 +50,47 @@ class JobWithoutDriverPaths(JobConfig):
         return super()._serialize()
 
 
-def init_on_loopback(folder: Path, **options: Any) -> dict[str, str]:
-    """Start a Ray that keeps its files in `folder`, which it makes writable by all. Returns its addresses."""
-    context = ray.init(address="local", _node_ip_address="127.0.0.1", _temp_dir=str(folder), **options)
-    return dict(context.address_info)  # type: ignore[attr-defined]
+def init_on_loopback(folder: Path, *, forking: bool, **options: Any) -> str:
+    """Start a Ray that keeps its files in `folder`, which it makes writable by all. Returns its address.
+
+    With `forking`, the raylet runs `launcher` in place of Ray's setup_worker.py. That assumes the script's
+    arguments, the keys of its `RuntimeEnvContext`, and that a worker need not be the raylet's child.
+    """
+
+    class BareHead(Node):
+        """Ray would wait for its dashboard's process before all else, even with the dashboard off."""
+
+        def start_head_processes(self) -> None:
+            self._ray_params.no_monitor = True
+            if forking:
+                os.environ[launcher.RAYS_OWN] = str(self._ray_params.setup_worker_path)
+                self._ray_params.setup_worker_path = launcher.__file__
+            super().start_head_processes()
+
+        def start_api_server(self, **_: Any) -> None:
+            self._webui_url = ""
+
+    ray._private.node.Node = BareHead  # type: ignore[misc]
+    try:
+        context = ray.init(address="local", _node_ip_address="127.0.0.1", _temp_dir=str(folder), **options)
+    finally:
+        ray._private.node.Node = Node  # type: ignore[misc]
+    return str(context.address_info["gcs_address"])  # type: ignore[attr-defined]
+
+
+def start_head_dashboard() -> str:
+    """Start what `init_on_loopback` left out: the dashboard, and the monitor whose reports it shows.
+
+    Both end with the calling thread. Returns the dashboard's HOST:PORT, once it answers.
+    """
+    head: Any = ray._private.worker._global_node
+    head.start_monitor()
+    Node.start_api_server(head, include_dashboard=True, raise_on_failure=True)
+    return str(head.webui_url)
+
+
+def set_process_title(title: str) -> None:
+    ray._raylet.setproctitle(title)  # type: ignore[attr-defined]
 
 
 def locate_dashboard() -> tuple[str | None, dict[str, str]]:

@@ -30,6 +30,10 @@ KILL_SECONDS = 30
 """A process that is stuck in a device's driver outlives even SIGKILL."""
 FAILURE_REPORTED = 3
 """The driver's exit status once it has told the user why. Ray itself ends a driver with 1."""
+_RUN_DRIVER = (
+    "from orchestrator.cluster.imports import import_quickly; "
+    "import_quickly('orchestrator.cluster.driver').main()"
+)
 
 
 def supervise(config: Config, reload: Callable[[], Mapping[str, Any]] = dict) -> int:
@@ -40,7 +44,7 @@ def supervise(config: Config, reload: Callable[[], Mapping[str, Any]] = dict) ->
     scratch = None if config.address else make_scratch()
     child = subprocess.Popen(
         # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
-        [sys.executable, "-P", "-m", "orchestrator.cluster.driver", str(scratch or "")],
+        [sys.executable, "-P", "-c", _RUN_DRIVER, str(scratch or "")],
         stdin=subprocess.PIPE,
         env=os.environ | (DRIVER if config.address else embedded_environment(os.environ)),
         start_new_session=True,

@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 SITECUSTOMIZE = """
 import json, os, pathlib, threading, time
 
-def watch(order=pathlib.Path(__file__).with_name(f"{os.getpid()}.json")):
+def watch():
+    order = pathlib.Path(__file__).with_name(f"{os.getpid()}.json")
     while not order.exists():
         time.sleep(0.5)
     from tests.chaos.faults import Saboteur
@@ -34,7 +35,11 @@ def watch(order=pathlib.Path(__file__).with_name(f"{os.getpid()}.json")):
         getattr(saboteur, fault)(*args)
     order.unlink()
 
-threading.Thread(target=watch, daemon=True).start()
+def start():
+    threading.Thread(target=watch, daemon=True).start()
+
+start()
+os.register_at_fork(after_in_child=start)  # Workers are forks, which have none of their parent's threads.
 """
 
 

@@ -29,8 +29,10 @@ HEAD = """
 import os, sys
 from pathlib import Path
 from orchestrator.cluster.connect import start_ray
+from orchestrator.cluster.fork_server import start_fork_servers
 from orchestrator.cluster.supervisor import kill_session
-print(start_ray(Path(sys.argv[1]))["gcs_address"], flush=True)
+start_fork_servers(Path(sys.argv[1]), "torch")
+print(start_ray(Path(sys.argv[1])), flush=True)
 sys.stdin.read()
 kill_session(os.getpid())
 os._exit(0)
@@ -65,7 +67,7 @@ def shared_ray():
     """The address of a Ray that lasts as long as this process."""
     require_isolation()
     head = subprocess.Popen(
-        [sys.executable, "-c", HEAD, str(_scratch())],
+        [sys.executable, "-P", "-c", HEAD, str(_scratch())],
         env=ray_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

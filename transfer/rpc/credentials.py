@@ -32,7 +32,7 @@ class Credentials:
 
 
 THIS_PROCESS = Credentials(secrets.token_hex(32))
-"""The default: a server that is given no credentials answers its own process, and nobody else."""
+"""The default: a server that is given no credentials answers its own process and that one's forks."""
 
 
 def load_tls(folder: str) -> Tls:

@@ -26,7 +26,7 @@ def test_an_application_resets_the_planner_and_the_settings_of_its_name_and_no_o
 
 
 def test_a_host_with_too_few_gpus_is_refused_before_anything_is_deployed(monkeypatch, tmp_path):
-    monkeypatch.setattr(driver, "start_ray", lambda *_, **__: {"webui_url": ""})
+    monkeypatch.setattr(driver, "start_ray", Mock())
     monkeypatch.setattr(driver.ray, "cluster_resources", lambda: {"GPU": 1})
     monkeypatch.setattr(driver, "serve", None)
     with pytest.raises(ConfigError, match="need 2 GPUs"):

@@ -12,6 +12,7 @@ from orchestrator.cluster.supervisor import session_members
 from tests.support.cluster import free_port, serve
 from tests.support.completions import complete, prompt_of
 from tests.support.tiny_llama import write_tiny_llama
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.full
 
@@ -47,6 +48,19 @@ def test_requests_go_on_without_rays_monitors_and_dashboard(model):
                 assert complete(baton, prompt_of(40, 0), 8).tokens == expected, part
         assert [row["pid"] for row in baton.workers()] == [worker["pid"]]
         assert baton.stop() == 0
+
+
+def test_without_the_fork_servers_workers_go_on_and_are_replaced(model):
+    with serve(model, embedded=True, prefill=0, cache_tokens=256) as baton:
+        expected = complete(baton, prompt_of(40, 0), 8).tokens
+        (worker,) = baton.workers()
+        kill(baton, "fork server (ray)")  # The other ends with it.
+        time.sleep(3)  # Ray's workers look for their raylet every second.
+        assert complete(baton, prompt_of(40, 0), 8).tokens == expected
+        assert [row["pid"] for row in baton.workers()] == [worker["pid"]]
+        psutil.Process(worker["pid"]).kill()
+        wait_for(lambda: {row["pid"] for row in baton.workers()} - {worker["pid"]}, "a new worker", 200, 0.5)
+        assert complete(baton, prompt_of(40, 0), 8).tokens == expected
 
 
 @pytest.mark.parametrize("part", ESSENTIAL)

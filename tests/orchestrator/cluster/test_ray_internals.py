@@ -25,7 +25,10 @@ class Replica:
 
     def __call__(self):
         hosts = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-        return {"hosts": hosts, "id": internals.replica_id(), "actor": internals.replica_actor_name()}
+        return {
+            "hosts": hosts, "id": internals.replica_id(), "actor": internals.replica_actor_name(),
+            "parent": psutil.Process().parent().cmdline()[0], "own headers": internals.locate_dashboard()[1],
+        }
 
 join_ray(sys.argv[1])
 serve.start(proxy_location="Disabled")
@@ -56,6 +59,8 @@ def test_they_do_what_baton_needs_on_a_real_ray(tmp_path):
     assert seen["id"] in seen["actor"]
     assert seen["actor"] in seen["actors"]
     assert [entry for entry in seen["path"] if entry.startswith(str(tmp_path))] == []
+    assert seen["parent"] == "baton fork server (ray)"
+    assert seen["own headers"] == seen["headers"]  # Ray turns tokens on after the server has imported it.
     assert seen["store"] == [["a1"], "x", None, []]
     with open(environment["RAY_AUTH_TOKEN_PATH"]) as token:
         assert list(seen["headers"].values()) == [f"Bearer {token.read()}"]
