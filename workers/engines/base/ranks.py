@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
@@ -127,6 +128,8 @@ async def answer_calls(connection: Connection, call: Callable[[str, Any], Awaita
             closed.set()
 
     loop.add_reader(connection, receive)
+    # uvloop has made it non-blocking, which would break off a message that is not there all at once.
+    os.set_blocking(connection.fileno(), True)
     await closed.wait()
     await tasks.cancel()
 
