@@ -218,6 +218,7 @@ class RequestHandler:
         if not (tokens := self._engine.uncached(request)):
             return None
         failures: list[tuple[str, Cause]] = []
+        causes: list[str] = []
         last = "no prefill worker was named"
         while (source := next_source(sources, failures)) is not None:
             try:
@@ -226,7 +227,9 @@ class RequestHandler:
             except HandoffFailed as failure:
                 log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
-                last = f"its handoffs failed as {', '.join(cause for _, cause in failures)}"
+                # Only this cause says nothing by itself. The others' details may name addresses.
+                causes.append(str(failure) if failure.cause is Cause.FAILED else failure.cause)
+                last = f"its handoffs ended as {', '.join(causes)}"
         raise _NoHandoff(f"it cannot compute a prompt, and {last}")
 
     def _threshold(self, request: Request, lacking: int, followed: bool) -> int:

@@ -33,7 +33,7 @@ async def test_a_moved_request_is_kept_until_it_is_cancelled_and_cannot_move_aga
     [
         ("ab", [Cause.UNREACHABLE, "pages"], "ab", None),
         ("ab", [Cause.DAMAGED, Cause.DAMAGED, "pages"], "aab", None),
-        ("ab", [Cause.SILENT, Cause.BUSY], "ab", "its handoffs failed as silent, busy"),
+        ("ab", [Cause.SILENT, Cause.BUSY], "ab", "its handoffs ended as silent, busy"),
         ("", [], "", "no prefill worker was named"),
     ],
 )
