@@ -45,4 +45,6 @@ def _folders(environ: Mapping[str, str]) -> list[tuple[str, Path, bool]]:
     ]
     if kernels := environ.get("VLLM_CACHE_ROOT"):  # Every vLLM worker sets it.
         folders.append(("compiled kernels", Path(kernels), True))
+    if kernels := environ.get("SGLANG_CACHE_DIR"):
+        folders.append(("SGLang's kernels", Path(kernels), True))
     return folders

@@ -19,6 +19,7 @@ from workers.checkpoint.files import Checkpoint, locate, require_protected_code
 from workers.engines.base.file_digests import digest_files
 from workers.engines.base.warm_up import warm_up_batches
 from workers.engines.sglang.engine import Mode, SglangEngine
+from workers.engines.sglang.kernel_cache import choose_kernel_cache
 from workers.engines.sglang.process import Schedulers
 from workers.permissions import temp_folder_problem
 
@@ -38,6 +39,7 @@ def load(config: EngineConfig, settings: HandoffSettings) -> tuple[SglangEngine,
     # The worker and the ranks unpickle what comes to their sockets there.
     if problem := temp_folder_problem():
         raise UnsupportedError(problem)
+    choose_kernel_cache()
     mode: Mode = config.role if config.disaggregated else "both"
     # Ray may have added to this process's path.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
