@@ -73,7 +73,8 @@ class Memory:
 def _rows(buffer: Buffer, count: int, device: torch.device) -> torch.Tensor:
     """SGLang gives only addresses. Its pools live as long as the process."""
     storage = torch._C._construct_storage_from_data_pointer(buffer.address, device, buffer.size)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (count, buffer.row_bytes))
+    empty = torch.empty(0, dtype=torch.uint8, device=device)
+    return empty.set_(storage, 0, (count, buffer.row_bytes), (buffer.row_bytes, 1))
 
 
 def _flatten(rows: Any) -> list[int]:
@@ -89,7 +90,8 @@ def _geometry(scheduler: Any) -> Geometry:
     pool, storage = allocator.get_kvcache(), kv_storage_of(scheduler.req_to_token_pool, allocator)
     queue = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
     groups = {"dsa_tail": getattr(getattr(pool, "full_kv_pool", pool), "index_kpool", 0)}
-    rings, blocks, roles, drafts = {}, {}, {}, set()
+    rings, blocks, drafts = {}, {}, set()
+    roles: dict[int, Role] = {}
     if isinstance(pool, DeepSeekV4TokenToKVPool):
         for index_pool in filter(None, pool.index_pools.values()):
             roles |= {buffer.data_ptr(): Role.INDEX_K for buffer in index_pool.contiguous_page_row_buffers()}

@@ -12,7 +12,7 @@ def read_row(batch: Any, row: int, request: Request, native: Any) -> list[Output
     reason = batch.finished_reasons[row]
     if reason and reason["type"] == "abort":
         return [failure(request, native, reason)]
-    outputs = []
+    outputs: list[Output] = []
     for at, token in enumerate(
         batch.output_ids_flat[batch.output_ids_offsets[row] : batch.output_ids_offsets[row + 1]]
     ):

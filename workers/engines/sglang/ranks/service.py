@@ -47,7 +47,7 @@ class RankService:
             case "compile":
                 return await self._compile(*arguments)
             case "forget":
-                if task := self._compiled.pop(*arguments, None):
+                if task := self._compiled.pop(arguments[0], None):
                     task.cancel()
                 return None
             case _:
