@@ -14,6 +14,7 @@ from orchestrator.operations.samples import Samples
 from tests.support.cluster import START_SECONDS, free_port
 from tests.support.network import require_isolation
 from tests.support.waiting import wait_for
+from workers.engines.torch.kernels import library
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
@@ -122,6 +123,12 @@ def test_it_answers_a_chat_through_a_handoff(image, engine, tmp_path):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process.kill()
             server.wait()
+
+
+def test_the_torch_image_has_the_cpu_kernels():
+    load = "from workers.engines.torch.kernels import library; print(library.load().instruction_set)"
+    with contextlib.closing(Container("torch")) as container:
+        assert container.run("python", "-c", load) == library.instruction_sets()[0]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -23,7 +23,8 @@ INSTRUCTION_SETS = {
 }
 """For each kind of machine, the best first."""
 # The compiler must not fuse or reorder arithmetic, which would change the bits from one build to the next.
-_FLAGS = "-std=gnu11 -O2 -ffp-contract=off -fno-math-errno -fopenmp -fPIC -shared -Wl,-Bsymbolic"
+FLAGS = "-std=gnu11 -O2 -ffp-contract=off -fno-math-errno -fopenmp"
+_AS_LIBRARY = "-fPIC -shared -Wl,-Bsymbolic"
 
 
 class BuildError(Exception):
@@ -32,7 +33,7 @@ class BuildError(Exception):
 
 def library_name(instruction_set: str) -> str:
     """It has a digest of the source, so that a library from another source is never found."""
-    digest = hashlib.sha256(repr((_FLAGS, INSTRUCTION_SETS)).encode())
+    digest = hashlib.sha256(repr((FLAGS, INSTRUCTION_SETS)).encode())
     for path in sorted(SOURCES.glob("*.[ch]")):
         digest.update(path.read_bytes())
     return f"{instruction_set}-{digest.hexdigest()[:16]}.so"
@@ -55,7 +56,7 @@ def build(
 
 
 def _compile(compiler: Sequence[str], flags: str, library: Path) -> None:
-    command = [*compiler, *_FLAGS.split(), *flags.split(), *map(str, sorted(SOURCES.glob("*.c")))]
+    command = [*compiler, *f"{FLAGS} {_AS_LIBRARY} {flags}".split(), *map(str, sorted(SOURCES.glob("*.c")))]
     try:
         # Others may build or load it meanwhile, so it appears whole.
         with TemporaryDirectory(dir=library.parent) as scratch:

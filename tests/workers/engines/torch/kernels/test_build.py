@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.engines import random_tokens, request, running
@@ -76,6 +77,26 @@ def test_a_failed_build_names_the_cause_and_leaves_nothing(tmp_path, compiler, c
 def test_they_compile_for_arm(tmp_path):
     (built,) = build.build(tmp_path, "aarch64", ["aarch64-linux-gnu-gcc", *STRICT])
     assert built.read_bytes()[18] == 183  # ELF's number for AArch64
+
+
+@pytest.mark.full
+@needs("gcc")
+@needs("aarch64-linux-gnu-gcc")
+@needs("qemu-aarch64")
+@pytest.mark.skipif("avx2" not in library.instruction_sets(), reason="needs AVX2")
+def test_an_emulated_arm_gives_the_bits_of_x86(tmp_path):
+    """The fingerprint does not tell them apart."""
+
+    def results(compiler, flags, *emulator):
+        source, program = Path(__file__).with_name("results.c"), tmp_path / compiler
+        flags = [*build.FLAGS.split(), *flags.split(), "-I", build.SOURCES]
+        subprocess.run([compiler, *flags, source, "-lm", "-o", program], check=True)
+        return np.frombuffer(subprocess.check_output([*emulator, program]), np.float32)
+
+    x86 = results("gcc", build.INSTRUCTION_SETS["x86_64"]["avx2"])
+    arm = results("aarch64-linux-gnu-gcc", "-static", "qemu-aarch64")
+    assert np.isfinite(x86).all() and len(np.unique(x86)) > 30_000
+    assert arm.tobytes() == x86.tobytes()
 
 
 @pytest.mark.full
