@@ -10,6 +10,7 @@ ON_VLLM := tests/workers/engines/vllm tests/contract tests/chaos/test_vllm.py te
 	tests/orchestrator/chat/grammar \
 	tests/orchestrator/chat/tool_formats/test_answer_grammar.py tests/orchestrator/chat/tool_formats/dsml/test_grammar.py \
 	tests/orchestrator/chat/tool_formats/tagged/test_against_vllm.py
+ON_SGLANG := tests/workers/engines/sglang tests/contract tests/e2e/test_sglang.py tests/e2e/test_granite.py
 # The tests of a tool that cannot be installed skip, with the reason.
 TOOLS := $(if $(shell command -v npm),.tools/agents/.installed) \
 	$(if $(shell command -v micromamba),.tools/kubernetes/.installed)
@@ -19,7 +20,7 @@ BUILD_KERNELS := -m workers.engines.torch.kernels.build
 # Without compiled files, every process that a test starts spends seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-tools install-vllm install-lm-eval install-peers lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-install test-image test-full test-gpu soak bench protos
+.PHONY: serve install install-tools install-vllm install-sglang install-lm-eval install-peers lint test test-slow test-vllm test-vllm-v2 test-vllm-newest test-sglang test-install test-image test-full test-gpu soak bench protos
 
 # Even a first, short chat crosses the handoff here; `baton serve` alone computes short prompts where they decode.
 serve: .venv/.serve
@@ -33,6 +34,8 @@ install-tools: $(TOOLS)
 
 install-vllm: .venv-vllm/.serve .venv-vllm/.model
 	-.venv-vllm/bin/python $(BUILD_KERNELS)
+
+install-sglang: .venv-sglang/.serve .venv-sglang/.model
 
 install-lm-eval: .tools/lm-eval/.installed
 
@@ -65,19 +68,23 @@ test-vllm-v2: install-vllm
 	$(ON_V2_RUNNER) -m pytest $(addprefix tests/workers/engines/vllm/test_,v2_runner.py workers.py) $(ARGS)
 	$(ON_V2_RUNNER) -m pytest $(addprefix tests/workers/engines/vllm/test_speculation,.py _limits.py) $(ARGS)
 
+test-sglang: install-sglang
+	.venv-sglang/bin/python -m pytest $(ON_SGLANG) -k sglang $(ARGS)
+
 # Installs as users do, outside the checkout and without constraints.txt, and serves from there.
 test-install: install
 	tests/project/install.sh wheel $(ARGS)
 
 IMAGES ?= $(CURDIR)/.tools/images
-test-image: install install-vllm
+test-image: install install-vllm install-sglang
 	$(if $(BUILDS_IMAGES),tests/image/build.sh $(IMAGES))
 	IMAGES=$(if $(BUILDS_IMAGES),$(IMAGES)) $(BIN)/pytest tests/image $(ARGS)
 
-test-full: install install-tools install-vllm install-lm-eval
+test-full: install install-tools install-vllm install-sglang install-lm-eval
 	$(BIN)/pytest
-	$(MAKE) test-vllm test-vllm-v2 test-vllm-newest test-install test-image
+	$(MAKE) test-vllm test-vllm-v2 test-vllm-newest test-sglang test-install test-image
 	$(MAKE) test-gpu PYTHON=.venv-vllm/bin/python ARGS="-k vllm"
+	$(MAKE) test-gpu PYTHON=.venv-sglang/bin/python ARGS="-k sglang"
 	tests/project/install.sh lowest
 	tests/project/install.sh git
 
@@ -107,12 +114,16 @@ protos:
 	touch $@
 
 # Tests cannot reach a network, so the models come first.
-.venv/.model .venv-vllm/.model: %/.model: Makefile | %/.serve
+.venv/.model .venv-vllm/.model .venv-sglang/.model: %/.model: Makefile | %/.serve
 	$*/bin/python -c "from workers.checkpoint.files import locate; [locate(name, weights=True) for name in '$(MODELS)'.split()]"
 	touch $@
 
 .venv-vllm/.serve: pyproject.toml tests/workers/engines/vllm/install.sh tests/workers/engines/vllm/wheel.txt
 	tests/workers/engines/vllm/install.sh .venv-vllm $(PYTHON)
+	touch $@
+
+.venv-sglang/.serve: pyproject.toml $(addprefix tests/workers/engines/sglang/,install.sh requirements.txt absent_kernels.py)
+	tests/workers/engines/sglang/install.sh .venv-sglang $(PYTHON)
 	touch $@
 
 .tools/agents/.installed: tests/agents/package.json
