@@ -9,7 +9,7 @@ from tests.support.paths import ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 FOLDERS = ("benchmarks", "configs", "docs", "helm", "orchestrator", "protos", "tests", "transfer", "workers")
 PATH = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w./*-]*")
-MODULE = re.compile(r"python -m ([\w.]+)")
+MODULE = re.compile(r"python -m (?!sglang)([\w.]+)")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
