@@ -266,10 +266,33 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., unseeded: _Optional[bool] = ..., min_p: _Optional[float] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("outputs",)
+    __slots__ = ("outputs", "admissions")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+    admissions: _containers.RepeatedCompositeFieldContainer[Admission]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ...) -> None: ...
+
+class Admission(_message.Message):
+    __slots__ = ("output", "seconds", "source", "failed_sources", "failed_causes")
+    class SecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_CAUSES_FIELD_NUMBER: _ClassVar[int]
+    output: int
+    seconds: _containers.ScalarMap[str, float]
+    source: str
+    failed_sources: _containers.RepeatedScalarFieldContainer[str]
+    failed_causes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, output: _Optional[int] = ..., seconds: _Optional[_Mapping[str, float]] = ..., source: _Optional[str] = ..., failed_sources: _Optional[_Iterable[str]] = ..., failed_causes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("request_id", "token", "finish", "logprob", "top_tokens", "top_logprobs", "cached_tokens", "overruled", "error", "discard", "prompt_scores")

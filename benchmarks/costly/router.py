@@ -12,7 +12,8 @@ from benchmarks.samples import TOKENIZER_FILE
 from orchestrator.api.app import create_app
 from orchestrator.cluster.http import HttpServer, collect_less_often
 from orchestrator.config.api import ApiSettings
-from orchestrator.routing.backend import OutputStream, Overloaded
+from orchestrator.routing.backend import Load, OutputStream, Overloaded
+from orchestrator.routing.timeline import Timeline
 from workers.api.request import Finish, Output, Request
 
 _MAX_REQUESTS = 16
@@ -24,6 +25,7 @@ class _Stream:
     def __init__(self, backend: "_Backend", request: Request) -> None:
         self._backend, self._request = backend, request
         self.backlog = 0
+        self.timeline = Timeline()
 
     async def __aiter__(self) -> AsyncIterator[Output]:
         """With logprobs it runs as fast as it is read, to fill a socket's buffers soon."""
@@ -42,6 +44,7 @@ class _Stream:
 
 class _Backend:
     ready = True
+    load = Load()
     max_length = _CONTEXT
 
     def __init__(self) -> None:

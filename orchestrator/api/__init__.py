@@ -4,4 +4,5 @@
 2. `requests/` validates the body and translates it into `CompletionParams`, the same for every API.
 3. `completion/` makes the workers' requests from those, and reads their tokens into choices.
 4. `replies/` writes the choices in the API's shape, and `http/sender` sends that.
+5. `records/` logs how it went.
 """

@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from orchestrator.api.endpoints import CompletionEndpoint, Service, TokenizerEndpoint
 from orchestrator.api.errors import ApiError, as_api_error
+from orchestrator.api.gateway import gateway_gauges
 from orchestrator.api.http import openapi
 from orchestrator.api.http.access import Access
 from orchestrator.api.http.cors import ListedOrigins
@@ -62,7 +63,7 @@ def create_app(
         )
         app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in api.paths]
     _add_model_routes(app, service)
-    _add_operator_routes(app, backend, routers)
+    _add_operator_routes(app, service, routers)
     _add_openapi_route(app)
     for kind in (HTTPException, ApiError, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -110,7 +111,9 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         app.get(f"{base}/models/{{model:path}}", summary="Describe the served model")(one_model)
 
 
-def _add_operator_routes(app: FastAPI, backend: Backend, routers: Exposition) -> None:
+def _add_operator_routes(app: FastAPI, service: Service, routers: Exposition) -> None:
+    backend = service.backend
+
     @app.api_route("/health", methods=["GET", "HEAD"], summary="Whether requests can be served")
     async def health() -> Response:
         if not backend.ready:
@@ -121,10 +124,15 @@ def _add_operator_routes(app: FastAPI, backend: Backend, routers: Exposition) ->
     async def status() -> Response:
         return json_response(await backend.status())
 
+    @app.get("/admin/requests", summary="The latest slow and failed requests, without their text")
+    async def recent_requests() -> Response:
+        slow_seconds = service.settings.target_first_token_seconds
+        return json_response({"slow_seconds": slow_seconds, "requests": service.recent.of_all_routers()})
+
     @app.get("/metrics", summary="Metrics in Prometheus text format")
     async def metrics() -> Response:
-        texts = await asyncio.gather(routers(), backend.metrics())
-        return Response(b"".join(texts), media_type=CONTENT_TYPE_LATEST)
+        ours, workers = await asyncio.gather(routers(), backend.metrics())
+        return Response(ours + workers + gateway_gauges(backend.load, ours), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:

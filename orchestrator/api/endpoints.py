@@ -17,7 +17,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.api import metrics
 from orchestrator.api.completion.completion import prepare_completion
 from orchestrator.api.completion.monitor import ChatMonitor
 from orchestrator.api.errors import ApiError, as_api_error
@@ -26,6 +25,8 @@ from orchestrator.api.http.middleware import id_headers, new_id
 from orchestrator.api.http.open_requests import HungUp, OpenRequest, OpenRequests
 from orchestrator.api.http.sender import EventStream, ReplySender, json_response, send_in_slices
 from orchestrator.api.http.threads import FairThreads
+from orchestrator.api.records.recent import RecentRequests
+from orchestrator.api.records.recorder import Recorder
 from orchestrator.api.registry import Api, CompletionApi, TokenizerApi
 from orchestrator.api.replies.base import Reply
 from orchestrator.api.requests.base import Body, SamplingBody
@@ -35,7 +36,6 @@ from orchestrator.chat.grammar.compiler import CompilerLimits, GrammarCompiler
 from orchestrator.chat.model import ServedModel
 from orchestrator.config.api import ApiSettings
 from orchestrator.routing.backend import Backend, OutputStream, Overloaded
-from transfer.rpc import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +73,7 @@ class Service:
         self._large = FairThreads(2, "large-requests")
         self.open_requests = OpenRequests(*_budgets(settings))
         self.compiler = GrammarCompiler(CompilerLimits())
+        self.recent = RecentRequests()
 
     def successor(self, model: ServedModel, settings: ApiSettings) -> "Service":
         """For new requests, while this one ends those that it has. They share threads and memory."""
@@ -159,54 +160,39 @@ class Endpoint(ABC, Generic[A]):
     api: A
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, began = new_id(self.api.id_prefix), time.monotonic()
-        request, status = Request(scope, receive), _HUNG_UP
-        tenant = request.user.tenant
-        span = tracing.begin(
-            self.api.name, request.headers.get("traceparent", ""), request_id=request_id, tenant=tenant
+        request, status, service = Request(scope, receive), _HUNG_UP, self.service
+        recorder = Recorder(
+            new_id(self.api.id_prefix), self.api.name, request.user.tenant, request.headers, service.settings
         )
-        metrics.IN_FLIGHT.inc()
         try:
-            status = await self.serve(request, send, request_id, span)
+            status = await self.serve(request, send, recorder)
         except (HungUp, ClientDisconnect):
             pass
         except Exception as cause:
-            refusal = self._refusal(cause, request_id)
+            refusal = self._refusal(cause, recorder)
             status = refusal.status_code
             await refusal(scope, receive, send)
         finally:
-            seconds = time.monotonic() - began
-            metrics.IN_FLIGHT.dec()
-            metrics.REQUESTS.labels(self.api.name, status).inc()
-            metrics.REQUEST_SECONDS.labels(self.api.name).observe(seconds)
-            span.end(str(status), failed=status >= 500)
-            logger.info(
-                "%s %s %d in %.3f s%s",
-                request_id,
-                self.api.name,
-                status,
-                seconds,
-                tenant and f" for {tenant}",
-            )
+            service.recent.note(recorder.end(status))
 
-    def _refusal(self, cause: Exception, request_id: str) -> Response:
-        error = _reported(cause, request_id)
+    def _refusal(self, cause: Exception, recorder: Recorder) -> Response:
+        error = _reported(cause, recorder)
         return json_response(
-            self.api.error_shape(error), error.status, id_headers(request_id) | error.headers
+            self.api.error_shape(error), error.status, id_headers(recorder.id) | error.headers
         )
 
     @abstractmethod
-    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
+    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
         """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
 
 
 class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
-    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
+    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
         service, tenant = self.service, request.user.tenant
 
         def respond(body: Body) -> Response:
             reply = self.api.reply(body, service.model, tenant)
-            return json_response(reply, headers=id_headers(request_id))
+            return json_response(reply, headers=id_headers(recorder.id))
 
         with service.open_requests.open(tenant) as opened:
             response = await service.prepare(request, opened, self.api.body, respond)
@@ -215,18 +201,16 @@ class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
 
 
 class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
-    async def serve(self, request: Request, send: Send, request_id: str, span: tracing.Span) -> int:
-        events = EventStream(send, id_headers(request_id))
-        status = await self._answer(request, send, events, request_id, span)
+    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
+        events = EventStream(send, id_headers(recorder.id))
+        status = await self._answer(request, send, events, recorder)
         if events.held_bytes:  # By now the request and its reply have been freed.
             await self.service.send_rest(request.user.tenant, events)
         return status
 
-    async def _answer(
-        self, request: Request, send: Send, events: EventStream, request_id: str, span: tracing.Span
-    ) -> int:
+    async def _answer(self, request: Request, send: Send, events: EventStream, recorder: Recorder) -> int:
         """Leaves the end of a stream that fails in `events`."""
-        service, arrived_at, headers = self.service, time.monotonic(), id_headers(request_id)
+        service, headers = self.service, id_headers(recorder.id)
         max_length = service.backend.max_length
         session = next(filter(None, map(request.headers.get, _SESSION_HEADERS)), "")
 
@@ -235,7 +219,7 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
             caller, params = request.user, body.to_params(service.model.vocab_size)
             params = replace(params, salt=caller.salt(params.salt), session=session or params.session)
             completion = prepare_completion(
-                request_id, params, service.model, max_length, caller.tenant, span.traceparent
+                recorder.id, params, service.model, max_length, caller.tenant, recorder.span.traceparent
             )
             return self.api.reply(completion, body)
 
@@ -244,13 +228,12 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
                 reply = await service.prepare(request, opened, self.api.body, prepare)
                 service.monitor.check_history(reply.completion)
                 keep_alive, opened.events = service.settings.keep_alive_seconds, events
-                sender = ReplySender(reply, events, service.monitor, arrived_at, keep_alive)
+                sender = ReplySender(reply, events, service.monitor, recorder.arrived_at, keep_alive)
                 streams = await service.generate(opened, reply)
                 try:
                     await sender.run(streams, partial(service.open_requests.grow, opened))
                 finally:
-                    usage = reply.completion.usage()
-                    span.set(tokens=usage.prompt, cached_tokens=usage.cached, output_tokens=usage.output)
+                    recorder.note_answer(reply.completion, [stream.timeline for stream in streams])
                 if reply.streams:
                     sender.end_stream()
                     await events.write()
@@ -261,17 +244,18 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
         except Exception as cause:
             if isinstance(cause, HungUp) or not events.begun:
                 raise
-            error = _reported(cause, request_id)
+            error = _reported(cause, recorder)
             if not events.ended:
                 sender.end_stream(error)
                 return error.status
         return 200
 
 
-def _reported(cause: Exception, request_id: str) -> ApiError:
-    error = as_api_error(cause, request_id)
+def _reported(cause: Exception, recorder: Recorder) -> ApiError:
+    error = as_api_error(cause, recorder.id)
+    recorder.note_error(error)
     # Their frames hold the body, which a cycle would keep until a collection.
     cause.__traceback__ = cause.__context__ = None
     if error.status == 500:  # A refusal may quote the request, which stays out of logs.
-        logger.warning("%s failed: %r", request_id, error.message)
+        logger.warning("%s failed: %r", recorder.id, error.message)
     return error

@@ -98,6 +98,7 @@ class RouterReplica:
         """`gpus` are a worker's, by pool. `pools` only makes the workers part of the application: no request
         goes through Serve's handles."""
         from orchestrator.cluster.http import HttpServer, collect_less_often, url_of
+        from orchestrator.cluster.recent_requests import RecentRequestsExchange
         from orchestrator.cluster.router_metrics import RouterMetrics
         from orchestrator.cluster.scaling import make_scaler
         from orchestrator.cluster.traffic import Traffic
@@ -136,6 +137,9 @@ class RouterReplica:
         self._leads = False
         planner = self._scaler.run(self._inspector.overview, leads=lambda: self._leads)
         self._tasks = [*map(asyncio.create_task, (planner, self._follow(endpoint), self._traffic.run()))]
+        store, recent = KeyValueStore(f"baton-requests-{application}"), app.state.service.recent
+        exchange = RecentRequestsExchange(replica_actor_name(), store, recent)
+        self._tasks.append(asyncio.create_task(exchange.run()))
         self._member = await asyncio.to_thread(
             self._directory.join, "router", str(os.getpid()), endpoint, metrics_port
         )

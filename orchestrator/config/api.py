@@ -27,6 +27,9 @@ class ApiSettings:
     """A stream that is silent for this long gets a comment."""
     log_raw_output: bool = False
     """Log each malformed answer's text and tools, for `baton parse` to replay."""
+    target_first_token_seconds: float = 2.0
+    target_token_gap_seconds: float = 0.05
+    """By these two, a request is slow or not."""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str = field(default="", repr=False)
     on_loopback: bool = True

@@ -234,10 +234,14 @@ class Config(BaseModel):
         description="Let the planner size the pools within so many GPUs (on CPUs, workers).",
     )
     target_first_token_seconds: float = Field(
-        default=2.0, gt=0, description="The planner's target for the mean time to first token."
+        default=ApiSettings.target_first_token_seconds,
+        gt=0,
+        description="The planner's target for the mean time to first token. A longer delay is slow.",
     )
     target_token_gap_seconds: float = Field(
-        default=0.05, gt=0, description="The planner's target for the mean time between tokens."
+        default=ApiSettings.target_token_gap_seconds,
+        gt=0,
+        description="The planner's target for the mean time between tokens. Decoding slower is a delay.",
     )
 
     api_keys: SecretStr | None = Field(

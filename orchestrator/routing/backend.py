@@ -1,8 +1,9 @@
 """What the HTTP side needs of the worker pools."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from orchestrator.routing.timeline import Timeline
 from workers.api.request import Output, Request
 
 
@@ -17,6 +18,8 @@ class Unavailable(Exception):
 class OutputStream(Protocol):
     """One request's outputs, in order and each once, whichever workers they come from."""
 
+    timeline: Timeline
+
     def __aiter__(self) -> AsyncIterator[Output]:
         """Ends after the output that has a `finish`."""
 
@@ -28,6 +31,15 @@ class OutputStream(Protocol):
         """Cancel the request if it has not ended, and free its place. Always call it; twice is harmless."""
 
 
+class Load(NamedTuple):
+    """Of the decode workers together, at their last polls."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_use: float = 0.0
+    """The share of their pages that a new request could not have."""
+
+
 class Backend(Protocol):
     @property
     def ready(self) -> bool:
@@ -36,6 +48,9 @@ class Backend(Protocol):
     @property
     def max_length(self) -> int:
         """The longest sequence that the workers take, prompt and answer together. Raises `Unavailable`."""
+
+    @property
+    def load(self) -> Load: ...
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         """Start all of the requests, or none: raises `Overloaded`, `Unavailable` or `InvalidRequest`."""

@@ -79,6 +79,10 @@ class WorkerConnection:
             foreign_prompts=self._foreign_prompts,
         )
 
+    @property
+    def silent_seconds(self) -> float:
+        return self._missed * self._timeouts.poll_timeout
+
     def assign(self, change: int, ticket: Ticket | None = None) -> None:
         """With a request's ticket, it counts as starting there, until `note_output` or until it leaves."""
         self.assigned += change

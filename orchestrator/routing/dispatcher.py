@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.config.errors import InvalidRequest
-from orchestrator.routing.backend import OutputStream, Overloaded, Unavailable
+from orchestrator.routing.backend import Load, OutputStream, Overloaded, Unavailable
 from orchestrator.routing.cache_epoch import CacheEpoch
 from orchestrator.routing.connection import WorkerConnection
 from orchestrator.routing.isolation import ISOLATE_AFTER, isolation_workers
@@ -26,6 +26,7 @@ from orchestrator.routing.short_hashes import SLICE_TOKENS, hash_near_end, short
 from orchestrator.routing.speed import SpeedMonitor
 from orchestrator.routing.states import BEFORE_OUTPUT, ON_WORKER, State
 from orchestrator.routing.timeouts import Timeouts
+from transfer.pages.pool import PageCounts
 from transfer.rpc.tasks import Tasks
 from workers.api.client import WorkerClient
 from workers.api.request import Finish, Output, Request
@@ -123,6 +124,13 @@ class Dispatcher:
     def max_length(self) -> int:
         self._require_decoders()
         return self._policy.max_length
+
+    @property
+    def load(self) -> Load:
+        pool = [each.status for each in self._policy.decode.members.values()]
+        pages = sum((status.pages for status in pool), PageCounts())
+        cache_use = 1 - (pages.free + pages.cached) / pages.total if pages.total else 0.0
+        return Load(sum(each.running for each in pool), sum(each.waiting for each in pool), cache_use)
 
     def generate(self, requests: Sequence[Request]) -> list[OutputStream]:
         decoders = self._require_decoders().members.values()
@@ -273,6 +281,7 @@ class Dispatcher:
         routed.attempt_id = f"{routed.request.id}.{next(self._attempt_ids)}"
         routed.decode, routed.source = self._workers[route.decode], sources[0] if sources else None
         self._requests.advance(routed, State.ISOLATED if routed.needs_isolation else State.STARTING)
+        routed.timeline.note_attempt(routed.decode.id, {source.address: source.id for source in sources})
         for worker in (routed.decode, *sources[:1]):
             worker.assign(1, ticket)
         remainder = replace(routed.remainder(), salt=self._salt(routed))
@@ -302,6 +311,7 @@ class Dispatcher:
                 more_room = True
                 continue
             if routed.state in BEFORE_OUTPUT:
+                routed.timeline.note_admission(output.admission)
                 self._on_first_output(routed)
                 more_room = True
             if not routed.deliver(output):
@@ -323,6 +333,7 @@ class Dispatcher:
             self._release_kept(routed)
 
     def _on_last_output(self, routed: RoutedRequest, output: Output) -> None:
+        routed.timeline.note_admission(output.admission)
         if output.finish is Finish.DISCARD and routed.decode.id in routed.computed_by:
             self._end_attempt(routed, State.QUEUED)
             self._release_kept(routed)
@@ -388,10 +399,12 @@ class Dispatcher:
                 self._release_kept(routed)
                 self._fail(routed, reason)
             elif routed.state in BEFORE_OUTPUT:
+                routed.timeline.note_retry(f"{worker.id} computed wrongly")
                 self._end_attempt(routed, State.QUEUED, cancel=True)
         self._dispatch_queued()
 
     def _retry(self, routed: RoutedRequest, reason: str) -> None:
+        routed.timeline.note_retry(f"{routed.decode.id} failed: {reason}", routed.decode.silent_seconds)
         self._end_attempt(routed, State.QUEUED)
         failed_on, worker_id = routed.failed_on, routed.decode.id
         failed_on.append(worker_id)

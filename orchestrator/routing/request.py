@@ -12,6 +12,7 @@ from orchestrator.routing.policy import RouteQuery
 from orchestrator.routing.room import Ticket
 from orchestrator.routing.short_hashes import ShortHashes
 from orchestrator.routing.states import ENDED, State
+from orchestrator.routing.timeline import Timeline
 from workers.api.request import Output, Request
 from workers.api.status import WorkerStatus
 
@@ -45,6 +46,7 @@ class RoutedRequest:
         self.deadline: asyncio.TimerHandle | None = None
         """Ends the wait in the present state."""
         self.hashes: ShortHashes = ()
+        self.timeline = Timeline()
         self.ticket = Ticket()
         self.awaits_poll = False
         """It has failed on every decode worker, so a poll must first show that one is still healthy."""

@@ -34,6 +34,7 @@ class RequestTable:
         elif routed.state in ON_WORKER:
             del self.by_attempt[routed.attempt_id]
         routed.clear_deadline()
+        routed.timeline.advance(state)
         routed.state = state
         if state is not State.CLOSED:
             self.add(routed)

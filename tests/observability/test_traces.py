@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.support.collector import collector, spans_in
 from tests.support.paths import ROOT
@@ -54,8 +55,25 @@ async def test_one_trace_and_one_id_cross_all_three_hops(model, spans, caplog):
         parent = span.id
     assert found["prefill"].attributes["baton.request_id"].startswith(request_id)
     assert found["completions"].attributes["baton.output_tokens"] == 3
+    usage, standard = reply.json()["usage"], found["completions"].attributes
+    expected = {
+        "gen_ai.operation.name": "text_completion",
+        "gen_ai.request.model": reply.json()["model"],
+        "gen_ai.request.max_tokens": 3,
+        "gen_ai.response.id": request_id,
+        "gen_ai.usage.input_tokens": usage["prompt_tokens"],
+        "gen_ai.usage.output_tokens": 3,
+    }
+    assert expected.items() <= standard.items()
+    assert [each.string_value for each in standard["gen_ai.response.finish_reasons"].values] == ["length"]
+    conventional = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI")}
+    assert {name for name in standard if not name.startswith("baton.")} <= conventional
     writers = {record.name for record in caplog.records if request_id in record.getMessage()}
-    assert writers == {"orchestrator.api.endpoints", "workers.server.request_log", "transfer.handoff.service"}
+    assert writers == {
+        "orchestrator.api.records.recorder",
+        "workers.server.request_log",
+        "transfer.handoff.service",
+    }
     assert "private" not in caplog.text + repr(spans())
 
 

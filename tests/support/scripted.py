@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 
 from orchestrator.api.app import create_app
 from orchestrator.config.api import ApiSettings
-from orchestrator.routing.backend import Unavailable
+from orchestrator.routing.backend import Load, Unavailable
+from orchestrator.routing.timeline import Timeline
 from tests.support.waiting import wait_for
 from workers.api.request import Finish, Output
 
@@ -46,6 +47,7 @@ class ScriptedStream:
     def __init__(self, backend, request, script):
         self.request = request
         self.closed = False
+        self.timeline = Timeline()
         self._backend = backend
         self._steps = deque()
         for step in [script] if isinstance(script, str) else script:
@@ -98,6 +100,7 @@ class ScriptedBackend:
         self.answer = lambda prompt: "Hm.</think>Hello." if prompt.endswith("<think>") else "Hello."
         self.streams = []
         self.ready = True
+        self.load = Load()
         self.refusal = None
         self.length = CONTEXT
         self.cached_tokens = 0

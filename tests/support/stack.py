@@ -17,20 +17,32 @@ from workers.server.worker import start_worker
 
 @asynccontextmanager
 async def stack(model, credentials=THIS_PROCESS, **settings):
-    """Keywords are config keys. Gives `.http`, `.prefill` and `.decode`."""
+    """Keywords are config keys. Gives `.http`, `.prefill`, `.decode`, and `.replace(role)`."""
     defaults = {"transport": "grpc", "cache_tokens": 2048, "handoff": "always"}
     config = Config(model=str(model), **defaults | settings)
     async with AsyncExitStack() as started:
         workers = {}
-        for role in config.pools:
+
+        async def start(role):
             worker = config.worker(role, host="127.0.0.1", threads=1, credentials=credentials)
             workers[role] = await start_worker(worker)
             started.push_async_callback(workers[role].stop)
+
+        async def follow():
+            await dispatcher.follow({worker.id: worker.address for worker in workers.values()})
+
+        async def replace(role):
+            await start(role)
+            await follow()
+            return workers[role]
+
+        for role in config.pools:
+            await start(role)
         connect = partial(WorkerClient, credentials=credentials)
         dispatcher = Dispatcher(max_requests=16, pools=config.pools, connect=connect)
         started.push_async_callback(dispatcher.close)
-        await dispatcher.follow({worker.id: worker.address for worker in workers.values()})
+        await follow()
         await until(lambda: dispatcher.ready, "the router", 120)
         transport = httpx.ASGITransport(create_app(dispatcher, config.api()))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-            yield SimpleNamespace(http=http, **workers)
+            yield SimpleNamespace(http=http, replace=replace, **workers)

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import grpc
@@ -107,6 +107,7 @@ class SinkDriver:
         pull = self._pulls[lease] = _PullContext(
             peer, asyncio.get_running_loop().create_future(), on_settled, origin
         )
+        opened = pull.now()
         self._run(commands, pull)
         self._tasks.spawn(self._converse(lease, pull))
         try:
@@ -118,7 +119,7 @@ class SinkDriver:
             raise
         if isinstance(result, Fail):
             raise HandoffFailed(result.cause, result.detail)
-        return result
+        return replace(result, compute_seconds=max(0.0, pull.read_began - opened))
 
     def stuck(self, seconds: float) -> Counter[str]:
         """For each plane, the pages that have been in quarantine for longer than `seconds`."""

@@ -122,3 +122,5 @@ class Committed:
     reservation: Reservation
     cached_tokens: int
     """How many of the tokens the source did not compute anew."""
+    compute_seconds: float = 0.0
+    """From the lease's opening until the source offered its last pages."""

@@ -24,6 +24,9 @@ class _Span(Span):
     def set(self, **attributes: Attribute) -> None:
         self._span.set_attributes(_named(attributes))
 
+    def set_standard(self, attributes: Mapping[str, Attribute]) -> None:
+        self._span.set_attributes(attributes)
+
     def end(self, outcome: str, *, failed: bool) -> None:
         self.set(outcome=str(outcome))
         if failed:

@@ -1,9 +1,9 @@
 """A request's trace across router, decode and prefill. With tracing off, OpenTelemetry is never imported."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-Attribute = str | int
+Attribute = str | int | float | Sequence[str]
 Kind = Literal["server", "client"]
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
@@ -33,7 +33,11 @@ class Span:
     traceparent = ""
     """W3C's header, for the next hop."""
 
-    def set(self, **attributes: Attribute) -> None: ...
+    def set(self, **attributes: Attribute) -> None:
+        """Baton's own, which get its prefix."""
+
+    def set_standard(self, attributes: Mapping[str, Attribute]) -> None:
+        """Those that OpenTelemetry's conventions name."""
 
     def end(self, outcome: str, *, failed: bool) -> None: ...
 

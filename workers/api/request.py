@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import compress
 
+from workers.api.admission import Admission
 from workers.api.scores import PromptScores
 
 FEATURES = ("min_p", "min_tokens", "thinking_budget", "prompt_logprobs")
@@ -65,6 +66,8 @@ class Request:
     """The router's span, as W3C's header. Empty while tracing is off."""
     session: str = ""
     """The client's name for its conversation. A hint to the router, which does not pass it on."""
+    rank: int = 0
+    """Lower leaves the router's queue sooner, whatever the tenant. The router does not pass it on."""
     moved: bool = False
     """It comes from a leaving worker, which is its first source and has kept its pages."""
     min_tokens: int = 0
@@ -125,3 +128,5 @@ class Output:
     error: str = ""
     prompt_scores: PromptScores | None = None
     """With the first token of a request that `scores_prompt`."""
+    admission: Admission | None = field(default=None, compare=False, repr=False)
+    """On a request's first output. The engine gives its own part, which the worker completes."""

@@ -6,6 +6,7 @@ from dataclasses import asdict, fields, replace
 from protos import worker_pb2 as pb
 from transfer.pages.pool import PageCounts
 from transfer.protocol.handshake import VERSIONS, Versions, common_version
+from workers.api.admission import Admission
 from workers.api.cache_events import CacheEvents
 from workers.api.request import Finish, Output, Request, Sampling, ThinkingBudget
 from workers.api.scores import PromptScores
@@ -89,6 +90,14 @@ def encode_step(outputs: Sequence[Output]) -> pb.Step:
         if scores := output.prompt_scores:
             columns = {name: column.tobytes() for name, column in vars(scores).items()}
             wire.prompt_scores.CopyFrom(pb.PromptScores(**columns))
+        if admission := output.admission:
+            step.admissions.add(
+                output=len(step.outputs) - 1,
+                seconds=admission.seconds,
+                source=admission.source,
+                failed_sources=[source for source, _ in admission.failed_handoffs],
+                failed_causes=[cause for _, cause in admission.failed_handoffs],
+            )
     return step
 
 
@@ -108,11 +117,14 @@ def decode_step(step: pb.Step) -> list[Output]:
             output.prompt_scores, sent = PromptScores(), wire.prompt_scores
             output.prompt_scores.extend(sent.logprobs, sent.ranks, sent.top_tokens, sent.top_logprobs)
         outputs.append(output)
+    for told in step.admissions:
+        failed = list(zip(told.failed_sources, told.failed_causes, strict=True))
+        outputs[told.output].admission = Admission(dict(told.seconds), told.source, failed)
     return outputs
 
 
 def encode_answer(outputs: Sequence[Output]) -> bytes:
-    return encode_step(outputs).SerializeToString()
+    return encode_step([replace(output, admission=None) for output in outputs]).SerializeToString()
 
 
 def decode_answer(answer: bytes) -> list[Output]:

@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import partial
 
 from transfer.handoff.handoffs import Handoffs
 from transfer.handoff.peer import HandoffFailed
-from transfer.pages.reservations import CachedPrefix, Committed
+from transfer.pages.reservations import CachedPrefix, Committed, Reservation
 from transfer.protocol.messages import Cause
 from transfer.protocol.transitions import check_transition
 from transfer.rpc.tasks import Tasks
-from transfer.rpc.tracing import Origin
+from workers.api.admission import Stage
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
 from workers.server.cold_prefixes import ColdPrefixes
@@ -53,8 +53,8 @@ class _Record:
     reply: Reply
     log: RequestLog
     state: State = State.PULLING
-    leads: bool = False
-    """Whether others may be waiting for its first output."""
+    answered: bool = False
+    """Whether it has had an output."""
     pull: asyncio.Task[None] = field(init=False)
 
 
@@ -120,10 +120,11 @@ class RequestHandler:
         records = self._records
         for output in outputs:
             if record := records.get(output.request_id):
-                record.reply(output)
-                if record.leads:
-                    record.leads = False
+                if not record.answered:
+                    record.answered = True
+                    record.log.add_admission(output)
                     self._cold_prefixes.end(output.request_id, succeeded=output.token is not None)
+                record.reply(output)
                 if output.finish:
                     record.log.end(output.finish)
                     self._advance(record, State.MOVED if output.finish is Finish.MOVED else State.ENDED)
@@ -136,7 +137,10 @@ class RequestHandler:
             self._cold_prefixes.end(record.request.id, succeeded=False)
 
     def _fail(self, record: _Record, error: str) -> None:
-        record.reply(Output(record.request.id, None, Finish.ERROR, error=error))
+        output = Output(record.request.id, None, Finish.ERROR, error=error)
+        if not record.answered:
+            record.log.add_admission(output)
+        record.reply(output)
         self._abort(record, Finish.ERROR)
 
     def _abort(self, record: _Record, outcome: Outcome) -> None:
@@ -153,10 +157,11 @@ class RequestHandler:
         request = record.request
         try:
             if self._engine.needs_handoff:
-                committed = await self._pull_whole(request, sources, record.log.origin)
+                committed = await self._pull_whole(record, sources)
             else:
                 followed = await self._wait_for_prefix(record)
-                committed = await self._get_pages(request, sources, record.log.origin, followed)
+                committed = await self._get_pages(record, sources, followed)
+            record.log.stopwatch.enter(Stage.QUEUE)
             self._engine.add(request, committed)
         except _NoHandoff as error:
             self._fail(record, str(error))
@@ -176,25 +181,26 @@ class RequestHandler:
             # Once only: a sliding window may be cached at no point that the two share.
             if followed or not (leader := self._cold_prefixes.leader_for(request, hit)):
                 self._cold_prefixes.lead(request, hit)
-                record.leads = True
                 return followed
             await leader.done.wait()
+            record.log.stopwatch.enter(Stage.QUEUE, {Stage.PREFILL: math.inf})
             followed = leader.succeeded
 
-    async def _get_pages(
-        self, request: Request, sources: Sequence[str], origin: Origin, followed: bool
-    ) -> Committed | None:
+    async def _get_pages(self, record: _Record, sources: Sequence[str], followed: bool) -> Committed | None:
         """None means that the engine computes the prompt."""
         if not self._tiering:
-            return await self._pull(request, sources, origin, followed)
-        hit = await self._tiering.find(request)
-        committed = await self._pull(request, sources, origin, followed, hit.length)
-        return committed or await self._tiering.load(request, hit)
+            return await self._pull(record, sources, followed)
+        record.log.stopwatch.enter(Stage.LOAD)
+        hit = await self._tiering.find(record.request)
+        committed = await self._pull(record, sources, followed, hit.length)
+        record.log.stopwatch.enter(Stage.LOAD)
+        return committed or await self._tiering.load(record.request, hit)
 
     async def _pull(
-        self, request: Request, sources: Sequence[str], origin: Origin, followed: bool, stored: int = 0
+        self, record: _Record, sources: Sequence[str], followed: bool, stored: int = 0
     ) -> Committed | None:
         """This worker's tiers have `stored` tokens. They are loaded only if the source fetches them."""
+        request = record.request
         if request.scores_prompt:
             return None
         failures: list[tuple[str, Cause]] = []
@@ -205,32 +211,50 @@ class RequestHandler:
             if new < (1 if kept else self._threshold(request, new, followed)):
                 break
             try:
-                reserve = partial(self._engine.reserve, request)
                 cached = None if kept else self._cached_prefix(request, new)
-                return await self._handoffs.pull(source, lacking, reserve, request.priority, origin, cached)
+                return await self._pull_from(record, source, lacking, cached)
             except HandoffFailed as failure:
-                log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
         return None
 
-    async def _pull_whole(self, request: Request, sources: Sequence[str], origin: Origin) -> Committed | None:
+    async def _pull_whole(self, record: _Record, sources: Sequence[str]) -> Committed | None:
         """For an engine that needs a handoff. None for a request that it will refuse."""
-        if not (tokens := self._engine.uncached(request)):
+        if not (tokens := self._engine.uncached(record.request)):
             return None
         failures: list[tuple[str, Cause]] = []
         causes: list[str] = []
         last = "no prefill worker was named"
         while (source := next_source(sources, failures)) is not None:
             try:
-                reserve = partial(self._engine.reserve, request)
-                return await self._handoffs.pull(source, tokens, reserve, request.priority, origin)
+                return await self._pull_from(record, source, tokens)
             except HandoffFailed as failure:
-                log.warning("request %r: the handoff from %s failed: %r", request.id, source, str(failure))
                 failures.append((source, failure.cause))
                 # Only this cause says nothing by itself. The others' details may name addresses.
                 causes.append(str(failure) if failure.cause is Cause.FAILED else failure.cause)
                 last = f"its handoffs ended as {', '.join(causes)}"
         raise _NoHandoff(f"it cannot compute a prompt, and {last}")
+
+    async def _pull_from(
+        self, record: _Record, source: str, lacking: int, cached: CachedPrefix | None = None
+    ) -> Committed:
+        """One attempt. Until it has its share of the source and its pages here, it counts as queued."""
+        request, request_log = record.request, record.log
+
+        async def reserve() -> Reservation:
+            reservation = await self._engine.reserve(request)
+            request_log.stopwatch.enter(Stage.HANDOFF)
+            return reservation
+
+        request_log.stopwatch.enter(Stage.QUEUE)
+        try:
+            committed = await self._handoffs.pull(
+                source, lacking, reserve, request.priority, request_log.origin, cached
+            )
+        except HandoffFailed as failure:
+            request_log.note_failed_handoff(source, failure)
+            raise
+        request_log.note_handoff(source, committed.compute_seconds)
+        return committed
 
     def _threshold(self, request: Request, lacking: int, followed: bool) -> int:
         """A hit falls back to a resume point. What that loses is not worth moving whole windows for."""

@@ -71,6 +71,8 @@ class CompletionChoice:
         self.tokens: list[int] = []
         self.scored: list[tuple[Output, int]] = []
         """If logprobs were asked for: each output, and where its text starts in the answer."""
+        self.first_token_seconds: float | None = None
+        """From the request's arrival."""
         self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None

@@ -39,10 +39,11 @@ async def test_a_moved_request_is_kept_until_it_is_cancelled_and_cannot_move_aga
 )
 async def test_an_engine_that_needs_a_handoff_never_gets_a_bare_prompt(sources, results, tried, error):
     engine, heard, request = Mock(needs_handoff=True, uncached=lambda request: 1), [], Request("r", [1], 5)
-    pull = AsyncMock(side_effect=[each if each == "pages" else HandoffFailed(each, "") for each in results])
+    pages = Mock(compute_seconds=0.0)
+    pull = AsyncMock(side_effect=[pages if each == "pages" else HandoffFailed(each, "") for each in results])
     handler = RequestHandler(engine, Mock(pull=pull), min_handoff_tokens=128)
     handler.start(request, list(sources), heard.append)
     await until(lambda: not handler.pulling)
     assert "".join(call.args[0] for call in pull.call_args_list) == tried
-    assert [call.args for call in engine.add.call_args_list] == ([] if error else [(request, "pages")])
+    assert [call.args for call in engine.add.call_args_list] == ([] if error else [(request, pages)])
     assert [(each.finish, error in each.error) for each in heard] == ([(Finish.ERROR, True)] if error else [])

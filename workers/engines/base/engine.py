@@ -1,6 +1,7 @@
 """What every engine does alike: it checks, tracks, cancels and ends requests, jobs and reservations."""
 
 import asyncio
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from transfer.pages.reservations import (
     PrefillJob,
     Reservation,
 )
+from workers.api.admission import Admission, Stage
 from workers.api.engine import Engine
 from workers.api.request import Finish, Output, Request
 from workers.engines.base.grammar import Matcher
@@ -234,6 +236,8 @@ class BaseEngine(Engine, Generic[S]):
         if output.token is not None:
             if not sequence.answered:
                 self._announce(sequence)
+                if sequence.admitted_at is not None:
+                    output.admission = Admission({Stage.PREFILL: time.monotonic() - sequence.admitted_at})
             sequence.answered = True
             self._generated_tokens += not sequence.is_probe
             if sequence.cached_tokens:

@@ -56,6 +56,8 @@ class Sequence:
     """Where its reservation ends, if that is for a tier's pages. Such a one waits for no other worker."""
     cached_tokens: int | None = field(default=None, init=False)
     """Tokens that no worker computed for it. Known once it is first admitted, and 0 once reported."""
+    admitted_at: float | None = field(default=None, init=False)
+    """When its scheduler first gave it pages and a place, on the monotonic clock, if the scheduler tells."""
     answered: bool = field(default=False, init=False)
     """Whether it has had a token from this engine."""
     granted: asyncio.Event | None = field(default=None, init=False)

@@ -26,6 +26,8 @@ _RANK = attrgetter("finish_time")
 class Schedule:
     ends: dict[PagedSequence, int] = field(default_factory=dict)
     """Each sequence of the step, and the length up to which to compute it."""
+    admitted: list[PagedSequence] = field(default_factory=list)
+    """Those that begin to be computed."""
     cached: list[PagedSequence] = field(default_factory=list)
     """Jobs that were found whole in the cache."""
     refused: list[PagedSequence] = field(default_factory=list)
@@ -247,6 +249,7 @@ class Scheduler:
         insort(self.running, sequence, key=_RANK)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            schedule.admitted.append(sequence)
         if sequence.job and not sequence.remaining:
             schedule.cached.append(sequence)
         self._add_chunk(sequence, schedule)

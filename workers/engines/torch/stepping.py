@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -177,6 +178,8 @@ class SteppingEngine(BaseEngine[PagedSequence]):
         if self._failed_steps >= _MOST_FAILED_STEPS:
             raise RuntimeError(f"{self._failed_steps} steps in a row failed; the log has the causes")
         schedule = self._scheduler.schedule()
+        for sequence in schedule.admitted:
+            sequence.admitted_at = time.monotonic()
         for sequence in schedule.refused:
             self._fail_job(sequence, Busy("its pages are held for other handoffs"))
         for sequence in schedule.cached:

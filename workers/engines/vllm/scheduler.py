@@ -1,5 +1,6 @@
 """Keeps Baton's reservations and pages' generations in step with what vLLM's scheduler allocates."""
 
+import time
 from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue
@@ -128,7 +129,7 @@ class SchedulerAdapter:
         sequence = self.sequences[request.request_id]
         self.admitted.add(sequence.name)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.hit
+            sequence.cached_tokens, sequence.admitted_at = sequence.hit, time.monotonic()
         # After a load vLLM admits the request again, and its loaded blocks may by then be another's hit.
         known = request.num_computed_tokens
         for group, manager in zip(blocks, self._manager.coordinator.single_type_managers, strict=True):
