@@ -101,6 +101,8 @@ envSecret: ""
 auth:
   # A Secret with api_keys, admin_key, cluster_token and auth_token. By default the chart makes one.
   existingSecret: ""
+  # A Secret with keys.yaml, a file of named keys and their limits. The routers follow its changes.
+  keysSecret: ""
   # A Secret with tls.crt, tls.key and ca.crt, for TLS between routers and workers.
   tlsSecret: ""
 

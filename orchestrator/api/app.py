@@ -41,7 +41,7 @@ def create_app(
     routers: Exposition = _own_metrics,
     replaces: FastAPI | None = None,
 ) -> FastAPI:
-    """Loads the tokenizer and the chat format, so it blocks for a moment. Raises `CheckpointError`.
+    """Loads the tokenizer and the chat format, so it blocks. Raises `CheckpointError` or `ConfigError`.
 
     `routers` gives the metrics of the routers that share this one's port. `replaces` is the router's app
     with its earlier settings.
@@ -52,7 +52,7 @@ def create_app(
     )
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service = service
-    app.add_middleware(AccessMiddleware, Access(settings))
+    app.add_middleware(AccessMiddleware, Access(settings, service.keyring))
     if settings.cors_origins:
         app.add_middleware(ListedOrigins, settings.cors_origins)
     for api in APIS:

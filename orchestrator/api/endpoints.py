@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
@@ -25,6 +24,8 @@ from orchestrator.api.http.middleware import id_headers, new_id
 from orchestrator.api.http.open_requests import HungUp, OpenRequest, OpenRequests
 from orchestrator.api.http.sender import EventStream, ReplySender, json_response, send_in_slices
 from orchestrator.api.http.threads import FairThreads
+from orchestrator.api.keys.keyring import Keyring
+from orchestrator.api.keys.quotas import Meter, Quotas
 from orchestrator.api.records.recent import RecentRequests
 from orchestrator.api.records.recorder import Recorder
 from orchestrator.api.registry import Api, CompletionApi, TokenizerApi
@@ -74,6 +75,8 @@ class Service:
         self.open_requests = OpenRequests(*_budgets(settings))
         self.compiler = GrammarCompiler(CompilerLimits())
         self.recent = RecentRequests()
+        self.keyring = Keyring(settings)
+        self.quotas = Quotas()
 
     def successor(self, model: ServedModel, settings: ApiSettings) -> "Service":
         """For new requests, while this one ends those that it has. They share threads and memory."""
@@ -164,8 +167,10 @@ class Endpoint(ABC, Generic[A]):
         recorder = Recorder(
             new_id(self.api.id_prefix), self.api.name, request.user.tenant, request.headers, service.settings
         )
+        meter = service.quotas.meter(request.user)
         try:
-            status = await self.serve(request, send, recorder)
+            await meter.admit(uses_tokens=isinstance(self.api, CompletionApi))
+            status = await self.serve(request, send, recorder, meter)
         except (HungUp, ClientDisconnect):
             pass
         except Exception as cause:
@@ -173,7 +178,9 @@ class Endpoint(ABC, Generic[A]):
             status = refusal.status_code
             await refusal(scope, receive, send)
         finally:
-            service.recent.note(recorder.end(status))
+            record = recorder.end(status)
+            meter.close(record)
+            service.recent.note(record)
 
     def _refusal(self, cause: Exception, recorder: Recorder) -> Response:
         error = _reported(cause, recorder)
@@ -182,12 +189,12 @@ class Endpoint(ABC, Generic[A]):
         )
 
     @abstractmethod
-    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
+    async def serve(self, request: Request, send: Send, recorder: Recorder, meter: Meter) -> int:
         """Send the reply and return the status to count it under. Raise only while nothing has been sent."""
 
 
 class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
-    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
+    async def serve(self, request: Request, send: Send, recorder: Recorder, meter: Meter) -> int:
         service, tenant = self.service, request.user.tenant
 
         def respond(body: Body) -> Response:
@@ -201,14 +208,16 @@ class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
 
 
 class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
-    async def serve(self, request: Request, send: Send, recorder: Recorder) -> int:
+    async def serve(self, request: Request, send: Send, recorder: Recorder, meter: Meter) -> int:
         events = EventStream(send, id_headers(recorder.id))
-        status = await self._answer(request, send, events, recorder)
+        status = await self._answer(request, send, events, recorder, meter)
         if events.held_bytes:  # By now the request and its reply have been freed.
             await self.service.send_rest(request.user.tenant, events)
         return status
 
-    async def _answer(self, request: Request, send: Send, events: EventStream, recorder: Recorder) -> int:
+    async def _answer(
+        self, request: Request, send: Send, events: EventStream, recorder: Recorder, meter: Meter
+    ) -> int:
         """Leaves the end of a stream that fails in `events`."""
         service, headers = self.service, id_headers(recorder.id)
         max_length = service.backend.max_length
@@ -217,21 +226,31 @@ class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
         def prepare(body: SamplingBody) -> Reply:
             body = body.with_defaults(service.model.sampling_defaults)
             caller, params = request.user, body.to_params(service.model.vocab_size)
-            params = replace(params, salt=caller.salt(params.salt), session=session or params.session)
+            priority, rank = caller.priority_and_rank(body.priority)
+            salt = caller.salt(params.salt)
+            params = replace(
+                params, salt=salt, session=session or params.session, priority=priority, rank=rank
+            )
             completion = prepare_completion(
                 recorder.id, params, service.model, max_length, caller.tenant, recorder.span.traceparent
             )
             return self.api.reply(completion, body)
 
+        def grow(size: int) -> None:
+            service.open_requests.grow(opened, size)
+            meter.set_tokens(reply.completion.tokens)
+
         try:
             with service.open_requests.open(request.user.tenant) as opened:
                 reply = await service.prepare(request, opened, self.api.body, prepare)
+                meter.check_tokens()  # Again, since others may have begun while this one was being read.
+                meter.set_tokens(reply.completion.tokens)
                 service.monitor.check_history(reply.completion)
                 keep_alive, opened.events = service.settings.keep_alive_seconds, events
                 sender = ReplySender(reply, events, service.monitor, recorder.arrived_at, keep_alive)
                 streams = await service.generate(opened, reply)
                 try:
-                    await sender.run(streams, partial(service.open_requests.grow, opened))
+                    await sender.run(streams, grow)
                 finally:
                     recorder.note_answer(reply.completion, [stream.timeline for stream in streams])
                 if reply.streams:

@@ -11,7 +11,6 @@ from orchestrator.routing.backend import Overloaded, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_RETRY_AFTER_SECONDS = 1
 _MAX_TEXT = 1000
 # opencode retries any error whose body holds one of these statuses, even inside a longer number.
 _INSIDE_RETRIED_STATUS = re.compile(r"(?<=4)(?=29)|(?<=5)(?=0[0234]|24)")
@@ -29,7 +28,13 @@ _ANTHROPIC_TYPES = {
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after: int = 1,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -37,6 +42,7 @@ class ApiError(Exception):
         self.message = self._presentable(message)
         self.param = param and self._presentable(param)
         self.code = code
+        self._retry_after = retry_after
 
     @property
     def headers(self) -> dict[str, str]:
@@ -44,7 +50,7 @@ class ApiError(Exception):
             return {"www-authenticate": "Bearer"}
         if self.status == 408:
             return {"connection": "close"}
-        return {"retry-after": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
+        return {"retry-after": str(self._retry_after)} if self.status in (429, 503) else {}
 
     def _presentable(self, text: str) -> str:
         text = text[:_MAX_TEXT].encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The HTTP side's metrics, in the default registry. No label takes its value from a request."""
+"""The HTTP side's metrics, in the default registry. No label takes its value from a request's text."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -48,6 +48,15 @@ REQUESTS = Counter(
     ["api", "status"],
 )
 DENIED = Counter("baton_denied_requests_total", "Calls refused for their key or their origin.", ["reason"])
+KEY_REQUESTS = Counter("baton_key_requests_total", "Requests that have ended, by API key.", ["key", "status"])
+KEY_TOKENS = Counter("baton_key_tokens_total", "The tokens of ended requests, by API key.", ["key", "kind"])
+KEY_LIMITED = Counter(
+    "baton_key_limited_total", "Requests refused at a limit of their key.", ["key", "limit"]
+)
+KEY_IN_FLIGHT = Gauge("baton_key_requests_in_flight", "Requests that count toward max_requests.", ["key"])
+KEYS_FILE_BROKEN = Gauge(
+    "baton_keys_file_broken", "1 while the keys file cannot be used, so older keys hold."
+)
 IN_FLIGHT = Gauge("baton_requests_in_flight", "Requests that have arrived and not ended.")
 REQUEST_SECONDS = Histogram(
     "baton_request_seconds", "From a request's arrival to its end.", ["api"], buckets=(*_SECONDS, 600, 1800)

@@ -40,6 +40,7 @@ class HttpServer:
         self._server = uvicorn.Server(config)
         self._connections = cast(set[HttpConnection], self._server.server_state.connections)
         self._task = asyncio.create_task(self._server.serve([listen(host, port, shared=True)]))
+        self._keys = asyncio.create_task(self._service.keyring.follow())
         self._checker = asyncio.create_task(self._check_connections())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,6 +59,7 @@ class HttpServer:
         for connection in list(self._connections):
             connection.transport.abort()
         self._checker.cancel()
+        self._keys.cancel()
         await asyncio.to_thread(self._service.compiler.close)
         await self._task
 

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from orchestrator.api.keys.keyring import Keyring
 from orchestrator.chat.model import load_model
 from orchestrator.cluster.environment import ray_token_path
 from orchestrator.cluster.folders import ensure_ray_token
@@ -33,6 +34,9 @@ def preflight(config: Config) -> Config:
     if config.tls_dir and not config.address:  # A cluster's nodes have their own files.
         config.tls()
         config = config.model_copy(update={"tls_dir": str(Path(config.tls_dir).expanduser().absolute())})
+    if config.keys_file and ((keys := Path(config.keys_file).expanduser()).exists() or not config.address):
+        Keyring(api)
+        config = config.model_copy(update={"keys_file": str(keys.absolute())})
     config = check_tiers(config)
     if config.slots and not config.address:
         raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")

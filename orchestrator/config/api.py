@@ -31,6 +31,7 @@ class ApiSettings:
     target_token_gap_seconds: float = 0.05
     """By these two, a request is slow or not."""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    keys_file: str | None = None
     admin_key: str = field(default="", repr=False)
     on_loopback: bool = True
     """Whether only this host can reach the port."""

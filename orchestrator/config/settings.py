@@ -247,6 +247,11 @@ class Config(BaseModel):
     api_keys: SecretStr | None = Field(
         default=None, description="The keys that callers may use, joined by commas. Prefer the variable."
     )
+    keys_file: str | None = Field(
+        default=None,
+        pattern=r"^[^\x00]+$",
+        description="A YAML file of named keys with their limits. It is read again when it changes.",
+    )
     admin_key: SecretStr | None = Field(
         default=None, description="The key for /status and scaling. Prefer the variable."
     )
@@ -412,13 +417,13 @@ class Config(BaseModel):
 
     def api(self) -> ApiSettings:
         """Raises `ConfigError` for an API that would be open to the network by oversight."""
-        on_loopback = is_loopback(self.host)
-        if not (on_loopback or self.api_keys or self.allow_unauthenticated):
+        on_loopback, has_keys = is_loopback(self.host), self.api_keys or self.keys_file
+        if not (on_loopback or has_keys or self.allow_unauthenticated):
             raise ConfigError(
                 f"host is {self.host!r}, which others may reach, and there is no API key; "
-                f"set {PREFIX}API_KEYS, or pass --allow-unauthenticated"
+                f"give --keys-file, set {PREFIX}API_KEYS, or pass --allow-unauthenticated"
             )
-        if ANY_ORIGIN in self.cors_origins and not self.api_keys:
+        if ANY_ORIGIN in self.cors_origins and not has_keys:
             raise ConfigError(
                 f"cors_origins is {ANY_ORIGIN}, which would let every web site use this server; "
                 f"list the origins, or set {PREFIX}API_KEYS"

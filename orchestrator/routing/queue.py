@@ -1,4 +1,4 @@
-"""The router's one queue: answers that have begun first, then the rest in a fair order."""
+"""The router's one queue: answers that have begun first, then the rest by rank, in a fair order."""
 
 from collections.abc import Iterator
 
@@ -46,7 +46,7 @@ class Round:
 
     def order(self, queued: list[RoutedRequest]) -> Iterator[RoutedRequest]:
         """Those that may have room. Much shorter prompts need less, so they are tried wherever they stand."""
-        for routed in sorted(queued, key=lambda each: each.ticket.finish_time):
+        for routed in sorted(queued, key=lambda each: each.ticket.place):
             fewest = self._fewest_tokens
             if fewest is None or self._passed < _MOST_PASSED or 2 * routed.ticket.tokens < fewest:
                 yield routed

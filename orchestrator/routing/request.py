@@ -47,7 +47,7 @@ class RoutedRequest:
         """Ends the wait in the present state."""
         self.hashes: ShortHashes = ()
         self.timeline = Timeline()
-        self.ticket = Ticket()
+        self.ticket = Ticket(rank=request.rank)
         self.awaits_poll = False
         """It has failed on every decode worker, so a poll must first show that one is still healthy."""
         self.target: WorkerConnection | None = None

@@ -23,6 +23,8 @@ class Ticket:
 
     finish_time: int = 0
     """Virtual: the fair queue gives it. 0 for an answer that has begun."""
+    rank: int = 0
+    """As in `Request`."""
     tokens: int = 0
     """Those that no worker is known to have cached."""
     decode: str = ""
@@ -35,6 +37,11 @@ class Ticket:
     """The request whose cold prefix it shares, and so waits for on its decode worker."""
 
     @property
+    def place(self) -> tuple[bool, int, int]:
+        """Lower goes first: answers that have begun, then by rank, then in the fair order."""
+        return (True, self.rank, self.finish_time) if self.finish_time else (False, 0, 0)
+
+    @property
     def awaited(self) -> int:
         """The tokens that must be computed before its first output."""
         leader = self.leader
@@ -42,7 +49,7 @@ class Ticket:
 
     def yields_to(self, other: "Ticket", tokens: int) -> bool:
         """A much longer prompt is never in its way, since the engines let a short one pass."""
-        return other.finish_time <= self.finish_time and not much_longer(other.awaited, tokens)
+        return other.place <= self.place and not much_longer(other.awaited, tokens)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ VLLM_RULES = SCHEMA.with_name("files") / "vllm_options.json"
 SGLANG_RULES = VLLM_RULES.with_name("sglang_options.json")
 LIVE_SETTINGS = VLLM_RULES.with_name("live_settings.json")
 CHOICES = {"profile": [*PROFILES], "tool_format": [AUTO, *sorted(TOOL_FORMATS)]}
-FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", *GPU_KEYS, *SECRETS}
+FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", "keys_file", *GPU_KEYS, *SECRETS}
 FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", "dashboard", "dashboard_port"}
 
 

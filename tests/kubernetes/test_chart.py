@@ -187,6 +187,17 @@ def test_the_default_is_secured():
     assert not any(release.secret(key) in json.dumps(release.spec) for key in release.one("Secret")["data"])
 
 
+def test_only_the_routers_mount_the_keys_file_and_in_a_way_that_follows_its_secret():
+    release = Release({"auth": {"keysSecret": "123"}})
+    for group in release.groups:
+        pod = release.pod(group)
+        mounts = [each for each in pod["containers"][0]["volumeMounts"] if each["name"] == "keys"]
+        volumes = [each["secret"] for each in pod["volumes"] if each["name"] == "keys"]
+        assert volumes == [{"secretName": "123"}] * (group == "router")
+        assert mounts == [{"name": "keys", "mountPath": "/etc/baton/keys", "readOnly": True}] * len(volumes)
+    assert config_from_args(release.args).keys_file == "/etc/baton/keys/keys.yaml"
+
+
 def test_an_existing_secret_replaces_the_generated_one():
     release = Release({"auth": {"existingSecret": "mine"}})
     assert not release.all("Secret")

@@ -11,7 +11,7 @@ from tests.support.paths import ROOT
 ORDER = {
     "": ["orchestrator", "workers", "transfer", "protos"],
     "orchestrator": ["cli", "tools", "cluster", "operations", "api", "routing", "chat", "text", "config"],
-    "orchestrator.api": ["records", "http", "replies", "requests", "completion"],
+    "orchestrator.api": ["http", "keys", "records", "replies", "requests", "completion"],
     "orchestrator.chat": ["deepseek template", "tool_formats", "grammar"],
     "orchestrator.tools": ["bench verify", "client"],
     "workers": ["server", "engines", "checkpoint", "api"],

@@ -94,6 +94,9 @@ settings are not among them.
 {{- with include "baton.diskCacheDir" . }}
 {{- $_ = set $args "disk_cache_dir" . }}
 {{- end }}
+{{- if .Values.auth.keysSecret }}
+{{- $_ = set $args "keys_file" "/etc/baton/keys/keys.yaml" }}
+{{- end }}
 {{- if .Values.auth.tlsSecret }}
 {{- $_ = set $args "tls_dir" "/etc/baton/tls" }}
 {{- end }}

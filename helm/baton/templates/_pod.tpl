@@ -5,6 +5,7 @@
 {{- $gpus := int $group.gpus }}
 {{- $rdma := and $group.workers $values.rdma.resource }}
 {{- $cacheDir := and $group.workers (include "baton.diskCacheDir" .root) }}
+{{- $keysSecret := and (eq $group.name "router") $values.auth.keysSecret }}
 {{- $head := eq $group.name "head" -}}
 rayStartParams:
   num-cpus: {{ ternary 0 (int $group.cpus) $head | quote }}
@@ -106,6 +107,10 @@ template:
           {{- with $cacheDir }}
           - {name: cache, mountPath: {{ toJson . }}}
           {{- end }}
+          {{- if $keysSecret }}
+          {{- /* The whole folder: Kubernetes never updates a subPath. */}}
+          - {name: keys, mountPath: /etc/baton/keys, readOnly: true}
+          {{- end }}
           {{- if $values.auth.tlsSecret }}
           - {name: tls, mountPath: /etc/baton/tls, readOnly: true}
           {{- end }}
@@ -117,6 +122,10 @@ template:
       {{- end }}
       {{- if $cacheDir }}
       - {{ merge (dict "name" "cache") ($values.diskCache | default (dict "emptyDir" dict)) | include "baton.pruned" }}
+      {{- end }}
+      {{- with $keysSecret }}
+      - name: keys
+        secret: {secretName: {{ quote . }}}
       {{- end }}
       {{- with $values.auth.tlsSecret }}
       - name: tls

@@ -46,6 +46,12 @@ class Completion:
         requests = (choice.request for choice in self.choices)
         return sum(len(r.prompt) + len(r.stop_tokens) + len(r.sampling.logit_bias) for r in requests)
 
+    @property
+    def tokens(self) -> int:
+        """Those of its prompts, and of its answers so far."""
+        prompts = sum(len(choice.request.prompt) for choice in self.choices[:: self.params.n])
+        return prompts + sum(len(choice.tokens) for choice in self.choices)
+
     def set_grammar(self, grammar: str) -> None:
         if len(grammar) * len(self.choices) > MAX_COPIED_GRAMMAR:
             raise InvalidRequest(
@@ -119,6 +125,7 @@ def prepare_completion(
                 stop_tokens=stop_tokens,
                 salt=params.salt,
                 priority=params.priority,
+                rank=params.rank,
                 tenant=tenant,
                 traceparent=traceparent,
                 session=params.session,

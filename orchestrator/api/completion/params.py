@@ -33,8 +33,10 @@ class CompletionParams:
     stop_tokens: Sequence[int]
     ignore_eos: bool
     salt: bytes
-    priority: int
     session: str
+    priority: int = 0
+    rank: int = 0
+    """As in `Request`. The caller's key has a say in these two."""
     min_tokens: int = 0
     keep_stop: bool = False
     """Whether the text ends with the stop string or token that ended it."""

@@ -1,15 +1,14 @@
 """Decides who may call what, from a request's method, path and headers alone."""
 
-import hashlib
-import hmac
 import ipaddress
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
 from orchestrator.api.errors import ApiError
+from orchestrator.api.keys.caller import Caller, digest_of
+from orchestrator.api.keys.keyring import Keyring
 from orchestrator.config.api import ApiSettings
 from orchestrator.config.lists import ANY_ORIGIN
 
@@ -21,21 +20,11 @@ ADMIN_PREFIXES = ("/status", "/admin")
 _HOW = "as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
 
-@dataclass(frozen=True)
-class Caller:
-    tenant: str = ""
-    """Names the key by its place in the settings, so it is safe to show. Empty where no key is needed."""
-    digest: bytes = field(default=b"", repr=False)
-
-    def salt(self, cache_salt: bytes) -> bytes:
-        """The salt of this caller's pages. It is keyed, so no `cache_salt` can lead to another key's."""
-        return hmac.digest(self.digest, cache_salt, "sha256") if self.digest else cache_salt
-
-
 class Access:
-    def __init__(self, settings: ApiSettings) -> None:
-        self._users = [Caller(f"key-{n}", _digest(key)) for n, key in enumerate(settings.api_keys, 1)]
-        self._admins = [Caller("admin", _digest(settings.admin_key))] if settings.admin_key else []
+    def __init__(self, settings: ApiSettings, keyring: Keyring) -> None:
+        self._keyring = keyring
+        admin = Caller("admin", digest_of(settings.admin_key))
+        self._admins = {admin.digest: admin} if settings.admin_key else {}
         self._on_loopback = settings.on_loopback
         # With `*`, a page still needs a key.
         self._origins = frozenset(settings.cors_origins) - {ANY_ORIGIN}
@@ -48,10 +37,10 @@ class Access:
         # The status page holds no data. A link may lead to it, and it is where the admin key is typed.
         if reads and path == "/" and (self._admins or headers.get("sec-fetch-mode") == "navigate"):
             return Caller()
-        offered = _offered(headers)
-        if self._users and (caller := _find([*self._users, *self._admins], offered)):
+        offered, required = _offered(headers), self._keyring.required
+        if required and (caller := _find(self._keyring.callers, offered) or _find(self._admins, offered)):
             return caller
-        if not self._users or (reads and path in OPEN_PATHS):
+        if not required or (reads and path in OPEN_PATHS):
             if headers.get("origin") not in self._origins:
                 _refuse_pages(method, headers)
             return Caller()
@@ -61,15 +50,22 @@ class Access:
     def _admit_admin(self, method: str, headers: Headers) -> Caller:
         if _is_cross_origin(headers):
             raise ApiError(403, "A page on another origin may not use this route.", code="cross_origin")
-        if not self._users and not self._admins:
+        if not self._keyring.required and not self._admins:
             self._refuse_rebinding(method, headers)
             return Caller()
         offered = _offered(headers)
         if caller := _find(self._admins, offered):
             return caller
         advice = f"Send it {_HOW}." if self._admins else "The server has none; set BATON_ADMIN_KEY."
-        status, code = (403, "not_admin") if _find(self._users, offered) else (401, "invalid_api_key")
-        raise ApiError(status, f"This route needs the admin key. {advice}", code=code)
+        if _find(self._keyring.callers, offered):
+            status, code, problem = 403, "not_admin", "That is an API key."
+        else:
+            status, code, problem = (
+                401,
+                "invalid_api_key",
+                "That key is not valid." if offered else "No key was sent.",
+            )
+        raise ApiError(status, f"{problem} This route needs the admin key. {advice}", code=code)
 
     def _refuse_rebinding(self, method: str, headers: Headers) -> None:
         """A page whose owner points its name at this server looks same-origin. It knows no key, though."""
@@ -88,7 +84,7 @@ def _refuse_pages(method: str, headers: Headers) -> None:
     """For a call that needs no key. Other clients may use any name, as proxies and containers do."""
     if _is_cross_origin(headers):
         message = (
-            "A page on another origin may not use this server without a key of BATON_API_KEYS, "
+            "A page on another origin may not use this server without an API key, "
             "unless --cors-origins lists it."
         )
         raise ApiError(403, message, code="cross_origin")
@@ -96,7 +92,7 @@ def _refuse_pages(method: str, headers: Headers) -> None:
         raise ApiError(
             403,
             "Without a key, this server does not answer a browser under a domain name over plain HTTP. "
-            "Use localhost, the server's IP address or HTTPS, or a key of BATON_API_KEYS.",
+            "Use localhost, the server's IP address or HTTPS, or an API key.",
             code="foreign_host",
         )
 
@@ -115,21 +111,15 @@ def _may_be_http_page(method: str, headers: Headers) -> bool:
     )
 
 
-def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them gives away neither a key's text nor its length."""
-    return hashlib.sha256(key.encode()).digest()
-
-
 def _offered(headers: Headers) -> list[bytes]:
     """Some clients send both headers, one of them with a placeholder."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    return [_digest(key.strip()) for key in keys if key.strip()]
+    return [digest_of(key.strip()) for key in keys if key.strip()]
 
 
-def _find(callers: Sequence[Caller], offered: Sequence[bytes]) -> Caller | None:
-    found = [caller for digest in offered for caller in callers if hmac.compare_digest(caller.digest, digest)]
-    return found[0] if found else None
+def _find(callers: Mapping[bytes, Caller], offered: Sequence[bytes]) -> Caller | None:
+    return next(filter(None, map(callers.get, offered)), None)
 
 
 def _is_cross_origin(headers: Headers) -> bool:

@@ -100,7 +100,7 @@ class SamplingBody(Body, LimitFields, UnsupportedExtensions):
     ] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
-    priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
+    priority: Annotated[int, integer(-(2**31), 2**31 - 1)] | None = None
     prompt_cache_key: str = ""
     truncate_prompt_tokens: MaxTokens | None = None
     prompt_logprobs: Annotated[int, integer(0, MAX_LOGPROBS)] | None = None
@@ -163,7 +163,6 @@ class SamplingBody(Body, LimitFields, UnsupportedExtensions):
             stop_tokens=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             salt=hashlib.sha256(self.cache_salt.encode()).digest() if self.cache_salt else b"",
-            priority=self.priority,
             session=self.prompt_cache_key,
             min_tokens=self.least_tokens(max_tokens),
             keep_stop=self.include_stop_str_in_output or self.no_stop_trim,

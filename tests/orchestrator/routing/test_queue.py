@@ -58,6 +58,18 @@ async def test_a_worker_gets_one_more_than_its_places_and_a_new_one_takes_from_t
     assert started(world["d1"])[5:] == ["11"]
 
 
+async def test_rank_orders_the_queue_across_tenants_but_a_begun_answer_goes_first(start):
+    world = await start("d1", max_sequences=1)
+    world.ask(id="begun", tenant="batch", rank=9)
+    world["d1"].step()
+    for id, rank in (("sent", -2), ("batch", 9), ("usual", 0), ("urgent", -1)):
+        world.ask(1, id=id, tenant=id, rank=rank)
+    world["d1"].die()
+    await join(world, "d2", max_sequences=1)
+    world["d2"].step(9)
+    assert started(world["d2"]) == ["begun", "sent", "urgent", "usual", "batch"]
+
+
 async def test_prompts_wait_for_prefill_in_the_router_and_a_cached_turn_passes_them(start):
     world = await start("d1", "p1", max_sequences=64)
     world.ask(1, text("session", 3000))

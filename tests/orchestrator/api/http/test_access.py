@@ -120,7 +120,7 @@ def test_each_sdk_understands_its_refusal(model, caplog):
             assert sdk.with_options(api_key=BOB).messages.create(model=MODEL, messages=HI, max_tokens=9)
         shown = router.http.get("/metrics").text + caplog.text + str(refused.value)
     assert 'baton_denied_requests_total{reason="invalid_api_key"}' in shown
-    assert "for key-1" in shown
+    assert "key=key-1" in shown
     assert "sk-" not in shown
 
 

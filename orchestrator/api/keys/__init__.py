@@ -1,0 +1,1 @@
+"""The API keys: who has which, and how much each may use."""
