@@ -43,7 +43,8 @@ def _option(name: str, field: FieldInfo) -> Parameter:
         metavar = "|".join(get_args(kind))
     else:
         metavar = "N" if {kind, *get_args(kind)} & {int, float} else "TEXT"
-    default = "" if field.default in (None, ()) else f" Default: {field.default}."
+    shown = ("off", "on")[field.default] if isinstance(field.default, bool) else field.default
+    default = "" if shown in (None, ()) else f" Default: {shown}."
     option = typer.Option(help=f"{field.description}{default}", metavar=None if is_switch(field) else metavar)
     # A list's flag may be repeated.
     given = bool if is_switch(field) else list[str] if get_origin(kind) is tuple else str
@@ -52,7 +53,7 @@ def _option(name: str, field: FieldInfo) -> Parameter:
 
 
 _FILE = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
-_MODEL = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")]
+_MODEL = Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")]
 _PARAMETERS = [
     Parameter("model_argument", Parameter.KEYWORD_ONLY, default=None, annotation=_MODEL),
     *(_option(name, field) for name, field in Config.model_fields.items()),

@@ -1,6 +1,7 @@
 """`baton verify`"""
 
 import random
+import sys
 from typing import Annotated
 
 import typer
@@ -39,6 +40,11 @@ def verify(
 
     target = Target(url, model, api_key, timeout)
     options = VerifyOptions(concurrency, conversations, rounds, context, max_tokens, tolerance, evict_tokens)
-    report = run(lambda stage: check(target, options, stage, random.Random()), json_file)
+
+    def say(line: str) -> None:
+        # By `sys`, whose streams the progress display replaces so as to print above itself.
+        print(line, file=sys.stderr if str(json_file) == "-" else sys.stdout, flush=True)
+
+    report = run(lambda stage: check(target, options, stage, random.Random(), say), json_file)
     publish(report.lines(), report.as_json(), json_file)
     raise typer.Exit(1 if report.faults else 0)

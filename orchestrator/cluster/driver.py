@@ -33,6 +33,8 @@ from orchestrator.config.settings import Config
 
 POLL_SECONDS = 0.1
 CHECK_SECONDS = 1.0
+REMIND_SECONDS = 15
+"""Without a terminal, how often a start that shows no change says that it goes on."""
 STOP_MARGIN_SECONDS = 15
 """What a stop may take beyond the drain, before everything is killed."""
 
@@ -112,21 +114,23 @@ class Driver:
 
     def _wait_until_ready(self, router: DeploymentHandle[Any]) -> str | None:
         """The URL of the API, or None if told to stop first."""
-        shown, seconds = "", self._config.start_seconds
-        deadline = time.monotonic() + seconds
+        shown, seconds, began = None, self._config.start_seconds, time.monotonic()
         with self._console.status("Starting") as spinner:
             while not self._stop.wait(POLL_SECONDS):
                 status = self._status()
                 if cause := start_failure(status):
                     raise DeploymentError(cause)
-                if (line := progress(status, self._config)) != shown:
-                    shown = line
-                    (spinner.update if self._console.is_terminal else self._say)(line)
+                line, waited = progress(status, self._config), time.monotonic() - began
+                if self._console.is_terminal:
+                    spinner.update(f"{line} ({waited:.0f} s)")
+                elif (news := (line, waited // REMIND_SECONDS)) != shown:
+                    shown = news
+                    self._say(f"{line} ({waited:.0f} s)")
                 if status.status == "RUNNING":
                     urls = router.broadcast("url_if_ready").results()
                     if len(urls) >= self._config.routers and all(urls):
                         return str(urls[0])
-                if time.monotonic() > deadline:
+                if waited > seconds:
                     raise DeploymentError(
                         f"not ready after {seconds:g} s ({line}); if that is too short, raise --start-seconds"
                     )

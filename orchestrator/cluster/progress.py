@@ -37,7 +37,7 @@ def banner(config: Config, url: str, dashboard: str | None, token_path: str | No
         "messages": [{"role": "user", "content": "Hello!"}],
         "max_tokens": 64,
     }
-    key = '-H "Authorization: Bearer $KEY" ' if config.api_keys else ""
+    key = '-H "Authorization: Bearer $KEY" ' if config.api_keys or config.keys_file else ""
     lines = [
         f"Baton is ready at {url}, with {config.prefill} prefill and {config.decode} decode workers. Try:",
         f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "

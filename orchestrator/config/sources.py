@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.keys import SECRETS
+from orchestrator.config.other_servers import advice_for
 from orchestrator.config.permissions import require_protected
 from orchestrator.config.settings import PREFIX, Config
 
@@ -119,7 +120,7 @@ def _read_keys(items: list[tuple[str, Any]], source: str) -> Layer:
         if key not in Config.model_fields:
             near = _nearest(key.lower())
             hint = f"did you mean {near}?" if near else "`baton serve --help` lists them"
-            raise ConfigError(f"{spelled!r} in {source} is not a setting; {hint}")
+            raise ConfigError(f"{spelled!r} in {source} is not a setting; {advice_for(key) or hint}")
         if key in layer:
             raise ConfigError(f"{key} is set twice in {source}; keep one")
         layer[key] = (value, f"{spelled} in {source}")

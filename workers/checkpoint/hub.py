@@ -2,7 +2,11 @@
 
 import errno
 import logging
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -12,6 +16,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1, 2, 4, 8)
 """The pause before each further attempt. The files that have arrived are kept."""
+PROGRESS_SECONDS = 5.0
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
@@ -28,12 +33,34 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
-            return _snapshot(name, revision, patterns, local=False)
+            with _progress_lines(name):
+                return _snapshot(name, revision, patterns, local=False)
         except Exception as error:  # The hub's HTTP libraries raise types of their own.
             if _is_final(error) or (pause := next(pauses, None)) is None:
                 raise DownloadError(_explain(error, name, revision)) from error
             log.warning("Cannot download %s (%s); trying again in %g s.", name, _first_line(error), pause)
             time.sleep(pause)
+
+
+@contextmanager
+def _progress_lines(name: str) -> Iterator[None]:
+    """The hub's own bars show only on a terminal, and so not in a container's or a replica's log."""
+    folder = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    done, began = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(PROGRESS_SECONDS):
+            with suppress(OSError):  # A file is renamed as it completes.
+                if size := sum(file.stat().st_size for file in folder.iterdir()):
+                    seconds = time.monotonic() - began
+                    print(f"Downloading {name}: {size / 1e6:,.0f} MB after {seconds:.0f} s", file=sys.stderr)
+
+    if not sys.stderr.isatty():
+        threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str], *, local: bool) -> Path:

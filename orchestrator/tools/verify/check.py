@@ -7,6 +7,7 @@ later. So each conversation has a `cache_salt` of its own, and each check has pr
 import itertools
 import math
 import random
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,7 @@ from orchestrator.tools.verify.report import Report, failed_turn
 
 _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 _FALSE_ALARM = 0.001
+_INCOMPLETE = ("lost context", "bad tool call")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,25 @@ class VerifyOptions:
     tolerance: float
     evict_tokens: int
 
+    @property
+    def loaded(self) -> int:
+        """How many conversations run under load."""
+        return max(self.conversations, self.concurrency) * self.rounds
+
+    def first_look(self) -> "VerifyOptions | None":
+        """A small check to run before this one, unless this one is not much larger."""
+        small = replace(
+            self,
+            concurrency=min(self.concurrency, 8),
+            conversations=min(self.conversations, 3),
+            rounds=1,
+            context=min(self.context, 256),
+            max_tokens=min(self.max_tokens, 48),
+            evict_tokens=0,
+        )
+        larger = self.loaded > small.loaded and self.loaded * self.context > 4 * small.loaded * small.context
+        return small if larger else None
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -42,13 +63,43 @@ class Transcript:
     answers: list[Answer] = field(default_factory=list)
 
 
-async def check(target: Target, options: VerifyOptions, stage: Stage, chance: random.Random) -> Report:
+async def check(
+    target: Target,
+    options: VerifyOptions,
+    stage: Stage,
+    chance: random.Random,
+    say: Callable[[str], None] = lambda line: None,
+) -> Report:
+    """`say` gets the verdict of a first look that passes. One that fails is the report."""
+    began = time.monotonic()
     async with connect(target) as client:
+        if small := options.first_look():
+            cuts = small.max_tokens < options.max_tokens
+            first = await _Check(client, small, stage, chance, cuts_answers=cuts).run()
+            if first.faults:
+                first.notes.append(
+                    "The first look, with short conversations, found these, so no more were run."
+                )
+                return first
+            say(
+                f"First verdict, after {time.monotonic() - began:.0f} s: PASS, on "
+                f"{first.answers.total()} short answers, {small.concurrency} at once. The full check follows."
+            )
         return await _Check(client, options, stage, chance).run()
 
 
 class _Check:
-    def __init__(self, client: Client, options: VerifyOptions, stage: Stage, chance: random.Random) -> None:
+    def __init__(
+        self,
+        client: Client,
+        options: VerifyOptions,
+        stage: Stage,
+        chance: random.Random,
+        *,
+        cuts_answers: bool = False,
+    ) -> None:
+        """With `cuts_answers`, the token limit is lower than the user's, so reaching it is no mistake."""
+        self._cuts_answers = cuts_answers
         self._client, self._options, self._stage, self._chance = client, options, stage, chance
         self._capabilities = Capabilities(client, CHAT)
         self._report = Report(client.base, client.model, options.concurrency)
@@ -67,8 +118,7 @@ class _Check:
             "Alone", [Transcript(conversation, self._name()) for conversation in conversations]
         )
         self._grade(quiet)
-        count = max(options.conversations, options.concurrency) * options.rounds
-        originals = list(itertools.islice(itertools.cycle(quiet), count))
+        originals = list(itertools.islice(itertools.cycle(quiet), options.loaded))
         loaded = await self._run_under_load("Under load", originals)
         self._compare(originals, loaded)
         await self._weigh(originals, loaded)
@@ -219,6 +269,8 @@ class _Check:
 
     def _add_fault(self, alone: Transcript, loaded: Transcript, turn: int, problem: Problem) -> None:
         answers = alone.answers[turn], loaded.answers[turn]
+        if self._cuts_answers and answers[1].finish == "length" and problem.kind in _INCOMPLETE:
+            return
         self._report.faults.append(failed_turn(alone.conversation.name, turn, problem, *answers))
 
     def _renamed(self, transcripts: list[Transcript]) -> list[Transcript]:

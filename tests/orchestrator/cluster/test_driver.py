@@ -40,3 +40,14 @@ def test_an_application_that_never_becomes_ready_is_given_up(monkeypatch):
     monkeypatch.setattr(driver, "serve", Mock())
     with pytest.raises(driver.DeploymentError, match=r"decode 0 of 1.*--start-seconds"):
         driver.Driver(Config(start_seconds=0.01), None)._wait_until_ready(Mock())
+
+
+def test_a_long_start_says_that_it_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(driver, "POLL_SECONDS", 0)
+    monkeypatch.setattr(driver, "time", Mock(monotonic=iter(range(99)).__next__))
+    monkeypatch.setattr(driver, "start_failure", lambda status: None)
+    monkeypatch.setattr(driver, "progress", lambda *_: "Loading")
+    monkeypatch.setattr(driver, "serve", Mock())
+    with pytest.raises(driver.DeploymentError):
+        driver.Driver(Config(start_seconds=40), None)._wait_until_ready(Mock())
+    assert capsys.readouterr().err.splitlines() == [f"Loading ({seconds} s)" for seconds in (1, 15, 30)]

@@ -1,5 +1,8 @@
 """Downloads by the hub's real client, from a hub on loopback."""
 
+import re
+import time
+
 import pytest
 from huggingface_hub import constants
 
@@ -29,6 +32,28 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0, 0, 0))
         hub.push(files(b"first"))
         yield hub
+
+
+def test_a_download_shows_its_progress_without_a_terminal(hub, monkeypatch, capsys):
+    weights, said = bytes(12_000_000), []
+    hub.push(files(weights))
+    reply = hub.RequestHandlerClass.reply
+
+    def stall(handler, status, headers=None, body=b""):
+        """Short of the end, until a line has shown what has come."""
+        if body is not weights or handler.command != "GET":
+            return reply(handler, status, headers, body)
+        reply(handler, status, headers | {"Content-Length": len(body)}, body[:-1])
+        deadline = time.monotonic() + 20
+        while not any(f"Downloading {NAME}: 1" in each for each in said) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            said.append(capsys.readouterr().err)
+        handler.wfile.write(body[-1:])
+
+    monkeypatch.setattr(hub.RequestHandlerClass, "reply", stall)
+    monkeypatch.setattr(downloads, "PROGRESS_SECONDS", 0.05)
+    assert weights_of() == weights
+    assert re.search(rf"Downloading {NAME}: 1\d MB after \d+ s\n", "".join(said))
 
 
 def test_a_revision_pins_the_model(hub):

@@ -1,5 +1,7 @@
 """A checkpoint's tensors, read one at a time."""
 
+import logging
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,6 +11,9 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from workers.checkpoint.files import Checkpoint, CheckpointError
 
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
 # A mapped file stays resident beside the packed weights, so the mappings are dropped this often.
 # Not after every tensor: opening a file parses its whole header, and experts come by the thousand.
 _MAPPED_BYTES = 2**26
@@ -19,7 +24,8 @@ class Weights(Mapping[str, torch.Tensor]):
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
         self._readers: dict[Path, safe_open] = {}
-        self._mapped = 0
+        self._mapped = self._read_elements = 0
+        self._reported_at = time.monotonic()
         self.elements = self.narrow_elements = 0
         """All numbers, and those that are saved in 16 bits."""
         for file in checkpoint.weight_files:
@@ -44,6 +50,10 @@ class Weights(Mapping[str, torch.Tensor]):
             raise CheckpointError(
                 f"the torch engine does not run quantised weights ({name}); use --engine vllm"
             )
+        self._read_elements += tensor.numel() * (name not in self._digests)
+        if (now := time.monotonic()) - self._reported_at >= PROGRESS_SECONDS:
+            self._reported_at = now
+            log.info("Loaded %d%% of the weights", 100 * self._read_elements // self.elements)
         self._digests[name] = xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return tensor
 

@@ -40,6 +40,38 @@ def test_a_sound_server_passes_with_every_answer_right():
     assert "PASS" in result.stderr and "Under load: 64 requests" in result.stderr
 
 
+LARGE = "--concurrency=9", "--rounds=1", "--context=1024"
+
+
+def test_a_large_check_gives_a_first_verdict_from_a_small_one():
+    result = check(*LARGE, cache="salted")
+    before, after = result.stderr.split("First verdict")
+    assert "Under load: 21 requests" in before and "PASS, on 21 short answers, 8 at once" in after
+    assert (result.exit_code, result.report["concurrency"], result.report["answers"]["same"]) == (0, 9, 24)
+    assert "First verdict" not in check(cache="salted").stderr
+
+
+def test_a_fault_at_the_first_look_ends_the_check():
+    result = check(*LARGE, damage=forget, cache="salted")
+    assert (result.exit_code, result.report["concurrency"]) == (1, 8)
+    assert "PASS" not in result.stderr and "first look" in result.report["notes"][-1]
+
+
+def test_an_answer_that_only_the_first_looks_limit_cuts_is_no_fault(monkeypatch):
+    ask, seen = Client.ask, []
+
+    async def cut_repeats(client, route, body, **options):
+        answer = await ask(client, route, body, **options)
+        if body["max_tokens"] == 48 and body["messages"] in seen:
+            answer = replace(answer, content="Let me think", finish="length")
+        seen.append(body["messages"])
+        return answer
+
+    monkeypatch.setattr(Client, "ask", cut_repeats)
+    assert check(*LARGE, cache="salted", refused=("logprobs",)).exit_code == 0
+    assert check(*LARGE, "--max-tokens=48", cache="salted", refused=("logprobs",)).kinds == {"lost context"}
+
+
 @pytest.mark.parametrize("refused", [(), ("logprobs",)], ids=["logprobs", "bare"])
 @pytest.mark.parametrize(
     ("kind", "damage"),
