@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 
 import psutil
@@ -51,6 +52,8 @@ def test_a_stream_outlives_its_worker_while_the_controller_is_stopped(baton):
             os.kill(victim["pid"], signal.SIGKILL)
             tokens += stream
         assert tokens == expected
+        named = re.compile(rf' 200 in .* retries=1 .*failures="{victim["id"]} failed: ')
+        wait_for(lambda: named.search(baton.log()), baton.log)
         assert complete(baton, prompt, 5, **sampled).tokens == expected[:5]
         assert len(baton.workers("decode")) == 1
     finally:

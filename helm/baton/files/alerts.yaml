@@ -20,6 +20,14 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests end in a server error."
           description: The routers' logs give each cause, by request id.
 
+      - alert: BatonKeysFileBroken
+        expr: max by (job) (baton_keys_file_broken{job="baton"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The keys file has a mistake.
+          description: The routers keep their last keys, and no new one can start. Their logs name the line.
+
       - alert: BatonDamagedPages
         expr: sum by (job, worker) (increase(baton_guard_trips_total{job="baton", guard="digest"}[15m])) > 0
         labels: {severity: critical}

@@ -32,6 +32,20 @@ def test_a_token_that_anyone_can_change_is_refused(check, tmp_path, monkeypatch,
         check(address=address)
 
 
+def test_a_keys_file_is_read_before_ray_starts_and_named_so_that_routers_find_it(
+    check, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="cannot read the keys file"):
+        check(keys_file="keys.yaml")
+    (tmp_path / "keys.yaml").write_text("keys:\n- name: a\n")
+    with pytest.raises(ConfigError, match="line 2: this entry needs a key"):
+        check(keys_file="keys.yaml")
+    (tmp_path / "keys.yaml").write_text("keys: []")
+    assert check(keys_file="keys.yaml").keys_file == str(tmp_path / "keys.yaml")
+    assert not Config(host="0.0.0.0", cors_origins="*", keys_file="keys.yaml").api().on_loopback
+
+
 def test_ranks_that_the_model_or_the_host_cannot_take_are_refused(check, monkeypatch):
     monkeypatch.setattr("orchestrator.cluster.preflight.find_spec", lambda name: name)
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 30))
