@@ -226,6 +226,7 @@ class Call:
         network = self._network
         if network.log and self._method != "Status":
             text = MessageToString(message, as_one_line=True) or "(empty)"
+            text = text.partition(" admissions {")[0]  # Their times are real ones, which no seed repeats.
             network.log(f"{this_process().name}: {self._method} at {self.channel.address}: {text}")
         if self._method in ("Hello", "Fetch", "Lease") and network.chance.strikes("loss"):
             # A stream skips no message, so all after it are lost too. Only timers can end this call.
