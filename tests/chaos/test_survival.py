@@ -197,12 +197,17 @@ def test_a_dead_routers_requests_are_freed(model):
         assert made.metric("baton_generated_tokens_total") < 4000
 
 
+def admitted(made):
+    status = made.http.get("/status").json()
+    return sum(status["queued"].values()) + sum(row["running"] + row["waiting"] for row in status["workers"])
+
+
 def test_overload_is_queued_to_a_limit_and_then_refused(model):
     with pool(model, 0, 1, max_requests=4, max_sequences=1, hasty=False) as made:
         with ThreadPoolExecutor(4) as threads:
             victim = held(made, "decode", 0)
             queued = [threads.submit(complete, made, prompt_of(9, 0), 2) for _ in range(4)]
-            wait_for(lambda: made.workers()[0]["waiting"] == 3, "a full queue")
+            wait_for(lambda: admitted(made) == 4, "a full queue")
             refusal = made.http.post("/v1/completions", json=body_of(made, [5], 2))
             victim().tell("go_on")
             assert len({tuple(answer.result().tokens) for answer in queued}) == 1

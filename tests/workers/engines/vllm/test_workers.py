@@ -206,7 +206,8 @@ async def test_a_reservation_that_proves_all_cached_yields_its_blocks_to_an_urge
     ballast, later = [], []
 
     async def reserve_behind_a_twin(request):
-        await pair.sink.ask(replace(request, id="twin"))
+        # A twin of the same priority would wait for this request's pages.
+        await pair.sink.ask(replace(request, id="twin", priority=-1))
         reservation = await reserve(request)
         assert not any(reservation.empty.values())
         # The urgent request fits only with the blocks that the reservation holds.
