@@ -254,7 +254,7 @@ class SteppingEngine(BaseEngine[PagedSequence]):
             if chunk.drafts and sequence.id in by_id:
                 # Every output but the last was drafted, so its state is in the pages.
                 accepted = len(by_id[sequence.id]) - 1
-                sequence.prefix.tokens.extend(chunk.tokens[1 : 1 + accepted])
+                sequence.prefix.tokens.extend(chunk.tokens[-chunk.drafts :][:accepted])
                 self._drafter.count(chunk.drafts, accepted)
         self._scheduler.finish()
         for sequence, chunk in work.items():

@@ -118,6 +118,22 @@ async def test_preemption_and_a_move_keep_the_bits(name, llama, tmp_path, texts)
         tight.assert_idle()
 
 
+async def test_drafts_may_follow_tokens_that_are_computed_again(llama, texts):
+    asked = request(random_tokens(20), 30, SEEDED)
+    (expected,) = await plain_answers(llama, [asked], texts)
+    async with running(llama) as driver:
+        engine, schedule = driver.engine, driver.engine._scheduler.schedule
+
+        def preempt_first():
+            for sequence in list(engine._scheduler.running):
+                engine._scheduler.restart(sequence)
+            return schedule()
+
+        engine._scheduler.schedule = preempt_first
+        assert (await driver.generate(asked)).bits == expected.bits
+        assert drafts(driver)[0] > 5
+
+
 async def test_penalties_stops_limits_and_grammars_end_as_without_drafts(llama, texts):
     tokenizer = Tokenizer.from_file(str(llama / "tokenizer.json"))
     budget = ThinkingBudget(7, "", "</t>", tokenizer.encode("</t>").ids)
