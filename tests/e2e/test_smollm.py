@@ -22,8 +22,11 @@ def test_a_chat_through_the_sdk():
         chunks = client.chat.completions.create(messages=messages, stream=True, **ask)
         assert "".join(c.choices[0].delta.content or "" for c in chunks) == reply.choices[0].message.content
         answer = complete(baton, prompt_of(18, 0, vocabulary=40_000), 4)
+        copied = complete(baton, prompt_of(12, 1, vocabulary=40_000) * 3, 16)
+        assert baton.metric("baton_drafted_tokens_total", outcome="accepted") >= 8
         baton.wait_idle()
-    assert_greedy(MODEL, answer.prompt, answer.tokens, answer.logprobs)
+    for each in (answer, copied):
+        assert_greedy(MODEL, each.prompt, each.tokens, each.logprobs)
 
 
 @pytest.mark.full
