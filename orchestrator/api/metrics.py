@@ -9,25 +9,29 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_STEPS = (100, 110, 120, 130, 145, 160, 180, 200, 225, 250, 275, 300, 330, 360, 400, 450, 500, 550, 600, 650)
+FINE_SECONDS = tuple(step * 10**power / 1e6 for power in range(7) for step in (*_STEPS, 700, 750, 800, 900))
+"""For the status page's percentiles: 0.1 ms to 900 s, at most an eighth apart, and with all of `_SECONDS`."""
 
 
 class TokenMetrics(Collector):
     """The two that every token changes. Only the event loop does, so they can spare the library's locks."""
 
     def __init__(self) -> None:
-        self._first_tokens = 0
-        self._gaps = [0] * (len(_SECONDS) + 1)
+        self.first_tokens = [0] * (len(FINE_SECONDS) + 1)
+        self.gaps = [0] * (len(FINE_SECONDS) + 1)
         self._gap_seconds = 0.0
 
-    def count_first(self) -> None:
-        self._first_tokens += 1
+    def count_first(self, seconds: float) -> None:
+        self.first_tokens[bisect_left(FINE_SECONDS, seconds)] += 1
 
     def count_later(self, gap: float) -> None:
-        self._gaps[bisect_left(_SECONDS, gap)] += 1
+        self.gaps[bisect_left(FINE_SECONDS, gap)] += 1
         self._gap_seconds += gap
 
     def collect(self) -> Iterator[Metric]:
-        counts = list(accumulate(self._gaps))
+        fine = list(accumulate(self.gaps))
+        counts = [*(fine[FINE_SECONDS.index(bound)] for bound in _SECONDS), fine[-1]]
         bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
         yield HistogramMetricFamily(
             "baton_time_between_tokens_seconds",
@@ -36,7 +40,7 @@ class TokenMetrics(Collector):
             self._gap_seconds,
         )
         yield CounterMetricFamily(
-            "baton_output_tokens_total", "Generated tokens.", self._first_tokens + counts[-1]
+            "baton_output_tokens_total", "Generated tokens.", sum(self.first_tokens) + counts[-1]
         )
 
 

@@ -20,7 +20,7 @@ class NoServer(Exception):
     """Nothing answers at the URL."""
 
 
-def call(url: str, key: str | None, route: str, body: Any = None) -> Any:
+def call(url: str, key: str | None, route: str, body: Any = None, seconds: float = ANSWER_SECONDS) -> Any:
     """GET an admin route or, with a body, POST to it. Raises `NoServer`; exits on a refusal."""
     try:
         secret = read_secret(key or None, many=False)
@@ -29,15 +29,16 @@ def call(url: str, key: str | None, route: str, body: Any = None) -> Any:
     # The URL that people have at hand is the one that their SDK uses.
     url = url.strip()
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    return asyncio.run(_call(base, {"authorization": f"Bearer {secret}"} if secret else {}, route, body))
+    headers = {"authorization": f"Bearer {secret}"} if secret else {}
+    return asyncio.run(_call(base, headers, route, body, seconds))
 
 
-async def _call(base: str, headers: dict[str, str], route: str, body: Any) -> Any:
+async def _call(base: str, headers: dict[str, str], route: str, body: Any, seconds: float) -> Any:
     import aiohttp
 
     method, timeout = (
         "GET" if body is None else "POST",
-        aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=ANSWER_SECONDS),
+        aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=seconds),
     )
     try:
         async with aiohttp.request(

@@ -12,6 +12,8 @@ from orchestrator.tools.terminal import give_up, plain
 
 WAIT_SECONDS = 3600
 POLL_SECONDS = 1.0
+_OVERVIEW = "overview?wait"
+"""With the pools' sizes, even if Ray's dashboard is slow to give them."""
 
 State = Mapping[str, Any]
 
@@ -40,13 +42,13 @@ def scale(
     try:
         if release or sizes:
             state = call(url, admin_key, "scale", {**sizes, "release": release})
-        elif "pools" not in (state := call(url, admin_key, "overview")):
+        elif "pools" not in (state := call(url, admin_key, _OVERVIEW)):
             give_up(state["scaling_error"])
     except NoServer as error:
         give_up(error)
     if wait:
         try:
-            state = wait_until_ready(lambda: call(url, admin_key, "overview"), state, sizes, timeout)
+            state = wait_until_ready(lambda: call(url, admin_key, _OVERVIEW), state, sizes, timeout)
         except NotReady as error:
             typer.echo(f"baton: {plain(str(error))}", err=True)
             raise typer.Exit(1) from None

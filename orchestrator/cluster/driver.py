@@ -26,6 +26,7 @@ from orchestrator.cluster.fork_server import start_fork_servers
 from orchestrator.cluster.live_settings import publish
 from orchestrator.cluster.progress import banner, progress, start_failure
 from orchestrator.cluster.ray_internals import begin_deleting
+from orchestrator.cluster.reporting import forget_reports
 from orchestrator.cluster.resources import check_gpus
 from orchestrator.cluster.supervisor import FAILURE_REPORTED, kill_session
 from orchestrator.config.errors import ConfigError
@@ -92,6 +93,7 @@ class Driver:
             from orchestrator.cluster.scaling import reset_planner  # Slow, and an embedded Ray is new.
 
             reset_planner(config.name)
+            forget_reports(config.name)
         published: dict[str, Any] = {}
         publish(config.name, published)
         with self._lock:

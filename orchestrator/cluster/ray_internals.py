@@ -15,6 +15,7 @@ from ray._private.node import Node
 from ray.experimental import internal_kv
 from ray.job_config import JobConfig
 from ray.serve._private import replica as serve_replica
+from ray.serve._private.common import ReplicaID
 
 from orchestrator.cluster import launcher
 
@@ -105,6 +106,10 @@ def replica_id() -> str:
 
 def replica_actor_name() -> str:
     return serve.get_replica_context().replica_id.to_full_id_str()
+
+
+def replica_id_of(actor_name: str) -> str:
+    return ReplicaID.from_full_id_str(actor_name).unique_id
 
 
 def replica_user_config() -> Any:

@@ -25,14 +25,18 @@ from orchestrator.cluster.ray_internals import (
     keep_replica_on_loopback,
     replica_actor_name,
     replica_id,
+    replica_id_of,
     replica_user_config,
 )
+from orchestrator.cluster.reporting import report_store
 from orchestrator.cluster.revision import model_key, with_commit
 from orchestrator.cluster.switchover import wait_until_routable
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.live import with_changes
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import with_secrets
+from orchestrator.operations.counts import worker_report
+from orchestrator.operations.reports import Report, Reporter
 from transfer.rpc import tracing
 from workers.checkpoint.files import CheckpointError
 
@@ -70,7 +74,11 @@ class WorkerReplica:
             Config.worker, role=role, host=node, threads=threads, credentials=credentials
         )
         self._worker = await start_worker(self._worker_config(config))
-        self._reloader = asyncio.create_task(settings.follow(self._apply))
+        blank = Report(self._worker.id, role, replica_id())
+        self._reporter = Reporter(
+            report_store(application), lambda: worker_report(blank, self._worker.status(metrics=True))
+        )
+        self._tasks = [*map(asyncio.create_task, (settings.follow(self._apply), self._reporter.run()))]
         self._member = await asyncio.to_thread(
             self._directory.join, role, self._worker.id, self._worker.address
         )
@@ -84,9 +92,12 @@ class WorkerReplica:
     async def __del__(self) -> None:
         if hasattr(self, "_member"):  # Serve calls this after a failed start too.
             leave = asyncio.to_thread(self._directory.leave, self._member)
-            await asyncio.gather(leave, self._worker.stop(self._drain_seconds))
-            self._reloader.cancel()
-            await asyncio.to_thread(tracing.stop)
+            await asyncio.gather(
+                self._reporter.announce_leaving(), leave, self._worker.stop(self._drain_seconds)
+            )
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(self._reporter.post(), asyncio.to_thread(tracing.stop))
 
     async def _apply(self, config: Config) -> None:
         set_log_level(config.log_level)
@@ -101,8 +112,8 @@ class RouterReplica:
         from orchestrator.cluster.recent_requests import RecentRequestsExchange
         from orchestrator.cluster.router_metrics import RouterMetrics
         from orchestrator.cluster.scaling import make_scaler
-        from orchestrator.cluster.traffic import Traffic
         from orchestrator.operations.inspector import Inspector
+        from orchestrator.operations.recorder import Recorder
         from orchestrator.routing.dispatcher import Dispatcher
         from orchestrator.routing.timeouts import Timeouts
         from workers.api.client import WorkerClient
@@ -128,15 +139,21 @@ class RouterReplica:
         )
         self._metrics = RouterMetrics(replica_id())
         metrics_port = await self._metrics.listen()
-        self._traffic = Traffic(replica_actor_name(), KeyValueStore(f"baton-traffic-{application}"))
-        self._inspector = Inspector(credentials, self._traffic.metrics, self._dispatcher.slow_workers)
+        recorder = Recorder(Report(_router_id(replica_actor_name()), "router", replica_id()))
+        self._reporter = Reporter(report_store(application), recorder.measure)
+        self._inspector = inspector = Inspector(
+            credentials, self._reporter.read, self._dispatcher.slow_workers, lambda: self._dispatcher.ready
+        )
         self._gpus = gpus
         self._scaler = make_scaler(config, application, gpus, one_host=node == "127.0.0.1")
         collect_less_often()
         app = await self._make_app(config)
         self._leads = False
         planner = self._scaler.run(self._inspector.overview, leads=lambda: self._leads)
-        self._tasks = [*map(asyncio.create_task, (planner, self._follow(endpoint), self._traffic.run()))]
+        retiring = self._reporter.keep_retiring(
+            lambda: {*inspector.workers, *inspector.routers}, leads=lambda: self._leads
+        )
+        self._tasks = [*map(asyncio.create_task, (planner, retiring, self._follow(endpoint)))]
         store, recent = KeyValueStore(f"baton-requests-{application}"), app.state.service.recent
         exchange = RecentRequestsExchange(replica_actor_name(), store, recent)
         self._tasks.append(asyncio.create_task(exchange.run()))
@@ -149,7 +166,7 @@ class RouterReplica:
             raise ConfigError(f"the application {min(others)} listens on {endpoint}; choose another port")
         await self._find_workers(endpoint)
         self._http = HttpServer(app, config.host, config.port, config.drain_seconds)
-        self._tasks.append(asyncio.create_task(self._settings.follow(self._apply)))
+        self._tasks += map(asyncio.create_task, (self._settings.follow(self._apply), self._reporter.run()))
         if config.slots:
             await wait_until_routable(lambda: self._dispatcher.ready, config.start_seconds)
 
@@ -168,12 +185,13 @@ class RouterReplica:
 
     async def __del__(self) -> None:
         if hasattr(self, "_http"):
-            await asyncio.gather(asyncio.to_thread(self._directory.leave, self._member), self._http.stop())
+            leave = asyncio.to_thread(self._directory.leave, self._member)
+            await asyncio.gather(self._reporter.announce_leaving(), leave, self._http.stop())
             for task in self._tasks:
                 task.cancel()
             self._metrics.close()
             await self._dispatcher.close()
-            await asyncio.to_thread(tracing.stop)
+            await asyncio.gather(self._reporter.post(), asyncio.to_thread(tracing.stop))
 
     async def _publish(self, changes: Any) -> None:
         """For all replicas, this one too. Raises `ConfigError` or `CheckpointError`."""
@@ -219,13 +237,17 @@ class RouterReplica:
                 self._metrics.ports = [m.metrics_port for m in members if m.address == endpoint]
                 workers = {member.id: member.address for member in members if member.role != "router"}
                 self._inspector.workers = workers
-                self._traffic.routers = [m.actor for m in members if m.role == "router"]
+                self._inspector.routers = [_router_id(m.actor) for m in members if m.role == "router"]
                 first = min(((m.address, m.id) for m in members if m.role == "router"), default=None)
                 self._leads = first == (endpoint, str(os.getpid()))
                 await self._dispatcher.follow(workers, [m.address for m in members if m.role == "router"])
             except Exception as error:
                 log.warning("Cannot follow the list of workers, so keeping the last one: %r", error)
             await asyncio.sleep(FOLLOW_SECONDS if self._dispatcher.ready else SEARCH_SECONDS)
+
+
+def _router_id(actor: str) -> str:
+    return f"router-{replica_id_of(actor)}"
 
 
 def _application(config: Config) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import ray
@@ -19,6 +20,8 @@ from orchestrator.operations.scaler import NOTE_KEYS, Scaler
 T = TypeVar("T")
 
 HEAD_SECONDS = 60.0
+_THREADS = ThreadPoolExecutor(2, "head")
+"""Its own, or a status page that keeps asking a hung head would take all those that requests need."""
 
 
 def make_scaler(config: Config, application: str, gpus: Mapping[str, float], *, one_host: bool) -> Scaler:
@@ -55,7 +58,8 @@ def reset_planner(application: str) -> None:
 
 async def _ask_head(call: Callable[..., T], *arguments: str) -> T:
     try:
-        return await asyncio.wait_for(asyncio.to_thread(call, *arguments), HEAD_SECONDS)
+        asked = asyncio.get_running_loop().run_in_executor(_THREADS, call, *arguments)
+        return await asyncio.wait_for(asked, HEAD_SECONDS)
     except TimeoutError:
         raise DashboardError(f"Ray's head has not answered in {HEAD_SECONDS:g} s.") from None
 

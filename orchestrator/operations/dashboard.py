@@ -18,6 +18,10 @@ class DashboardError(Exception):
     """The dashboard is off, out of reach, or refused."""
 
 
+class NoDashboard(DashboardError):
+    """It is off, which is no fault."""
+
+
 class Size(NamedTuple):
     target: int
     ready: int
@@ -87,7 +91,7 @@ class Dashboard:
     async def _call(self, method: str, path: str, body: Any = None) -> Any:
         address, headers = await self._locate()
         if not address:
-            raise DashboardError("This Ray runs without its dashboard, which scaling needs.")
+            raise NoDashboard("This Ray runs without its dashboard, which scaling needs.")
         url = f"http://{address}{path}"
         try:
             async with aiohttp.request(method, url, json=body, headers=headers, timeout=_TIMEOUT) as reply:
@@ -95,4 +99,5 @@ class Dashboard:
                     raise DashboardError(f"Ray's dashboard answered {reply.status}: {await reply.text()}")
                 return await reply.json()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise DashboardError(f"Ray's dashboard at {address} does not answer: {error!r}") from None
+            cause = str(error) or "timed out"
+            raise DashboardError(f"Ray's dashboard at {address} does not answer ({cause}).") from None

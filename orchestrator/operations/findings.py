@@ -131,7 +131,7 @@ def _speed(rate: float) -> str:
 
 def of_checkup(checkup: Mapping[str, Any]) -> Iterator[Finding]:
     if checkup.get("saw_wrong_workers"):
-        text = "Since the routers started, a worker has left service for computing wrongly."
+        text = "Since the server started, a worker has left service for computing wrongly."
         yield Finding("warning", "workers", f"{text} {_WRONG_ADVICE}")
     if error := checkup.get("scaling_error"):
         yield Finding("warning", "pools", f"Their sizes were not checked. {error}")

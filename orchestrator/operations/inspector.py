@@ -1,12 +1,12 @@
 """Asks every worker, over connections of its own so that requests never wait behind an operator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from orchestrator.operations.overview import Overview, summarise
+from orchestrator.operations.reports import Reading
 from orchestrator.operations.samples import Samples
-from orchestrator.routing.metrics import LastMetrics
 from orchestrator.routing.readiness import Unready, ask_status
 from transfer.rpc.credentials import Credentials
 from workers.api.checkup_client import ask_for_checkup
@@ -25,26 +25,31 @@ def _health(status: WorkerStatus) -> dict[str, Any]:
     return {"health_problem": status.health_problem, "failed_probes": failed}
 
 
+async def _no_reports() -> Reading:
+    return Reading()
+
+
 class Inspector:
     def __init__(
         self,
         credentials: Credentials,
-        routers: Callable[[], Awaitable[bytes]],
+        read: Callable[[], Awaitable[Reading]] = _no_reports,
         slow: Callable[[], Mapping[str, str]] = dict,
+        ready: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`routers` gives all routers' metrics; `slow`, the workers that this router avoids, and why."""
+        """`slow` gives the workers that this router avoids, and why; `ready`, whether it can serve."""
         self.workers: Mapping[str, str] = {}
         """The address of each worker, by id."""
+        self.routers: Collection[str] = ()
         self._credentials = credentials
-        self._routers = routers
+        self._read = read
         self._slow = slow
-        self._last_metrics = LastMetrics()
+        self._ready = ready
         self._examining = asyncio.Lock()
 
     async def overview(self) -> Overview:
-        answers = await self._ask_all(self.workers)
-        metrics = [(await self._routers()).decode(), *self._last_metrics.texts(self.workers).values()]
-        return await asyncio.to_thread(summarise, answers, metrics, self._slow())
+        answers, reading = await asyncio.gather(self._ask_all(self.workers), self._read())
+        return await asyncio.to_thread(summarise, answers, reading, self._slow(), self.routers, self._ready())
 
     async def examine(self) -> list[dict[str, Any]]:
         """Each worker's checkup. One at a time, or the pairs would slow each other down."""
@@ -67,19 +72,15 @@ class Inspector:
             return reports
 
     async def saw_wrong_workers(self) -> bool:
-        """Whether a router has seen one since its start. It has probably been replaced by now."""
-        return Samples((await self._routers()).decode()).total("baton_wrong_workers_total") > 0
+        """Whether a router has seen one since the server's start. It has probably been replaced by now."""
+        return (await self._read()).totals()["wrong_workers"] > 0
 
     async def _ask_all(self, workers: Mapping[str, str]) -> list[WorkerStatus | Unready]:
         async def ask(id: str, address: str) -> WorkerStatus | Unready:
             client = WorkerClient(address, self._credentials)
             try:
-                answer = await ask_status(id, client, _STATUS_SECONDS, metrics=True)
-                if isinstance(answer, WorkerStatus):
-                    self._last_metrics.note(id, answer.metrics)
-                return answer
+                return await ask_status(id, client, _STATUS_SECONDS, metrics=True)
             finally:
                 await client.close()
 
-        self._last_metrics.forget_departed(workers)
         return await asyncio.gather(*(ask(id, address) for id, address in workers.items()))

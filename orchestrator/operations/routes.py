@@ -1,8 +1,9 @@
 """The status page and the routes behind it. `api.http.access` guards everything under /admin."""
 
+import asyncio
 import os
 import socket
-from importlib.resources import files
+import time
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,17 +17,17 @@ from orchestrator.api.http.sender import json_response
 from orchestrator.api.requests.parsing import parse_json
 from orchestrator.api.requests.validation import Object, integer, invalid, validate
 from orchestrator.config.errors import InvalidRequest
-from orchestrator.operations.dashboard import DashboardError
+from orchestrator.operations.dashboard import DashboardError, NoDashboard
 from orchestrator.operations.inspector import Inspector
+from orchestrator.operations.page import assemble
 from orchestrator.operations.scaler import Scaler
 
 MAX_POOL = 1000
 _BODY_BYTES = 4096
-# Nothing loads from elsewhere, and no other page may frame the buttons.
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
-    "img-src data:; form-action 'none'; frame-ancestors 'none'"
-)
+_SIZES_SECONDS = 3.0
+"""For Ray's dashboard, which must not hold up the rest of the overview."""
+_UNWATCHED_SECONDS = 90.0
+"""If nobody has asked it for so long, it may have been back in between."""
 
 
 class ScaleBody(Object, json_schema_extra={"additionalProperties": False}):
@@ -41,22 +42,36 @@ _SCALE_BODY = TypeAdapter(ScaleBody)
 
 
 def add_routes(app: FastAPI, model: str, inspector: Inspector, scaler: Scaler) -> None:
-    html = files(__package__).joinpath("page.html").read_bytes()
+    html, policy = assemble()
+    failing_since = failed_at = 0.0
 
-    async def scaling() -> dict[str, Any]:
+    async def scaling(seconds: float | None = None) -> dict[str, Any]:
+        nonlocal failing_since, failed_at
+        asked_at = time.time()
         try:
-            return await scaler.state()
-        except DashboardError as error:
+            state = await asyncio.wait_for(scaler.state(), seconds)
+        except NoDashboard as error:
             return {"scaling_error": str(error)}
+        except (DashboardError, TimeoutError) as error:
+            if asked_at > failed_at + _UNWATCHED_SECONDS:
+                failing_since = asked_at
+            failed_at = time.time()
+            cause = str(error) or f"Ray's dashboard has not answered in {_SIZES_SECONDS:g} s."
+            return {"scaling_error": cause, "scaling_error_since": failing_since}
+        failed_at = 0.0
+        return state
 
     @app.api_route("/", methods=["GET", "HEAD"], summary="The status page")
     async def page() -> Response:
-        return HTMLResponse(html, headers={"content-security-policy": _POLICY})
+        return HTMLResponse(html, headers={"content-security-policy": policy, "cache-control": "no-cache"})
 
     @app.get("/admin/overview", summary="What the status page shows")
-    async def overview() -> Response:
-        seen = (await inspector.overview()).as_json(await scaling())
-        return json_response({"model": model, "host": socket.gethostname(), "pid": os.getpid(), **seen})
+    async def overview(request: Request) -> Response:
+        seconds = None if "wait" in request.query_params else _SIZES_SECONDS
+        found, sizes = await asyncio.gather(inspector.overview(), scaling(seconds))
+        seen = await asyncio.to_thread(found.as_json, sizes)
+        body = {"model": model, "host": socket.gethostname(), "pid": os.getpid(), **seen}
+        return json_response(body, headers={"cache-control": "no-store"})
 
     @app.post(
         "/admin/scale", summary="Resize the pools", openapi_extra=request_body(_SCALE_BODY.json_schema())

@@ -4,18 +4,23 @@ import http.server
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
-from tests.support.browser import chromium
+from orchestrator.operations.reports import GONE_SECONDS
+from tests.support.browser import Page, chromium
 from tests.support.cluster import BATON, START_SECONDS, environment, free_port, serve
-from tests.support.completions import body_of, complete, prompt_of, streaming
+from tests.support.completions import body_of, complete, complete_all, prompt_of, streaming
 from tests.support.tiny_llama import write_tiny_llama
 from tests.support.waiting import wait_for
 
@@ -155,36 +160,33 @@ def test_scaling_needs_the_admin_key(baton):
 
 def test_the_page_and_its_buttons_in_a_browser(baton):
     with chromium() as browser:
-
-        def find(selector):
-            return browser.find_element("css selector", selector)
-
-        def shows(selector, text):
-            wait_for(
-                lambda: text in find(selector).text, f"{text!r} in {selector}", START_SECONDS, period=0.3
-            )
-
-        def click(selector):
-            wait_for(find(selector).is_enabled, selector)
-            find(selector).click()
-
+        page = Page(browser)
+        find, click, shows = page.find, page.click, partial(page.shows, seconds=START_SECONDS)
         browser.get(baton.url)
-        shows("#problem", "needs the admin key")
-        find("#key").send_keys("admin-key\n")
+        page.give_key("user-key")
+        shows("#key-problem", "That is an API key")
+        page.give_key("admin-key")
+        shows("#summary", "Baton can serve")
         shows("#model", NAME)
         shows("#decode", "0 requests queued")
         shows("#workers", baton.workers("decode")[0]["id"])
+        shows("#workers", socket.gethostname())
+        for pool in deployments(baton).values():
+            shows("#workers", pool["replicas"][0]["replica_id"])
         complete(baton, prompt_of(50, "page"), 20)
-        shows("#token_gap", "peak")
-        assert find("#token_gap path").get_attribute("d")
+        shows("#token_gap", "median")
         shows("#handoffs", "over nixl")
         assert not find("#decode [data-step='-1']").is_enabled()
+        page.emulate(360)
+        assert (page.cut_off(360), page.faint()) == ([], [])
+        page.emulate(1140)
 
         worker = baton.workers("prefill")[0]
         os.kill(worker["pid"], signal.SIGSTOP)
         try:
-            shows("#workers", "unresponsive: it did not answer")
-            assert "0 of 1 ready" in find("#prefill").text
+            shows("#problems", "is unresponsive: it did not answer")
+            assert "unresponsive" in page.text("#workers")
+            assert "0 of 1 ready" in page.text("#prefill")
         finally:
             with suppress(ProcessLookupError):
                 os.kill(worker["pid"], signal.SIGCONT)
@@ -275,3 +277,69 @@ def test_waiting_and_the_doctor_name_the_cause_of_a_failed_start(baton):
     assert "decode pool: 1 of 2 ready" in doctor.stdout and "safetensors" in doctor.stdout
     assert run(baton, "scale", "--decode", "1", "--wait").returncode == 0
     assert len(deployments(baton)["decode"]["replicas"]) == 1
+
+
+@pytest.fixture
+def page(baton):
+    with chromium() as browser:
+        browser.get(baton.url)
+        page = Page(browser)
+        page.give_key("admin-key")
+        page.shows("#summary", "Baton can serve")
+        yield page
+
+
+@pytest.mark.full
+def test_the_pages_totals_stay_when_a_pool_shrinks_although_nobody_looked(baton):
+    def overview():
+        return baton.http.get("/admin/overview").json()
+
+    before = overview()
+    assert run(baton, "scale", "--decode", "2", "--wait").returncode == 0
+    for turn in itertools.count(1):
+        complete_all(baton, [prompt_of(50, f"shrink {turn} {n}") for n in range(4)], 20)
+        if all(baton.metric("baton_handoffs_total", worker=each["id"]) for each in baton.workers("decode")):
+            break
+    path = "/api/v1/applications/baton/deployments/decode/scale"
+    baton.dashboard.post(path, json={"target_num_replicas": 1}).raise_for_status()
+    settle(baton, "decode", 1)
+    time.sleep(GONE_SECONDS)
+    after = overview()
+    assert after["handoffs"]["committed"] == before["handoffs"].get("committed", 0) + 4 * turn
+    assert {each["id"] for each in after["lost"]} <= {each["id"] for each in before["lost"]}
+
+
+@pytest.mark.full
+def test_the_page_says_since_when_rays_dashboard_is_silent(baton, page):
+    family = psutil.Process(baton.process.pid).children(recursive=True)
+    (dashboard,) = [each for each in family if "dashboard/dashboard.py" in " ".join(each.cmdline())]
+    dashboard.suspend()
+    try:
+        page.shows("#pools-note", "no answer since")
+        assert page.is_dimmed("#decode") and page.enabled_buttons() == []
+        assert "Ray's dashboard has not answered" in run(baton, "status").stdout
+    finally:
+        dashboard.resume()
+    wait_for(page.enabled_buttons, "the buttons")
+
+
+@pytest.mark.full
+def test_the_page_names_the_cause_of_a_failed_start_and_of_a_lost_worker(baton, page):
+    weights, (worker,) = baton.folder / "model.safetensors", baton.workers("decode")
+    handoffs, away = page.text("#handoffs"), weights.rename(weights.with_suffix(".away"))
+    try:
+        page.click("#decode [data-step='1']")
+        page.shows("#problems", "safetensors", START_SECONDS)
+        assert "A decode worker failed to start" in page.text("#problems") and "warning" in page.text(
+            "#summary"
+        )
+        page.click("#decode [data-step='-1']")
+        settle(baton, "decode", 1)
+        os.kill(worker["pid"], signal.SIGKILL)
+        page.shows("#summary", "Baton cannot serve: no decode worker is ready.")
+        page.shows("#problems", f"{worker['id']} on {socket.gethostname()} was lost")
+        page.shows("#problems", "safetensors", 90)
+        assert page.text("#handoffs") == handoffs
+    finally:
+        away.rename(weights)
+    page.shows("#summary", "Baton can serve", START_SECONDS)

@@ -6,7 +6,7 @@ from ray.serve._private.constants import REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOL
 
 from orchestrator.api.http import body, open_requests
 from orchestrator.chat.grammar.compiler import CompilerLimits
-from orchestrator.cli import remote, scale
+from orchestrator.cli import remote, scale, status
 from orchestrator.cluster import (
     application,
     driver,
@@ -18,7 +18,7 @@ from orchestrator.cluster import (
 )
 from orchestrator.cluster.replicas import JOIN_SECONDS
 from orchestrator.config.settings import Config
-from orchestrator.operations import dashboard, inspector
+from orchestrator.operations import dashboard, inspector, reports, routes
 from orchestrator.routing.timeouts import Timeouts
 from tests.support.paths import ROOT
 from transfer.rpc import channels
@@ -41,6 +41,7 @@ DEADLINES = {
     "Introducing workers to each other": [client._STATUS_SECONDS],
     "Another router's metrics": [router_metrics._TIMEOUT_SECONDS],
     "A worker's figures for the overview": [inspector._STATUS_SECONDS],
+    "Ray's head or dashboard, for the overview": list({reports.READ_SECONDS, routes._SIZES_SECONDS}),
     "A test handoff of `baton doctor`": [checkup_client._SECONDS_A_PAIR],
     "Ray's head or dashboard, to scale": list({scaling.HEAD_SECONDS, dashboard._TIMEOUT.total}),
     "Any gRPC connection": [GRPC["grpc.http2.ping_timeout_ms"] / 1000, GRPC["grpc.keepalive_time_ms"] / 1000],
@@ -68,7 +69,8 @@ DEADLINES = {
     "Kubernetes or the old dashboard, for that Job": [replace.CALL_SECONDS],
     "Killed processes to be gone": [supervisor.KILL_SECONDS],
     "The pools, for `baton scale --wait`": [scale.WAIT_SECONDS],
-    "The server, for `status`, `scale` and `doctor`": [remote.CONNECT_SECONDS, remote.ANSWER_SECONDS],
+    "The server, for `baton status`": [status.ANSWER_SECONDS],
+    "The server, for `scale` and `doctor`": [remote.CONNECT_SECONDS, remote.ANSWER_SECONDS],
 }
 NO_DEADLINES = {"probe_seconds", "target_first_token_seconds", "target_token_gap_seconds"}
 

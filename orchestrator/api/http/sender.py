@@ -253,7 +253,7 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 def _count_first_token(choice: CompletionChoice, seconds: float) -> None:
     choice.first_token_seconds = seconds
-    metrics.TOKENS.count_first()
+    metrics.TOKENS.count_first(seconds)
     metrics.FIRST_TOKEN.observe(seconds)
     metrics.PROMPT_TOKENS.inc(len(choice.request.prompt))
     metrics.CACHED_TOKENS.inc(choice.cached_tokens)

@@ -1,11 +1,14 @@
 """`baton status`, `scale` and `doctor`, on answers that the tests write."""
 
+import socket
+
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from orchestrator.cli import doctor, scale, status
 from orchestrator.operations.overview import summarise
+from orchestrator.operations.reports import Reading
 from transfer.pages.pool import PageCounts
 from workers.api.status import WorkerStatus
 from workers.api.tier_status import TierStatus
@@ -54,8 +57,15 @@ def test_status_says_which_workers_are_slow_or_do_not_answer_and_why(monkeypatch
 def test_status_shows_each_tiers_size_and_hit_rate(monkeypatch):
     tiers = [TierStatus("host", 3 << 19, 2**31), TierStatus("disk", 2**30, 2**32, 400, 300, faults=2)]
     worker = WorkerStatus("d1", "decode", 1, "", 9, 0, 0, PageCounts(), True, False, tiers=tiers)
-    answer = summarise([worker], [], {}).as_json({}) | {"model": "m"}
+    answer = summarise([worker], Reading(), {}, (), True).as_json({}) | {"model": "m"}
     assert [" ".join(line.split()) for line in run(monkeypatch, status, answer).splitlines()[-2:]] == [
         "d1 host 1.5 MiB 2.0 GiB - 0",
         "d1 disk 1.0 GiB 4.0 GiB 75% 2",
     ]
+
+
+def test_status_gives_up_on_a_router_that_hangs(monkeypatch, capsys):
+    monkeypatch.setattr(status, "ANSWER_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as hung, pytest.raises(typer.Exit):
+        status.status(f"127.0.0.1:{hung.getsockname()[1]}")
+    assert "(timed out)" in capsys.readouterr().err

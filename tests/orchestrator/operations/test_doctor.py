@@ -133,11 +133,8 @@ def test_nixl_is_not_tried_where_another_user_could_write_its_settings(tmp_path,
 
 
 async def test_a_checkup_times_real_handoffs_and_leaves_no_page_held(tmp_path):
-    async def routers():
-        return b""
-
     async with stack(write_tiny_llama(tmp_path), transport="auto") as baton:
-        inspector = Inspector(THIS_PROCESS, routers)
+        inspector = Inspector(THIS_PROCESS)
         inspector.workers = {worker.id: worker.address for worker in (baton.prefill, baton.decode)}
         decode, prefill = await inspector.examine()
         overview = await inspector.overview()

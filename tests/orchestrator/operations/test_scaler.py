@@ -1,3 +1,4 @@
+import asyncio
 import socket
 from collections import Counter
 
@@ -14,6 +15,7 @@ from orchestrator.operations.dashboard import Size
 from orchestrator.operations.inspector import Inspector
 from orchestrator.operations.overview import Overview, Total
 from orchestrator.operations.planner import TICKS_TO_GROW, Targets
+from orchestrator.operations.reports import Reading, Report
 from orchestrator.operations.routes import add_routes
 from orchestrator.operations.scaler import Scaler
 from transfer.rpc.credentials import THIS_PROCESS
@@ -120,25 +122,36 @@ async def test_no_prefill_workers_can_be_asked_of_a_server_without_that_pool():
 
 
 async def test_the_overview_says_whose_latency_totals_it_has():
-    async def routers():
-        return b"baton_time_to_first_token_seconds_sum 3\nbaton_time_to_first_token_seconds_count 2\n"
+    async def read():
+        totals = {"first_token_microseconds": 3_000_000, "first_token 90": 2}
+        return Reading({"a": Report("a", "router", totals=totals)}, ages={"a": 0})
 
     app = FastAPI()
-    add_routes(app, "model", Inspector(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
+    add_routes(app, "model", Inspector(THIS_PROCESS, read), scaler_of(Head(decode=1)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         seen = (await http.get("/admin/overview")).json()
     assert (seen["host"], seen["first_token"]) == (socket.gethostname(), {"seconds": 3, "tokens": 2})
 
 
 async def test_a_worker_that_serve_counts_is_not_ready_unless_it_answers():
-    async def routers():
-        return b""
-
     app = FastAPI()
-    add_routes(app, "model", Inspector(THIS_PROCESS, routers), scaler_of(Head(decode=1)))
+    add_routes(app, "model", Inspector(THIS_PROCESS), scaler_of(Head(decode=1)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         replies = await http.get("/admin/overview"), await http.post("/admin/scale", json={"decode": 1})
     assert [reply.json()["pools"] for reply in replies] == [{"decode": Size(1, 0)._asdict()}] * 2
+
+
+async def test_a_slow_dashboard_holds_up_only_those_who_ask_to_wait(monkeypatch):
+    head, app = Head(decode=1), FastAPI()
+    head.sizes = lambda: asyncio.sleep(0.1, {"decode": Size(1, 1)})
+    monkeypatch.setattr("orchestrator.operations.routes._SIZES_SECONDS", 0.01)
+    add_routes(app, "model", Inspector(THIS_PROCESS), scaler_of(head))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+        first, second, waited, later = [
+            (await http.get(f"/admin/overview{query}")).json() for query in ("", "", "?wait", "")
+        ]
+    assert "has not answered" in first["scaling_error"] and "pools" in waited
+    assert first["scaling_error_since"] == second["scaling_error_since"] < later["scaling_error_since"]
 
 
 async def test_decode_workers_that_need_a_handoff_keep_a_prefill_worker():

@@ -95,10 +95,7 @@ async def test_a_worker_that_starts_wrong_is_outvoted_and_the_others_stay(llama,
 
 async def test_where_rounding_is_not_measured_doctor_warns_and_only_nan_takes_a_worker_out(llama):
     async def doctor():
-        async def routers():
-            return b""
-
-        inspector = Inspector(THIS_PROCESS, routers)
+        inspector = Inspector(THIS_PROCESS)
         inspector.workers = {worker.id: worker.address}
         found = findings.of_workers(await inspector.examine())
         return [finding.level for finding in found if "probes" in finding.text]
