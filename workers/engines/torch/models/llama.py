@@ -62,7 +62,8 @@ class _Layer:
         at = f"model.layers.{index}"
 
         def scale(name: str) -> Tensor:
-            return weights[f"{at}.{name}.weight"].to(options.device, options.dtype)
+            rounded = weights[f"{at}.{name}.weight"].to(options.device, options.dtype)
+            return rounded.float() if options.kernels else rounded
 
         self._attention_norm, self._mlp_norm = scale("input_layernorm"), scale("post_attention_layernorm")
         self._qkv = _fused(weights, [f"{at}.self_attn.{part}_proj" for part in "qkv"], options)
@@ -76,10 +77,9 @@ class _Layer:
             self._head_norm = torch.cat([queries.expand(shape.heads, -1), keys.expand(shape.kv_heads, -1)])
 
     def for_kernels(self) -> LayerWeights:
-        head_norms = None if self._head_norm is None else self._head_norm.float()
         linears = self._qkv, self._out, self._gate, self._up, self._down
         matrices = (linear.matrix for linear in linears if linear.matrix)
-        return LayerWeights(self._attention_norm.float(), self._mlp_norm.float(), head_norms, *matrices)
+        return LayerWeights(self._attention_norm, self._mlp_norm, self._head_norm, *matrices)
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, attention: PagedAttention) -> Tensor:
         shape = self._shape
