@@ -17,6 +17,7 @@ from tests.proof import guards
 from tests.proof.guards import without
 from tests.proof.simulation.chance import DELAY, RATES
 from tests.proof.simulation.cluster import CROWDED_SEEDS, Cluster, simulate
+from tests.proof.simulation.engine import Engine, Guesser
 from tests.proof.simulation.workers import SILENCE_SECONDS
 from tests.proof.violation import Invariant, Violation
 from transfer.handoff.handoffs import Handoffs
@@ -25,6 +26,7 @@ from transfer.handoff.sink_driver import SinkDriver
 from transfer.handoff.source_driver import SourceDriver
 from transfer.pages.pool import PagePool
 from workers.engines.base.engine import BaseEngine
+from workers.engines.torch import drafting
 from workers.engines.torch.integrity import Integrity
 from workers.engines.torch.scheduler import Scheduler
 from workers.server.fetching import Fetcher
@@ -87,6 +89,21 @@ def test_without_faults_every_request_is_answered(monkeypatch, late):
         "schedule over nixl",
         "schedule over grpc",
     }
+
+
+@pytest.mark.parametrize(
+    ("seeds", "rare"),
+    [
+        (range(40), []),
+        pytest.param(SEEDS, ["move committed", "discarded for damage"], marks=pytest.mark.full),
+    ],
+    ids=["few", "thousands"],
+)
+def test_drafts_keep_every_invariant(monkeypatch, seeds, rare):
+    monkeypatch.setattr(Engine, "speculate", 3)
+    monkeypatch.setattr(drafting, "PromptLookup", Guesser)
+    seen = simulate(seeds)
+    assert [outcome for outcome in ("draft accepted", "draft rejected", *rare) if not seen[outcome]] == []
 
 
 def test_a_queue_that_ignores_priority_and_tenants_is_found(monkeypatch):

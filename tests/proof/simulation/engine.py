@@ -71,10 +71,35 @@ def _result(future):
     return result
 
 
+class Guesser:
+    """Stands in for `PromptLookup`. It is wrong about every third token or so."""
+
+    def __init__(self, tokens):
+        self._tokens = tokens
+
+    def guesses(self):
+        tokens = list(self._tokens)
+        while True:
+            right = next_token(tokens)
+            tokens.append(right ^ (right % 3 == 0))
+            yield tokens[-1], 1.0
+
+
+def _accepted(tokens, part):
+    """The drafts that sampling will accept."""
+    for token in part.tokens[len(part.tokens) - part.drafts :]:
+        if token != next_token(tokens):
+            return
+        tokens = [*tokens, token]
+        yield token
+
+
 class Engine(SteppingEngine):
+    speculate = 0
+
     def __init__(self, worker, device, config):
         cluster, sizes = worker.cluster, {plane: len(pages) for plane, pages in device.memory.items()}
-        super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config, device)
+        super().__init__(cluster.model.layout, sizes, MAX_LENGTH, 256, config, device, self.speculate)
         self._worker, self._device, self._model = worker, device, cluster.model
         self._chance, self._outcomes = cluster.chance, cluster.outcomes
         self.identity, device.pools = {"dtype": "float32", "deterministic": "True"}, self.pins
@@ -160,12 +185,20 @@ class Engine(SteppingEngine):
         for sequence, part in work.items():
             (reads, writes), tables = self._model.pages(part.start, part.end), part.tables
             tokens = sequence.prefix.tokens.tolist()
-            text = (sequence.prefix.salt or b"-") + bytes(tokens)
+            accepted = list(_accepted(tokens, part))
+            rejected = part.drafts - len(accepted)
+            text = (sequence.prefix.salt or b"-") + bytes(tokens + accepted)
+            kept = self._model.pages(part.start, part.end - rejected)[1]
+            stale = [
+                (plane, tables[plane][index], page_of(b"rejected"))
+                for plane, index, _ in writes
+                if index not in self._model.layout[plane].span(part.start)
+            ]
             reads = [
                 (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in reads
             ]
-            writes = [
-                (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in writes
+            writes = (stale if rejected else []) + [
+                (plane, tables[plane][index], page_of(text[: valid + 1])) for plane, index, valid in kept
             ]
             if part.intact and not await _result(part.intact):
                 kernels.append((sequence.id, [], [(*where, page_of(b"spoiled")) for *where, _ in writes]))
@@ -177,7 +210,9 @@ class Engine(SteppingEngine):
             if part.sampler and self._chance.strikes("step error"):
                 outputs.append(Output(sequence.id, None, Finish.ERROR, error="the step failed"))
             elif part.sampler:
-                outputs.append(output := part.sampler.accept(next_token(tokens)))
+                outputs += map(part.sampler.accept, accepted)
+                outputs.append(output := part.sampler.accept(next_token(tokens + accepted)))
+                self._outcomes.update(["draft accepted"] * len(accepted) + ["draft rejected"] * rejected)
                 if sequence.is_probe:
                     output.logprob = -output.token - self.computes_wrongly
                 # Only now has the worker a sequence to move.
