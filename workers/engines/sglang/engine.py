@@ -28,7 +28,7 @@ from workers.engines.base.grammar import Matcher
 from workers.engines.base.ranks import ForwardingShard, RankConnection
 from workers.engines.base.request_checks import request_problem
 from workers.engines.base.sequence import State
-from workers.engines.sglang.holds import HeldPages, page_keys
+from workers.engines.sglang.holds import HeldPages
 from workers.engines.sglang.messages import (
     Command,
     Commit,
@@ -74,7 +74,8 @@ class SglangEngine(BaseEngine[SglangSequence]):
         self.layout, self.identity = hello.layout, {**identity, **hello.identity}
         self.max_sequences, self.step_tokens = hello.max_sequences, hello.step_tokens
         self.needs_handoff = mode == "decode"
-        self._schedulers, self._mode, self._speculates = schedulers, mode, hello.speculates
+        self._schedulers, self._mode = schedulers, mode
+        self._speculates, self._on_cpu = hello.speculates, hello.on_cpu
         self._ranks = [RankConnection(each.address) for each in hellos]
         self.shards = [
             SglangShard(rank, 0, rank.submit("open", settings).result())
@@ -188,6 +189,8 @@ class SglangEngine(BaseEngine[SglangSequence]):
             raise ValueError("SGLang's workers do not score prompts; leave out echo and prompt_logprobs")
         if request.sampling.min_p and self._speculates:
             raise ValueError("SGLang takes no min_p while it speculates; leave it out")
+        if self._speculates and self._on_cpu and request.sampling.temperature and request.sampling.top_k != 1:
+            raise ValueError("on a CPU, SGLang only answers greedily while it speculates; set temperature 0")
         return SglangSequence(request.id, request, next(self._numbers), request=request)
 
     def _job_sequence(self, job: PrefillJob) -> SglangSequence:
@@ -281,8 +284,6 @@ class SglangEngine(BaseEngine[SglangSequence]):
         request, reserves = sequence.asked, sequence.state is State.RESERVING
         # A probe is there to be computed, so it finds no other's pages.
         cache_key = f"{self._cache_epoch}/{request.salt.hex()}/{sequence.room if sequence.is_probe else ''}"
-        if sequence.job:
-            sequence.keys = page_keys(sequence.job.prefix, self.layout.planes[0].page_tokens, cache_key)
         if not reserves:
             sequence.compiling = None
         most = 1 if self._mode == "prefill" else self._tokens_left(sequence)
@@ -390,14 +391,14 @@ class SglangEngine(BaseEngine[SglangSequence]):
         sequence.grant(Reservation(request.id, prefix, held.length, hits, sequence.tables, sampling=sampling))
 
     def _computed(self, sequence: SglangSequence, held: Held) -> None:
-        assert sequence.job and sequence.keys is not None
+        assert sequence.job
         self._add_pages(sequence, held)
+        sequence.written += held.written
         for name, numbers in held.pages.items():
             plane, pages = self.layout[name], np.array(numbers, dtype=np.int64)
             earlier = sequence.held.get(name, pages[:0])
             if plane.role in (Role.KV, Role.INDEX_K):
-                hits = max(0, held.cached_tokens // plane.page_tokens - len(earlier))
-                self._pages[name].hold(pages, sequence.keys[len(earlier) :][: len(pages)], hits)
+                self._pages[name].hold(pages, sequence.written[len(earlier) :])
             else:
                 self._pages[name].hold(pages)
             sequence.held[name] = np.concatenate([earlier, pages])

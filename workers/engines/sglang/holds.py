@@ -1,16 +1,11 @@
 """Pins on SGLang's pages. SGLang can only hold all of a request's pages, so a pin keeps that request."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
-from xxhash import xxh3_64_intdigest
-
-from transfer.pages.prefix import Prefix
 
 Numbers = npt.NDArray[np.int64]
-Keys = npt.NDArray[np.uint64]
 
 
 class HeldPages:
@@ -22,22 +17,23 @@ class HeldPages:
         self._holders = np.zeros(size, dtype=np.int32)
         self._pins = np.zeros(size, dtype=np.int32)
         self._generations = np.zeros(size, dtype=np.int64)
-        self._keys = np.zeros(size, dtype=np.uint64)
+        self._written = np.zeros(size, dtype=np.int64)
 
     @property
     def pinned(self) -> int:
         return int(np.count_nonzero(self._pins))
 
-    def hold(self, pages: Numbers, keys: Keys | None = None, hits: int = 0) -> None:
-        """The first `hits` came from SGLang's prefix cache. `keys` tell what the pages are meant to hold.
+    def hold(self, pages: Numbers, written: Sequence[int] | None = None) -> None:
+        """`written` has the step that last wrote each page, if that is known.
 
-        A page that nobody held may have been written since, unless it is a hit with the key that it had.
-        Then it keeps its generation, and so the digest of its first seal.
+        A page keeps its generation, and so the digest of its first seal, until it is written again.
+        Without `written`, that may have happened to any page that nobody held.
         """
-        new = self._holders[pages] == 0
-        if keys is not None:
-            new[:hits] &= self._keys[pages[:hits]] != keys[:hits]
-            self._keys[pages] = keys
+        if written is None:
+            new = self._holders[pages] == 0
+        else:
+            new = self._written[pages] != written
+            self._written[pages] = written
         self._generations[pages[new]] += 1
         self._holders[pages] += 1
 
@@ -64,13 +60,3 @@ class HeldPages:
     def generations(self, pages: Sequence[int]) -> list[int]:
         generations: list[int] = self._generations[np.asarray(pages, dtype=np.int64)].tolist()
         return generations
-
-
-def page_keys(prefix: Prefix, page_tokens: int, cache_key: str) -> Keys:
-    """For each page, a name for the tokens up to its end. It finds no page, so xxh3 will do."""
-    tokens = memoryview(prefix.tokens)
-    pages = (tokens[start : start + page_tokens] for start in range(0, len(tokens), page_tokens))
-    first = xxh3_64_intdigest(cache_key.encode())
-    return np.fromiter(
-        accumulate(pages, lambda key, page: xxh3_64_intdigest(page, key), initial=first), "u8"
-    )[1:]

@@ -81,6 +81,11 @@ class Held:
     pages: Mapping[str, Sequence[int]]
     """For each plane, those that follow the ones of the room's earlier messages."""
     cached_tokens: int = 0
+    written: Sequence[int] = ()
+    """On a source, the step that last wrote each of these KV pages.
+
+    The hit does not tell: SGLang also swaps pages that a request has computed for their copies in its cache.
+    """
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from transfer.pages.reservations import PrefillJob
 from workers.api.request import Request
 from workers.api.wire import decode_start, encode_start
 from workers.engines.base.sequence import Sequence
-from workers.engines.sglang.holds import Keys, Numbers
+from workers.engines.sglang.holds import Numbers
 
 
 @dataclass(eq=False)
@@ -28,7 +28,8 @@ class SglangSequence(Sequence):
     tables: dict[str, PageTable] = field(default_factory=dict)
     held: dict[str, Numbers] = field(default_factory=dict)
     """A job's pages in each plane."""
-    keys: Keys | None = None
+    written: list[int] = field(default_factory=list)
+    """For each of a job's KV pages, the step that wrote it."""
 
     @property
     def length(self) -> int:

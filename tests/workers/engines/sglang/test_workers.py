@@ -24,11 +24,23 @@ from workers.server.warm_up import WarmUp
 
 pytestmark = [needs_sglang, pytest.mark.asyncio(loop_scope="module")]
 
+OPTIONS = [
+    pytest.param({}, id="in turn"),
+    # As on a GPU, a step is launched before the last one's results are read.
+    pytest.param(
+        {"disable_overlap_schedule": False, "disaggregation_decode_polling_interval": 3},
+        id="overlapped",
+        marks=pytest.mark.full,
+    ),
+]
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def started(tmp_path_factory):
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=OPTIONS)
+async def started(request, tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("model"))
-    configs = [worker_config(role, model, handoff={"silence_seconds": 60}) for role in ("prefill", "decode")]
+    configs = [
+        worker_config(role, model, request.param, {"silence_seconds": 60}) for role in ("prefill", "decode")
+    ]
     async with workers(*configs) as (source, sink):
         sizes = [(await end.until(lambda status: status.pages.total)).pages.total for end in (source, sink)]
         yield SimpleNamespace(model=model, source=source, sink=sink, tap=sink.taps[0], sizes=sizes)
@@ -136,7 +148,7 @@ async def test_a_request_that_cannot_be_served_is_told_why(pair, fields, words):
 async def test_without_a_prefill_worker_a_request_ends_in_an_error(pair):
     for sources in ([], [pair.sink]):
         (output,) = (await pair.sink.outcome(request([5, 6]), *sources)).outputs
-        assert (output.finish, "prefill worker" in output.error) == (Finish.ERROR, True)
+        assert (output.finish, "cannot compute a prompt" in output.error) == (Finish.ERROR, True)
 
 
 async def test_a_probe_is_neither_cached_nor_counted_and_a_prefill_worker_answers_it_alone(pair):
@@ -171,8 +183,10 @@ async def test_a_damaged_byte_is_read_again(pair, plane):
     assert await handoffs(pair, Cause.DAMAGED) == before + 1
 
 
-async def test_a_page_that_is_damaged_in_the_sources_cache_is_computed_again(pair, monkeypatch):
-    prompt, offered = random_tokens(5 * PAGE + 3, "cache"), []
+@pytest.mark.parametrize(("length", "page"), [(5 * PAGE + 3, 0), (5 * PAGE, 4)], ids=["hit", "swapped in"])
+async def test_a_page_that_is_damaged_in_the_sources_cache_is_computed_again(pair, monkeypatch, length, page):
+    """A prompt's last page is never a hit. SGLang computes it, and then keeps the cached copy instead."""
+    prompt, offered = random_tokens(length, "cache"), []
     (memory,) = pair.source.taps
     pin = pair.source.engine.pins["kv"].pin
     monkeypatch.setattr(
@@ -180,10 +194,11 @@ async def test_a_page_that_is_damaged_in_the_sources_cache_is_computed_again(pai
     )
     await assert_right(pair, request(prompt))
     await pair.source.idle()
-    await memory.damage("kv", offered[:1])
+    before = await pair.source.metric("baton_damaged_pages_total")
+    await memory.damage("kv", [offered[page]])
     assert (await assert_right(pair, request(prompt))).cached_tokens == 0
-    assert await pair.source.metric("baton_damaged_pages_total") == 1
-    assert (await assert_right(pair, request(prompt))).cached_tokens == 5 * PAGE
+    assert await pair.source.metric("baton_damaged_pages_total") == before + 1
+    assert (await assert_right(pair, request(prompt))).cached_tokens == (length - 1) // PAGE * PAGE
 
 
 async def test_a_lease_that_lapses_is_not_committed_although_its_pages_were_read(pair):

@@ -16,6 +16,8 @@ from workers.checkpoint.files import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_NO_HANDOFF = ("STANDALONE", "UNO")
+"""SGLang starts with these, but gives their drafters nothing to begin with on a decode server."""
 _CPU_CACHE_TOKENS = 16384
 _GPU_PAGE_TOKENS = 64
 """Its default of one token to a page would make each token a read of its own in every layer."""
@@ -57,6 +59,10 @@ def server_arguments(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool)
         "sleep_on_idle": False,
     }
     if config.disaggregated:
+        if (algorithm := str(options.get("speculative_algorithm")).upper()) in _NO_HANDOFF:
+            raise UnsupportedError(
+                f"SGLang cannot start {algorithm} drafts from a handoff; choose another, or use --prefill 0"
+            )
         # SGLang takes only its own names. The plug-in answers to this one, which every model allows.
         options |= {"disaggregation_mode": config.role, "disaggregation_transfer_backend": "nixl"}
         options["disaggregation_decode_first_token_stream"] = "admission"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang.srt.managers.io_struct import AbortReq, BatchTokenIDOutput
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from transfer.rpc.tracing import PROBE_TENANT
 from workers.api.request import Finish, Output
@@ -35,6 +35,7 @@ from workers.engines.sglang.ranks.limits import describe
 from workers.engines.sglang.ranks.load import LoadMeter
 from workers.engines.sglang.ranks.memory import Memory
 from workers.engines.sglang.ranks.service import RankService
+from workers.engines.sglang.ranks.writes import Writes
 
 _EAGER_ROUNDS = 2
 """A command can take SGLang so many more rounds of its loop to act on."""
@@ -71,6 +72,7 @@ class Bridge:
         self._worker: Connection | None = None
         self._reports: list[Report] = []
         self._load: Load | None = None
+        self._writes: Writes | None = None
         self._quiet_rounds = 0
 
     def start(self, scheduler: Any, args: Any) -> None:
@@ -87,6 +89,10 @@ class Bridge:
             address, store, Checkpoint(path, json.loads((path / "config.json").read_bytes()))
         )
         hello = describe(scheduler, args, store, address)
+        if scheduler.disaggregation_mode.value == "prefill":
+            self._writes = Writes(max(hello.pool_pages.values()), args.page_size, self._memory.device)
+        # A decode server looks at its transfers only once in so many rounds.
+        self._eager_rounds = _EAGER_ROUNDS * get_disagg().disaggregation_decode_polling_interval
         scheduler.max_req_input_len = hello.max_length - 1
         self._worker = Client(os.environ[SOCKET_VARIABLE])
         self._worker.send(hello)
@@ -109,7 +115,7 @@ class Bridge:
         self._flush()
         self._quiet_rounds += 1
         if received is not None:
-            waits = self._quiet_rounds - _EAGER_ROUNDS
+            waits = self._quiet_rounds - self._eager_rounds
             timeout = min(2 ** min(waits - 1, 16), _LONGEST_WAIT_MILLISECONDS) if waits > 0 else 0
             while self._poller.poll(timeout):
                 try:
@@ -151,6 +157,8 @@ class Bridge:
     def begin_step(self, scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
         self._quiet_rounds = 0
         self._meter.begin_step(batch, self._is_probe)
+        if self._writes:
+            self._writes.note_step(batch.out_cache_loc)
         # Otherwise the next round tells of this step, together with what it gave.
         if self._reports or not (self._load and self._load.stepping):
             self._flush()
@@ -158,10 +166,12 @@ class Bridge:
     def report_computed(
         self, room: Room, length: int, kv: Any, states: Sequence[Any] | None, slot: int
     ) -> None:
+        assert self._writes
         if room.sent_all:
             self._memory.pack_first_token(slot)
         pages = self._memory.pages(kv, states, slot if room.sent_all else None)
-        self._reports.append(Held(room.submit.room, length, pages, room.native.cached_tokens))
+        written = self._writes.last_steps(kv)
+        self._reports.append(Held(room.submit.room, length, pages, room.native.cached_tokens, written))
 
     def report_reserved(self, room: Room, kv: Any, states: Sequence[Any], slot: int) -> None:
         room.slot = slot
