@@ -63,3 +63,19 @@ async def workers(*configs, models="llama"):
             started.append(TappedWorker(worker, engine, taps))
             stack.push_async_callback(started[-1].client.close)
         yield started
+
+
+@contextlib.contextmanager
+def wiping(sink, plane):
+    """Zeroes one plane of each handoff, after its digests have been checked."""
+    engine, add, tasks = sink.engine, sink.engine.add, []
+
+    async def wipe_and_add(asked, committed):
+        pages = list(committed.reservation.empty[plane].values())
+        await sink.taps[0].scatter(plane, pages, bytes(len(pages) * engine.layout[plane].page_bytes))
+        add(asked, committed)
+
+    with mock.patch.object(
+        engine, "add", lambda *given: tasks.append(asyncio.create_task(wipe_and_add(*given)))
+    ):
+        yield
