@@ -1,5 +1,6 @@
 """Starts the servers that benchmarks measure, on loopback, and ends all that they have started."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -74,6 +75,14 @@ def servers(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]]) -> Iter
         for url, each in by_url.items():
             each.wait_for(f"{url}/health")
         yield list(by_url)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all of a process's threads. psutil counts in steps of 10 ms."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def _answers(url: str) -> bool:

@@ -6,6 +6,7 @@ once for all of its rounds, each of which has new prompts.
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ import typer
 from benchmarks.peers import deployments, report, routers
 from benchmarks.peers.deployments import CORES, GRANITE, SMOLLM2, Deployment
 from benchmarks.peers.installed import LLAMA_SERVER, ROOT, NotInstalled
-from benchmarks.peers.load import LIMITS, measure
+from benchmarks.peers.load import LIMITS, count_handoffs, measure
 from benchmarks.peers.results import BATON, Figures, Result, Results
 from orchestrator.tools.bench.figures import figures, latencies
 from orchestrator.tools.bench.workload import Workload
@@ -26,6 +27,7 @@ from workers.checkpoint.files import locate
 
 PARTS = "chat", "agent", "granite", "routers", "drafting", "handoff"
 SYSTEMS = "baton", "vllm", "pair", "llama.cpp", "dynamo", "vllm-router"
+_LLAMAS = "f32", "f16", "bf16"
 _PROMPT_SLACK = 8
 
 
@@ -51,6 +53,7 @@ class Run:
 
     def serve(self, deployment: Deployment, loads: list[Load]) -> None:
         """`loads` are of one model."""
+        began = time.monotonic()
         pending = [Result(load.part, deployment.system, deployment.setting, str(load)) for load in loads]
         with self._noting_problems(pending), deployment.start(_folder(loads[0].model)) as urls:
             asyncio.run(
@@ -59,6 +62,19 @@ class Run:
             for load in loads:
                 self._record(pending[0], _serving_rounds(urls, load, pending[0]))
                 del pending[0]
+        print(f"That took {time.monotonic() - began:.0f} s, with the start.", flush=True)
+
+    def fastest(self, settings: list[Deployment], trial: Load) -> Deployment:
+        """Of one system's settings. A trial whose result was kept is not run again."""
+
+        def speeds() -> dict[str, float]:
+            tried = self.results.finished(trial.part, settings[0].system)
+            return {each.setting: each.median(report.SPEED) for each in tried}
+
+        for each in settings:
+            if len(settings) > 1 and each.setting not in speeds():
+                self.serve(each, [trial])
+        return max(settings, key=lambda each: speeds().get(each.setting, 0))
 
     def add(self, result: Result, rounds: Callable[[], Iterable[Figures]]) -> None:
         with self._noting_problems([result]):
@@ -86,8 +102,15 @@ class Run:
 
 
 def _serving_rounds(urls: list[str], load: Load, result: Result) -> Iterator[Figures]:
+    handoffs: list[float] = []
+
+    def note_handoffs() -> None:
+        if result.system == BATON:
+            handoffs.append(count_handoffs(urls[0]))
+
     for _ in range(load.rounds):
-        sessions = asyncio.run(measure(urls, load.workload))
+        sessions = asyncio.run(measure(urls, load.workload, on_start=note_handoffs))
+        note_handoffs()
         found = figures(sessions, LIMITS)
         if abs(found["input_tokens"] / found["requests"] - load.workload.input_tokens) > _PROMPT_SLACK:
             raise RuntimeError(f"the prompts were not of the length asked for: {found}")
@@ -98,7 +121,7 @@ def _serving_rounds(urls: list[str], load: Load, result: Result) -> Iterator[Fig
             report.FIRST_TOKEN: found["latency"]["first_token"]["p50"] * 1e3,
             "gap_p50_ms": found["latency"]["gap"]["p50"] * 1e3,
             report.GAP: found["latency"]["gap"]["p99"] * 1e3,
-        }
+        } | ({report.HANDOFFS: handoffs[-1] - handoffs[-2]} if handoffs else {})
 
 
 def _drafting_rounds(rounds: int) -> Iterator[Figures]:
@@ -140,7 +163,7 @@ def main(
     ] = None,
     llama: Annotated[
         list[str] | None,
-        typer.Option(help="f32, f16 or bf16, then llama-server's flags. By default all three."),
+        typer.Option(help="f32, f16 or bf16, then llama-server's flags. Repeat to try each."),
     ] = None,
     llama_server: Annotated[Path, typer.Option(help="Another build of llama.cpp.")] = LLAMA_SERVER,
     saved: Annotated[Path, typer.Option("--json", dir_okay=False)] = ROOT / "build/bench.json",
@@ -156,10 +179,12 @@ def main(
         Load("granite", GRANITE, Workload("fixed", 16, -(-requests // 2), 192, 64), side_rounds or rounds),
     ]
     steps = vllm_step_tokens or [1024, 64]
-    llamas = llama or ["f32", "f16", "bf16"]
+    llamas = [deployments.llama_cpp(llama_server.absolute(), each, 16, 4352) for each in llama or _LLAMAS]
+    if "llama.cpp" in present and wanted & {load.part for load in loads}:
+        llamas = [run.fastest(llamas, Load("trial", SMOLLM2, Workload("fixed", 16, 16, 192, 64), 1))]
     by_system = {
         "baton": [deployments.baton(flags) for flags in baton or [""]],
-        "llama.cpp": [deployments.llama_cpp(llama_server.absolute(), each, 16, 4352) for each in llamas],
+        "llama.cpp": llamas,
         "vllm": [deployments.one_vllm(each, in_all_loads=each == steps[0]) for each in steps],
         "pair": [deployments.vllm_pair()],
     }

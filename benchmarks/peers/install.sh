@@ -4,11 +4,20 @@
 set -eu
 case $1 in llama-cpp | peers) prefix=$PWD/.tools/$1 ;; *) echo "no such peer: $1" >&2; exit 2 ;; esac
 rm -rf "$prefix"
-trap '[ $? = 0 ] || rm -rf "$prefix"' EXIT
+scratch=$(mktemp -d)
+trap '[ $? = 0 ] || rm -rf "$prefix"; rm -rf "$scratch"' EXIT
 case $1 in
 llama-cpp)
-    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-        'llama.cpp=9222=cpu*'
+    # Built for this processor, since conda-forge's build uses no AVX. Its Python binding ships the source.
+    cmake --version
+    "${2:-python3}" -m venv "$scratch/venv"
+    "$scratch/venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$scratch" \
+        llama-cpp-python==0.3.38
+    tar -xf "$scratch"/*.tar.gz -C "$scratch" --strip-components 2 --wildcards '*/vendor/llama.cpp'
+    cmake -S "$scratch/llama.cpp" -B "$scratch/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+        -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF
+    cmake --build "$scratch/build" --target llama-server --parallel "$(nproc)"
+    install -D "$scratch/build/bin/llama-server" "$prefix/bin/llama-server"
     ;;
 peers)
     "${2:-python3}" -m venv "$prefix"

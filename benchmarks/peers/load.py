@@ -1,7 +1,11 @@
 """`baton bench`'s load, on one server or on vLLM's prefill/decode pair."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.tools.bench.figures import Limits, figures
 from orchestrator.tools.bench.workload import Workload, drive
@@ -28,14 +32,32 @@ class Pair(Client):
         return replace(await super().ask(route, body | {"kv_transfer_params": pages}, headers), began=began)
 
 
-async def measure(urls: list[str], workload: Workload) -> Sessions:
-    """`urls` is one server, or a prefill and a decode server."""
+def count_handoffs(url: str) -> float:
+    """Those that a Baton has committed so far."""
+    page = httpx.get(f"{url}/metrics", trust_env=False, timeout=60).raise_for_status().text
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if sample.name == "baton_handoffs_total" and sample.labels["outcome"] == "committed"
+    )
+
+
+async def measure(
+    urls: list[str], workload: Workload, on_start: Callable[[], None] = lambda: None
+) -> Sessions:
+    """`urls` is one server, or a prefill and a decode server. `on_start` follows the client's greetings."""
+
+    def stage(name: str, steps: int) -> Callable[[], None]:
+        on_start()
+        return lambda: None
+
     async with connect(target := Target(urls[-1], timeout=600)) as client:
         if len(urls) == 2:
             paired = Pair(client.http, target)
             paired.base, paired.model, paired.prefill_url = client.base, client.model, urls[0]
             client = paired
-        sessions = await drive(client, workload, lambda name, steps: lambda: None)
+        sessions = await drive(client, workload, stage)
     found = figures(sessions, LIMITS)
     if found["failed"] or found["output_tokens"] != workload.sessions * workload.output_tokens:
         raise RuntimeError(f"the run did not do the work asked of it: {found}")

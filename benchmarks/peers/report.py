@@ -15,12 +15,13 @@ from benchmarks.peers.results import (
 )
 from orchestrator.tools.bench.plot import Series, plot
 
-SPEED, GAP, FIRST_TOKEN = "tokens_per_second", "gap_p99_ms", "first_token_ms"
+SPEED, GAP, FIRST_TOKEN, HANDOFFS = "tokens_per_second", "gap_p99_ms", "first_token_ms", "handoffs"
 _HEADINGS = {
     SPEED: "Output tokens/s",
     FIRST_TOKEN: "First token, median ms",
     "gap_p50_ms": "Gap, median ms",
     GAP: "Gap, p99 ms",
+    HANDOFFS: "Handoffs",
 }
 _SERVING = [
     ("chat", SPEED, ONE_VLLM, "at least 1.25"),

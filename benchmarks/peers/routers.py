@@ -22,7 +22,7 @@ from tokenizers import Tokenizer
 from benchmarks.peers.installed import PYTHON, require
 from benchmarks.peers.results import BATON, DYNAMO, NO_ROUTER, VLLM_ROUTER, Figures
 from benchmarks.ports import free_port
-from benchmarks.servers import started
+from benchmarks.servers import cpu_seconds, started
 from orchestrator.tools.client.answer import Answer
 from orchestrator.tools.client.capabilities import prose
 
@@ -119,11 +119,10 @@ def _round(router: Router, pieces: list[str]) -> Figures:
     found = {"first_token_ms": statistics.median(waits) * 1e3}
     if process := router.process:
         for streams in STREAMS:
-            before = sum(process.cpu_times()[:2])
+            before = cpu_seconds(process.pid)
             asyncio.run(_ask(router.url, pieces, clients=streams))
-            found[f"token_us_at_{streams}"] = (
-                (sum(process.cpu_times()[:2]) - before) * 1e6 / (streams * len(pieces))
-            )
+            spent = cpu_seconds(process.pid) - before
+            found[f"token_us_at_{streams}"] = spent * 1e6 / (streams * len(pieces))
     return found
 
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.peers.__main__ import Run
+from benchmarks.peers.__main__ import Load, Run
+from benchmarks.peers.deployments import Deployment
 from benchmarks.peers.installed import require
 from benchmarks.peers.report import FIRST_TOKEN, GAP, SPEED, ratios, tables
-from benchmarks.peers.results import BATON, DYNAMO, NO_ROUTER, ONE_VLLM, Result, Results
+from benchmarks.peers.results import BATON, DYNAMO, LLAMA_CPP, NO_ROUTER, ONE_VLLM, Result, Results
 
 
 @pytest.fixture
@@ -24,6 +25,19 @@ def test_each_measure_has_the_peers_best_setting(results):
     results.save(served(ONE_VLLM, "long", [100], 800))
     results.save(served(ONE_VLLM, "short", [90, 90, 500], 80))
     assert [row[3:5] for row in ratios(results)] == [("One vLLM, long", "1.50"), ("One vLLM, short", "0.25")]
+
+
+def test_the_fastest_setting_of_the_trials_goes_on_and_a_kept_trial_is_not_run_again(results, monkeypatch):
+    run, speeds, tried = Run(results), {"f32": 90, "f16": 120, "bf16": 100}, []
+
+    def serve(deployment, loads):
+        tried.append(setting := deployment.setting)
+        results.save(Result(loads[0].part, LLAMA_CPP, setting, rounds=[{SPEED: speeds[setting]}]))
+
+    monkeypatch.setattr(run, "serve", serve)
+    settings, trial = [Deployment(LLAMA_CPP, each, None) for each in speeds], Load("trial", "", None, 1)
+    assert [run.fastest(settings, trial).setting for _ in range(2)] == ["f16", "f16"]
+    assert tried == list(speeds)
 
 
 def test_a_routers_latency_is_what_it_adds_to_the_workers(results):
