@@ -209,7 +209,7 @@ class TokenizerEndpoint(Endpoint[TokenizerApi[Any]]):
 
 class CompletionEndpoint(Endpoint[CompletionApi[Any]]):
     async def serve(self, request: Request, send: Send, recorder: Recorder, meter: Meter) -> int:
-        events = EventStream(send, id_headers(recorder.id))
+        events = EventStream(send, id_headers(recorder.id), request.scope)
         status = await self._answer(request, send, events, recorder, meter)
         if events.held_bytes:  # By now the request and its reply have been freed.
             await self.service.send_rest(request.user.tenant, events)

@@ -3,9 +3,13 @@
 import asyncio
 import socket
 import time
+import weakref
 from collections.abc import Iterable
+from functools import partial
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from orchestrator.api.http.sender import WRITE_NOW
 
 KEEP_ALIVE_SECONDS = 75
 """For the headers of the next request to be complete. Longer than clients and load balancers keep an idle
@@ -54,6 +58,8 @@ class HttpConnection(HttpToolsProtocol):
         self._header_bytes = 0
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
+        # Weakly, since the cycle holds the scope.
+        self.scope["extensions"] = {WRITE_NOW: {"write": partial(_write_now, weakref.ref(self.cycle))}}
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -80,6 +86,17 @@ class HttpConnection(HttpToolsProtocol):
         if unsent:
             return now - self.active_at > UNREAD_SECONDS
         return self.idle and now - self.active_at > KEEP_ALIVE_SECONDS
+
+
+def _write_now(request: weakref.ref[RequestResponseCycle], data: bytes) -> bool:
+    """As uvicorn's `send` for a chunk that is not the last, if that would not wait."""
+    cycle = request()
+    if not cycle or not cycle.chunked_encoding or cycle.flow.write_paused:
+        return False
+    if cycle.disconnected or cycle.response_complete:
+        return False
+    cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True
 
 
 def close_overdue(connections: Iterable[HttpConnection]) -> None:

@@ -104,9 +104,8 @@ def encode_step(outputs: Sequence[Output]) -> pb.Step:
 def decode_step(step: pb.Step) -> list[Output]:
     outputs = []
     for wire in step.outputs:
-        output = Output(
-            wire.request_id, wire.token, cached_tokens=wire.cached_tokens, overruled=wire.overruled
-        )
+        output = Output(wire.request_id, wire.token)
+        output.cached_tokens, output.overruled = wire.cached_tokens, wire.overruled
         if finish := wire.finish:
             output.finish, output.error = Finish.DISCARD if wire.discard else Finish(finish), wire.error
             output.token = wire.token if wire.HasField("token") else None

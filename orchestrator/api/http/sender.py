@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from orchestrator.api import metrics
 from orchestrator.api.completion.choice import CompletionChoice, FinishReason
@@ -18,6 +18,8 @@ from orchestrator.api.replies.base import Reply
 from orchestrator.routing.backend import OutputStream
 from workers.api.request import Finish
 
+WRITE_NOW = "baton.write_now"
+"""An ASGI extension. Its `write` sends a piece of a body past the middleware, or says that it cannot now."""
 _HEADERS_GRACE_SECONDS = 1.0
 """A stream's headers wait this long for its first token, so that a quick failure gets its own status."""
 _MAX_TOKENS_PER_WRITE = 64
@@ -40,8 +42,10 @@ _SSE_HEADERS = [
 class EventStream:
     """The body of a streamed reply. Its headers go out with the first write."""
 
-    def __init__(self, send: Send, headers: dict[str, str]) -> None:
+    def __init__(self, send: Send, headers: dict[str, str], scope: Scope | None = None) -> None:
         self._send = send
+        extension = (scope or {}).get("extensions", {}).get(WRITE_NOW)
+        self._write_now: Callable[[bytes], bool] = extension["write"] if extension else lambda data: False
         self._headers = _SSE_HEADERS + [(key.encode(), value.encode()) for key, value in headers.items()]
         self.begun = False
         self.written_at = time.monotonic()
@@ -70,23 +74,19 @@ class EventStream:
         self._after_keep_alive = True
         await self.write()
 
+    def write_now(self, data: bytes, now: float) -> bool:
+        """The path of nearly every token. If it would have to wait, nothing is sent, and `write` must."""
+        if self._unsent or self._after_keep_alive or not (self.begun and 0 < len(data) <= _SLICE_BYTES):
+            return False
+        if written := self._write_now(data):
+            self.written_at = now
+        return written
+
     async def write(self, data: bytes = b"") -> None:
         """Send all that was added, and `data`. What a cancelled write has not sent goes with the next."""
         unsent = self._unsent
         if self._after_keep_alive and data:
             data, self._after_keep_alive = _AFTER_KEEP_ALIVE + data, False
-        if not unsent and self.blocked_since is None and self.begun and 0 < len(data) <= _SLICE_BYTES:
-            # The path of nearly every token.
-            self.written_at = self.blocked_since = time.monotonic()
-            try:
-                return await self._send({"type": "http.response.body", "body": data, "more_body": True})
-            except asyncio.CancelledError:
-                unsent.appendleft(data)
-                raise
-            finally:
-                self.blocked_since = None
-                if self._turn:
-                    self._pass_turn()
         if data:
             unsent.append(data)
         while self.blocked_since is not None:
@@ -109,12 +109,9 @@ class EventStream:
                 self._offset = 0 if whole else end
         finally:
             self.blocked_since = None
-            self._pass_turn()
-
-    def _pass_turn(self) -> None:
-        if self._turn:
-            self._turn.set()
-            self._turn = None
+            if self._turn:
+                self._turn.set()
+                self._turn = None
 
     async def _begin(self) -> None:
         self.begun = True
@@ -210,7 +207,8 @@ class ReplySender:
                 if choice.finish_reason or not stream.backlog or len(unsent) >= _MAX_TOKENS_PER_WRITE:
                     data = b"".join(unsent)
                     unsent.clear()
-                    await self._events.write(data)
+                    if not self._events.write_now(data, now):
+                        await self._events.write(data)
             if choice.finish_reason:
                 return
         raise ApiError(500, "The answer was cut off before its end. Retry the request.", code="server_error")

@@ -40,6 +40,8 @@ class ChatReply(ChoicesReply):
         return b"".join(self.chunk(choice, opening, token=False) for choice in self.completion.choices)
 
     def delta(self, choice: CompletionChoice, deltas: list[Delta]) -> bytes:
+        if len(deltas) == 1 and not (self._custom or self.detailed or choice.finish_reason):
+            return _CHUNK % (self.heads[choice.index], orjson.dumps(_change(*deltas[0])))
         if self._custom:
             changes = self._changes_with_custom(deltas)
         else:

@@ -182,6 +182,24 @@ async def test_a_stream_that_is_never_read_is_ended(router, monkeypatch):
         await until(lambda: router.backend.streams and router.backend.streams[0].closed, seconds=30)
 
 
+async def test_tokens_go_straight_to_the_socket_but_wait_while_it_is_full(router, monkeypatch):
+    outcomes, write_now = [], http_connection._write_now
+
+    def fill_the_socket_at_the_third(*arguments):
+        if len(outcomes) == 2:
+            (served,) = router.server._connections
+            served.pause_writing()
+            asyncio.get_running_loop().call_later(0.1, served.resume_writing)
+        outcomes.append(write_now(*arguments))
+        return outcomes[-1]
+
+    monkeypatch.setattr(http_connection, "_write_now", fill_the_socket_at_the_third)
+    router.backend.say([step for letter in "abcdefgh" for step in (letter, Pause(0.001))])
+    response = await router.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+    assert "".join(event["choices"][0]["text"] for event in events(response)) == "abcdefgh"
+    assert (outcomes[:3], outcomes[-1]) == ([True, True, False], True)
+
+
 ECHO = 8 << 20
 
 
