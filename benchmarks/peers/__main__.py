@@ -153,10 +153,11 @@ def main(
     systems: str = ",".join(SYSTEMS),
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     side_rounds: Annotated[int | None, typer.Option(min=1, help="For agent and granite.")] = None,
-    requests: Annotated[int, typer.Option(min=1, help="In a round of chat. Granite gets half.")] = 64,
-    agents: Annotated[int, typer.Option(min=1, help="The clients of agent, with a request each.")] = 4,
+    requests: Annotated[int, typer.Option(min=1, help="In a round of chat. Granite gets a third.")] = 48,
+    agents: Annotated[int, typer.Option(min=1, help="The clients of agent, with a request each.")] = 2,
     baton: Annotated[
-        list[str] | None, typer.Option(help="Flags for `baton serve`. Repeat to compare.")
+        list[str] | None,
+        typer.Option(help="Flags for `baton serve`. Repeat to compare in chat. By default two layouts."),
     ] = None,
     vllm_step_tokens: Annotated[
         list[int] | None, typer.Option(help="Repeat to compare. By default 1024, and for chat also 64.")
@@ -176,14 +177,14 @@ def main(
     loads = [
         Load("chat", SMOLLM2, Workload("fixed", 16, requests, 192, 64), rounds),
         Load("agent", SMOLLM2, Workload("fixed", agents, agents, 4000, 200), side_rounds or rounds),
-        Load("granite", GRANITE, Workload("fixed", 16, -(-requests // 2), 192, 64), side_rounds or rounds),
+        Load("granite", GRANITE, Workload("fixed", 16, -(-requests // 3), 192, 64), side_rounds or rounds),
     ]
-    steps = vllm_step_tokens or [1024, 64]
+    layouts, steps = baton or ["--prefill 2", "--prefill 1"], vllm_step_tokens or [1024, 64]
     llamas = [deployments.llama_cpp(llama_server.absolute(), each, 16, 4352) for each in llama or _LLAMAS]
     if "llama.cpp" in present and wanted & {load.part for load in loads}:
         llamas = [run.fastest(llamas, Load("trial", SMOLLM2, Workload("fixed", 16, 16, 192, 64), 1))]
     by_system = {
-        "baton": [deployments.baton(flags) for flags in baton or [""]],
+        "baton": [deployments.baton(each, in_all_loads=each == layouts[0]) for each in layouts],
         "llama.cpp": llamas,
         "vllm": [deployments.one_vllm(each, in_all_loads=each == steps[0]) for each in steps],
         "pair": [deployments.vllm_pair()],

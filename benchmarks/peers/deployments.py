@@ -33,14 +33,14 @@ class Deployment:
     """Or only in the main one."""
 
 
-def baton(flags: str) -> Deployment:
+def baton(flags: str, *, in_all_loads: bool) -> Deployment:
     """With no drafts, since the peers make none."""
 
     def start(model: Path) -> Running:
         command = ["baton", "serve", f"--model={model}", *_COMMON, "--no-dashboard"]
         return servers([([*command, "--handoff=always", "--speculate=0", *shlex.split(flags)], {})])
 
-    return Deployment(BATON, flags, start)
+    return Deployment(BATON, flags, start, in_all_loads)
 
 
 def one_vllm(step_tokens: int, *, in_all_loads: bool) -> Deployment:
