@@ -58,6 +58,9 @@ async def test_agents_that_outgrow_the_pool_hit_the_tier_and_get_the_same_bits(n
     async with pools(model, prefill=prefill, decode=1, tiers=tiers, **QUARTER) as cluster:
         layout = cluster.workers[0]._engine.layout
         first = await agents.turn(cluster.generate, after=lambda: flush(*cluster.workers))
+        if all(plane.slides for plane in layout.planes):  # Even a small pool holds every agent's window.
+            for pool in cluster.workers[0]._engine.pins.values():
+                pool.release(pool.allocate(pool.available))
         second = await agents.turn(cluster.generate)
         for (asked, before), (_, answer) in zip(first, second, strict=True):
             assert before.cached_tokens == 0
