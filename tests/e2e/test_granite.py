@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import serve
 from tests.support.paths import ROOT
+from tests.support.sglang_workers import needs_sglang
 from tests.support.vllm_workers import needs_vllm
 
 pytestmark = pytest.mark.timeout(900)
@@ -15,6 +16,7 @@ MODEL = "ibm-granite/granite-4.0-350m"
 ENGINES = {
     "torch": {"cache_tokens": 2048},
     "vllm": {"engine": "vllm", "max_length": 1024, "vllm_options": '{"kv_cache_memory_bytes": 268435456}'},
+    "sglang": {"engine": "sglang", "max_length": 1024, "cache_tokens": 2048},
 }
 NAME, DESCRIPTION = "get_weather", "Get the current weather in a city."
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -22,7 +24,14 @@ QUESTION = {"role": "user", "content": "What is the weather in Lisbon?"}
 RESULT = '{"celsius": 23}'
 
 
-@pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=[needs_vllm, pytest.mark.full])])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "torch",
+        pytest.param("vllm", marks=[needs_vllm, pytest.mark.full]),
+        pytest.param("sglang", marks=[needs_sglang, pytest.mark.full]),
+    ],
+)
 def baton(request):
     with serve(MODEL, served_model_name=None, dtype="float32", **ENGINES[request.param]) as baton:
         yield baton
