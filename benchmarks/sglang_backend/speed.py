@@ -49,8 +49,8 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     clients: int = 16,
     requests: int = 16,
-    input_tokens: int = 192,
-    output_tokens: int = 24,
+    input_tokens: int = 128,
+    output_tokens: int = 16,
 ) -> None:
     folder = str(locate(model, weights=True).path)
     load = Workload("fixed", clients, requests, input_tokens, output_tokens)
