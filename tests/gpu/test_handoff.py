@@ -18,6 +18,8 @@ from workers.engines.registry import LOADERS
 
 pytestmark = pytest.mark.full
 LENGTHS = 40, 300
+# Its other attention back ends take no float32.
+SGLANG_OPTIONS = {"attention_backend": "torch_native", "disable_cuda_graph": True, "mem_fraction_static": 0.3}
 
 
 # A first start compiles kernels.
@@ -30,6 +32,8 @@ def test_an_answer_through_a_handoff_is_that_of_one_worker(engine, device, tmp_p
     config = EngineConfig(str(model), dtype="float32", device=device, engine=engine, max_length=1024)
     if engine == "vllm":
         config = replace(config, vllm_options=OPTIONS | {"gpu_memory_utilization": 0.2})
+    elif engine == "sglang":
+        config = replace(config, cache_tokens=4096, sglang_options=SGLANG_OPTIONS)
     else:
         config = replace(config, cache_tokens=4096)
 
@@ -40,8 +44,10 @@ def test_an_answer_through_a_handoff_is_that_of_one_worker(engine, device, tmp_p
         here, there = pair(device)
         async with start("prefill", there) as prefill_ready, start("decode", here) as decode_ready:
             prefill, decode = await prefill_ready(), await decode_ready()
+            # SGLang's decode worker computes no prompt.
+            single = prefill if engine == "sglang" else decode
             for length in LENGTHS:
-                alone = await decode.ask(request(random_tokens(length), salt=b"alone"))
+                alone = await single.ask(request(random_tokens(length), salt=b"alone"))
                 handed = await decode.ask(request(random_tokens(length)), prefill)
                 assert handed.tokens == alone.tokens
                 assert handed.logprobs == pytest.approx(alone.logprobs, abs=0.02)
