@@ -1,6 +1,7 @@
 """`baton serve`, whose flags are made from the config's fields."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -16,7 +17,6 @@ from orchestrator.config.sources import load_config
 
 def serve(model_argument: str | None = None, config: Path | None = None, **flags: Any) -> None:
     """Serve a model until interrupted. Each flag is also a BATON_* variable and a key of --config."""
-    from orchestrator.cluster.preflight import check_changes, preflight
     from orchestrator.cluster.supervisor import supervise
     from workers.checkpoint.files import CheckpointError
 
@@ -28,12 +28,24 @@ def serve(model_argument: str | None = None, config: Path | None = None, **flags
                 )
             flags["model"] = model_argument
         load = partial(load_config, flags, os.environ, config)
-        running = preflight(asked := load())
-        status = supervise(running, lambda: check_changes(asked, running, load()))
+        asked = load()
+        status = supervise(partial(_check, asked), partial(_reload, asked, load), embedded=not asked.address)
     except (ConfigError, CheckpointError) as error:
         typer.echo(f"baton: {error}", err=True)
         raise typer.Exit(2) from None
     raise typer.Exit(status)
+
+
+def _check(asked: Config) -> Config:
+    from orchestrator.cluster.preflight import preflight  # Slow, so the driver is started first.
+
+    return preflight(asked)
+
+
+def _reload(asked: Config, load: Callable[[], Config], running: Config) -> dict[str, Any]:
+    from orchestrator.cluster.preflight import check_changes
+
+    return check_changes(asked, running, load())
 
 
 def _option(name: str, field: FieldInfo) -> Parameter:

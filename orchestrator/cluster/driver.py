@@ -32,7 +32,7 @@ from orchestrator.cluster.supervisor import FAILURE_REPORTED, kill_session
 from orchestrator.config.errors import ConfigError
 from orchestrator.config.settings import Config
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 CHECK_SECONDS = 1.0
 REMIND_SECONDS = 15
 """Without a terminal, how often a start that shows no change says that it goes on."""
@@ -50,6 +50,7 @@ class Driver:
         self._config = config
         self._scratch = scratch
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._dashboard: str | None = None
         self._stop = threading.Event()
         self._lock = threading.Lock()
         self._must_delete = False
@@ -73,7 +74,7 @@ class Driver:
                 self._exit()
 
     def _serve(self) -> None:
-        config, dashboard = self._config, None
+        config = self._config
         if config.address:
             self._say(f"Joining Ray at {config.address}")
             join_ray(config.address)
@@ -102,17 +103,23 @@ class Driver:
             bind(config), name=config.name, route_prefix=None, external_scaler_enabled=True
         )
         (router,) = serve.run_many([target], wait_for_applications_running=False)
-        if self._scratch and config.dashboard:
-            dashboard = start_dashboard(self._scratch)  # Meanwhile the replicas start.
+        # The dashboard takes seconds of CPU to start. Without a core to spare, the replicas come first.
+        if len(os.sched_getaffinity(0)) > sum(config.pools.values()) + config.routers:
+            self._start_dashboard()
         if url := self._wait_until_ready(router):
             with self._lock:
                 self._must_delete = True
-            print(banner(config, url, dashboard, os.environ.get("RAY_AUTH_TOKEN_PATH")), flush=True)
+            print(banner(config, url, self._dashboard, os.environ.get("RAY_AUTH_TOKEN_PATH")), flush=True)
         while not self._stop.wait(CHECK_SECONDS):
             self._check_alive()
             if (changes := self._changes) != published:
                 publish(config.name, published := changes)
         self._say("Stopping once the running requests end. Interrupt again to stop at once.")
+
+    def _start_dashboard(self) -> None:
+        """It forks, so it must precede a handle's first call, which starts gRPC's threads."""
+        if self._scratch and self._config.dashboard and not self._dashboard:
+            self._dashboard = start_dashboard(self._scratch)
 
     def _wait_until_ready(self, router: DeploymentHandle[Any]) -> str | None:
         """The URL of the API, or None if told to stop first."""
@@ -129,6 +136,7 @@ class Driver:
                     shown = news
                     self._say(f"{line} ({waited:.0f} s)")
                 if status.status == "RUNNING":
+                    self._start_dashboard()
                     urls = router.broadcast("url_if_ready").results()
                     if len(urls) >= self._config.routers and all(urls):
                         return str(urls[0])
@@ -184,7 +192,12 @@ class Driver:
 
 
 def main() -> None:
-    config = Config(**json.loads(sys.stdin.readline()))
-    if scratch := Path(sys.argv[1]) if sys.argv[1] else None:
+    scratch = Path(sys.argv[1]) if sys.argv[1] else None
+    if not (settings := sys.stdin.readline()):  # The supervisor was killed while it checked them.
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return
+    config = Config(**json.loads(settings))
+    if scratch:
         start_fork_servers(scratch, preloaded_module(config))
     Driver(config, scratch).run()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from ray.serve._private import replica as serve_replica
 from ray.serve._private.common import ReplicaID
 
 from orchestrator.cluster import launcher
+
+_RAYLET_SECONDS = 10
 
 
 class KeyValueStore:
@@ -70,6 +73,15 @@ def init_on_loopback(folder: Path, *, forking: bool, **options: Any) -> str:
 
         def start_api_server(self, **_: Any) -> None:
             self._webui_url = ""
+
+        def start_ray_processes(self) -> None:
+            """Ray looks for its raylet only once a second. It also reports one that never comes."""
+            super().start_ray_processes()
+            deadline = time.monotonic() + _RAYLET_SECONDS
+            while not self.get_gcs_client().get_all_node_info(timeout=_RAYLET_SECONDS):
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.02)
 
     ray._private.node.Node = BareHead  # type: ignore[misc]
     try:

@@ -36,23 +36,35 @@ _RUN_DRIVER = (
 )
 
 
-def supervise(config: Config, reload: Callable[[], Mapping[str, Any]] = dict) -> int:
-    """Serve until a signal or a failure. Returns the exit status. Raises `ConfigError`.
+def supervise(
+    check: Callable[[], Config], reload: Callable[[Config], Mapping[str, Any]], *, embedded: bool
+) -> int:
+    """Serve until a signal or a failure. Returns the exit status. Raises `ConfigError`, and as `check` does.
 
-    On SIGUSR1, `reload` gives the settings that now differ from `config`, or raises the reason to keep them.
+    `check` gives the settings, and runs while the child imports Ray. On SIGUSR1, `reload` gives those that
+    now differ from them, or raises the reason to keep them.
     """
-    scratch = None if config.address else make_scratch()
+    scratch = make_scratch() if embedded else None
     child = subprocess.Popen(
         # -P keeps the working directory, which may hold a `workers` of its own, off the import path.
         [sys.executable, "-P", "-c", _RUN_DRIVER, str(scratch or "")],
         stdin=subprocess.PIPE,
-        env=os.environ | (DRIVER if config.address else embedded_environment(os.environ)),
+        env=os.environ | (embedded_environment(os.environ) if embedded else DRIVER),
         start_new_session=True,
     )
     assert child.stdin is not None
+    try:
+        config = check()
+    except BaseException:
+        with child:
+            child.kill()
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        raise
     # The config holds secrets, and anyone can read a command line.
-    child.stdin.write(json.dumps(config.model_dump(exclude_unset=True), default=reveal).encode() + b"\n")
-    child.stdin.flush()
+    with contextlib.suppress(BrokenPipeError):  # The child's status tells why.
+        child.stdin.write(json.dumps(config.model_dump(exclude_unset=True), default=reveal).encode() + b"\n")
+        child.stdin.flush()
     stopped_at: float | None = None
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -67,7 +79,7 @@ def supervise(config: Config, reload: Callable[[], Mapping[str, Any]] = dict) ->
     def on_reload(number: int, frame: FrameType | None) -> None:
         assert child.stdin is not None
         try:
-            changes = reload()
+            changes = reload(config)
             child.stdin.write(json.dumps(changes).encode() + b"\n")
             child.stdin.flush()
             line = f"Settings reloaded; changed since the start: {', '.join(changes) or 'none'}"

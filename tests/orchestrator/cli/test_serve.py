@@ -23,7 +23,7 @@ def test_the_model_is_an_argument_or_a_flag_and_overrides_the_variable(arguments
     served = []
     monkeypatch.setattr("orchestrator.cluster.preflight.preflight", lambda config: config)
     monkeypatch.setattr(
-        "orchestrator.cluster.supervisor.supervise", lambda config, reload: served.append(config.model) or 0
+        "orchestrator.cluster.supervisor.supervise", lambda check, *_, **__: served.append(check().model) or 0
     )
     result = CliRunner().invoke(app, ["serve", *arguments], env={"BATON_MODEL": "c/d"})
     assert (result.exit_code, served) == (0, ["a/b"])
@@ -42,7 +42,7 @@ def test_two_models_are_refused():
 def test_a_lists_flag_may_be_repeated(arguments, expected, monkeypatch):
     served = []
     monkeypatch.setattr("orchestrator.cluster.preflight.preflight", served.append)
-    monkeypatch.setattr("orchestrator.cluster.supervisor.supervise", lambda config: 0)
+    monkeypatch.setattr("orchestrator.cluster.supervisor.supervise", lambda check, *_, **__: check() or 0)
     CliRunner().invoke(app, ["serve", *arguments], env={"BATON_MODEL_ALIAS": "env-*"})
     assert [config.api().model_alias for config in served] == [expected]
 
