@@ -1,6 +1,6 @@
 """The time from `baton serve` to its first answer, and to the line that says that all of it is ready.
 
-It serves SmolLM2 in fp32 on one prefill and one decode worker, and the first prompt is handed off.
+It serves SmolLM2 in fp32 on one prefill and one decode worker. The first answer may need only the second.
 With `--against FOLDER`, another checkout of Baton takes turns with this one, on the same packages.
 """
 
