@@ -17,12 +17,14 @@ def test_an_application_resets_the_planner_and_the_settings_of_its_name_and_no_o
     monkeypatch.setattr(internal_kv, "_internal_kv_del", lambda key, namespace: store.pop((namespace, key)))
     monkeypatch.setattr(driver, "join_ray", Mock())
     monkeypatch.setattr(driver, "publish", publish := Mock())
+    monkeypatch.setattr(driver, "forget_reports", forget_reports := Mock())
     monkeypatch.setattr(driver, "serve", Mock(status=lambda: Mock(applications={})))
     monkeypatch.setattr(driver, "bind", Mock(side_effect=Deploying))
     with pytest.raises(Deploying):
         driver.Driver(Config(address="127.0.0.1:1", name="a", planner_gpus=4), None)._serve()
     assert [namespace for namespace, _ in store] == [b"baton-planner-b"] * 2
     publish.assert_called_once_with("a", {})
+    forget_reports.assert_called_once_with("a")
 
 
 def test_a_host_with_too_few_gpus_is_refused_before_anything_is_deployed(monkeypatch, tmp_path):
