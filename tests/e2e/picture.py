@@ -41,6 +41,7 @@ def main(seconds):
         users = [threads.submit(chat, baton, user, time.monotonic() + seconds + 5) for user in range(USERS)]
         time.sleep(seconds)
         browser.get(baton.url)
+        browser.execute_cdp_cmd("Emulation.setScrollbarsHidden", {"hidden": True})
         page = Page(browser)
         page.emulate(WIDTH)
         page.shows("#requests", "newest first")
