@@ -76,7 +76,12 @@ class Trials:
         return await self._cancel(TIMER / 6)
 
     async def cancel_in_a_stall_past_the_timers(self) -> str:
-        return await self._cancel(2 * TIMER)
+        """A late write can do harm only if the next request has its pages, so the outcome tells that too."""
+        (file := self._orders / hooks.TARGETS).unlink()
+        # SGLang may take 4 s to notice that a client has gone.
+        outcome = await self._cancel(4 * TIMER)
+        held, *later = (set(line.split()) for line in file.read_text().splitlines())
+        return f"{outcome} ({'on the same' if any(held & each for each in later) else 'on other'} pages)"
 
     async def killed_prefill_worker(self) -> str:
         asked = await self._held()
@@ -196,6 +201,9 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     trials: Annotated[int, typer.Option(min=1, help="Of each fault but the kills.")] = 3,
     only: Annotated[str | None, typer.Option(help="baton or sglang.")] = None,
+    decode: Annotated[
+        int | None, typer.Option(help="2 for the killed decode worker, 1 for the rest.")
+    ] = None,
 ) -> None:
     folder = str(locate(model, weights=True).path)
     parts: dict[tuple[int, int], list[Fault]] = {
@@ -204,6 +212,8 @@ def main(
     }
     for name in [only] if only else DEPLOYMENTS:
         for pools, faults in parts.items():
+            if decode not in (None, pools[1]):
+                continue
             with tempfile.TemporaryDirectory() as orders:
                 variables = VARIABLES | {hooks.ORDERS: orders}
                 with DEPLOYMENTS[name](folder, *pools, OPTIONS | SMALL_POOL, variables) as url:

@@ -18,6 +18,8 @@ BACK_END, ORDERS = "BENCHMARK_BACK_END", "BENCHMARK_ORDERS"
 DAMAGE, HOLD = "damage", "hold"
 HELD, RECEIVER = "held", "receiver"
 """Files with a process id: of the one that waits until its file is removed, and of the last to receive."""
+TARGETS = "targets"
+"""A file with a line for each transfer: the decode worker's pages that it writes."""
 _BYTE, _BITS = 3, 0x7F
 """Most of the exponent of the first float in the first page of the first layer's keys."""
 _IDLE_MICROSECONDS = 1_000_000
@@ -58,7 +60,9 @@ def _takes(order: Path) -> bool:
     return False
 
 
-def _wait_if_ordered(orders: Path) -> None:
+def _wait_if_ordered(orders: Path, targets: Sequence[int]) -> None:
+    with (orders / TARGETS).open("a") as file:
+        print(*targets, file=file)
     if _takes(orders / HOLD):
         _sign(orders / HELD)
         while (orders / HELD).exists():
@@ -73,7 +77,7 @@ def _sign(path: Path) -> None:
 
 def _strike_sglang(orders: Path) -> None:
     def send(send_kvcache: Callable[..., Any], manager: Any, peer: str, pages: Any, into: Any) -> Any:
-        _wait_if_ordered(orders)
+        _wait_if_ordered(orders, into)
         if not _takes(orders / DAMAGE):
             return send_kvcache(manager, peer, pages, into)
         # The source is wrong only while it is being sent.
@@ -101,7 +105,7 @@ def _strike_baton(orders: Path) -> None:
         if plane != next(iter(shard._store.segments)):
             return await original(shard, peer, plane, theirs, ours)  # type: ignore[no-any-return]
         _sign(orders / RECEIVER)
-        await asyncio.to_thread(_wait_if_ordered, orders)
+        await asyncio.to_thread(_wait_if_ordered, orders, ours)
         await original(shard, peer, plane, theirs, ours)
         if _takes(orders / DAMAGE):
             data = bytearray(await shard.gather(plane, ours[:1]))
