@@ -36,7 +36,7 @@ from workers.engines.vllm.sequence import VllmSequence
 from workers.engines.vllm.shard import open_shards
 from workers.engines.vllm.steps import Executor, QueuedStep
 
-_ANSWER_KEYS = ("weights", "config", "dtype", "quantization", "kv_cache_dtype", "deterministic")
+_ANSWER_KEYS = ("weights", "config", "variant", "dtype", "quantization", "kv_cache_dtype", "deterministic")
 
 _MOST_UNREAD_TOKENS = 256
 """More than the steps in flight can give one request, which its matcher has yet to see."""

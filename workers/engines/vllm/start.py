@@ -31,6 +31,7 @@ from workers.engines.base.file_digests import digest_files
 from workers.engines.base.warm_up import warm_up_batches
 from workers.engines.vllm.drafter import check_drafter, check_drafter_files, drafter_identity
 from workers.engines.vllm.kernel_cache import choose_kernel_cache
+from workers.engines.vllm.variant import variant_identity
 from workers.permissions import temp_folder_problem
 
 if TYPE_CHECKING:
@@ -232,5 +233,6 @@ def _identity(vllm_config: Any, checkpoint: Checkpoint, weights: str) -> dict[st
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "tensor_parallel_size": " and ".join(map(str, ranks)),
         "deterministic": str(bool(envs.VLLM_BATCH_INVARIANT)),
+        **variant_identity(vllm_config),
         **drafter_identity(vllm_config, checkpoint, digest_files),
     }

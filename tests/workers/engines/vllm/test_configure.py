@@ -55,3 +55,16 @@ def test_the_cache_is_opaque_only_where_it_must_be_and_then_has_no_hits_by_defau
     assert cache() == ("BatonConnector", True)
     assert cache(pipeline_parallel_size=2) == cache(enable_prefix_caching=False) == ("OpaqueConnector", False)
     assert cache(pipeline_parallel_size=2, enable_prefix_caching=True) == ("OpaqueConnector", True)
+
+
+def test_a_length_that_changes_the_keys_and_dummy_weights_change_the_fingerprint(configure):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "original_max_position_embeddings": 128}
+    longrope = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}}
+
+    def identity(**options):
+        made = configure(**options)
+        return start._identity(made, locate(made.model_config.model, weights=True), "weights")
+
+    assert identity(max_model_len=128) == identity(max_model_len=256) != identity(load_format="dummy")
+    short, long = (identity(hf_overrides=longrope, max_model_len=length) for length in (128, 256))
+    assert short != long
