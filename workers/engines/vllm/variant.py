@@ -13,6 +13,10 @@ def variant_identity(vllm_config: Any) -> dict[str, str]:
         changes.append("dummy weights")
     if model.hf_config_path not in (None, model.model):
         changes.append(f"the config in {model.hf_config_path}")
+    if model.quantization_config:
+        changes.append(f"quantised as {model.quantization_config}")
+    if layers := vllm_config.cache_config.kv_cache_dtype_skip_layers:
+        changes.append(f"an unquantised cache in layers {', '.join(sorted(map(str, layers)))}")
     return {"variant": " and ".join(changes)} if changes else {}
 
 
