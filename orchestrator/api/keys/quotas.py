@@ -21,6 +21,8 @@ class Account:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.requests = 0
+        self.limit = 0
+        """Tokens a minute. 0 for none."""
         self._refused_at = -math.inf
         self._clock = clock
         self._tokens = 0.0
@@ -31,14 +33,20 @@ class Account:
         before, self._refused_at = self._refused_at, self._clock()
         return self._refused_at - before
 
-    def used(self, per_minute: int) -> float:
+    def set_limit(self, limit: int) -> None:
+        """What the old limit allowed uses a lower one up at most, and a debt takes no longer to make up."""
+        used = self.used()
+        self._tokens = min(used, limit * max(1.0, used / self.limit)) if self.limit else 0.0
+        self.limit = limit
+
+    def used(self) -> float:
         now = self._clock()
-        self._tokens = max(0.0, self._tokens - (now - self._drained_at) * per_minute / 60)
+        self._tokens = max(0.0, self._tokens - (now - self._drained_at) * self.limit / 60)
         self._drained_at = now
         return self._tokens
 
-    def charge(self, tokens: int, per_minute: int) -> None:
-        self._tokens = max(0.0, self.used(per_minute) + tokens)
+    def charge(self, tokens: int) -> None:
+        self._tokens = max(0.0, self.used() + tokens)
 
 
 class Meter:
@@ -67,16 +75,16 @@ class Meter:
 
     def check_tokens(self) -> None:
         """Raises `ApiError`. A request may start while a token is left, so none is too large for good."""
-        limit = self._caller.tokens_per_minute
-        if limit and (over := self._account.used(limit) - limit + 1) > 0:
+        limit = self._account.limit
+        if limit and (over := self._account.used() - limit + 1) > 0:
             seconds = math.ceil(over * 60 / limit)
             problem = f"has used up its {limit} tokens a minute. Retry in {seconds} s."
             raise self._refusal("tokens_per_minute", problem, seconds)
 
     def set_tokens(self, tokens: int) -> None:
         """All that the request has used so far."""
-        if limit := self._caller.tokens_per_minute:
-            self._account.charge(tokens - self._charged, limit)
+        if self._account.limit:
+            self._account.charge(tokens - self._charged)
             self._charged = tokens
 
     def close(self, record: RequestRecord) -> None:
@@ -107,4 +115,6 @@ class Quotas:
             account = self._accounts[caller.tenant] = Account(self._clock)
             if caller.tenant:
                 metrics.KEY_IN_FLIGHT.labels(caller.tenant).set_function(lambda: account.requests)
+        if (limit := caller.tokens_per_minute or 0) != account.limit:
+            account.set_limit(limit)
         return Meter(caller, account)

@@ -126,6 +126,17 @@ async def test_retry_after_is_when_the_tokens_are_back(start):
     assert await router.statuses(*["slow"] * 6) == [200] * 5 + [429], "no more than a minute's is saved up"
 
 
+@pytest.mark.parametrize(("idle", "status", "retry_after"), [(0, 429, "2"), (60, 200, None)])
+async def test_a_lower_limit_makes_no_debt_of_what_the_old_one_allowed(start, idle, status, retry_after):
+    router = start(cut={"tokens_per_minute": 1000})
+    await router.ask("cut", prompt=898)
+    router.now = idle
+    router.write(cut={"tokens_per_minute": 30})
+    router.look()
+    reply = await router.ask("cut")
+    assert (reply.status_code, reply.headers.get("retry-after")) == (status, retry_after)
+
+
 async def test_a_burst_cannot_pass_the_tokens_together(start):
     router = start(burst={"tokens_per_minute": 100})
     replies = await asyncio.gather(*(router.ask("burst", prompt=60) for _ in range(8)))
