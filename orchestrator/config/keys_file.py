@@ -19,6 +19,8 @@ MAX_BYTES = 1 << 20
 _MAX_NAME = 64
 _RESERVED_NAME = re.compile(r"admin|\(.*\)")
 _WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,15}([,_][0-9]{3}){0,4}(\.0)?")
+_REFERENCE = re.compile(r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}|os\.environ/.*")
+"""What other tools would fill in. Taken as it stands, it would be a key that anyone can guess."""
 _RANGES = {
     "max_requests": range(1, 10**15),
     "tokens_per_minute": range(1, 10**15),
@@ -162,6 +164,8 @@ def _value(name: str, node: yaml.Node) -> Any:
         raise _Mistake(_line(node), f"{name} must be one value; if it is, put it in quotes")
     text = node.value.strip()
     if name == "key":
+        if _REFERENCE.fullmatch(text) or (text and node.tag.startswith("!")):
+            raise _Mistake(_line(node), "variables and tags are not filled in; write the key itself")
         try:
             return read_secret(text, many=False)
         except ValueError:
