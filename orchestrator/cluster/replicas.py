@@ -20,7 +20,6 @@ from orchestrator.cluster.imports import import_quickly
 from orchestrator.cluster.live_settings import LiveSettings, publish
 from orchestrator.cluster.logs import set_log_level, show_logs
 from orchestrator.cluster.ray_internals import (
-    KeyValueStore,
     keep_replica_log_open,
     keep_replica_on_loopback,
     replica_actor_name,
@@ -28,7 +27,7 @@ from orchestrator.cluster.ray_internals import (
     replica_id_of,
     replica_user_config,
 )
-from orchestrator.cluster.reporting import report_store
+from orchestrator.cluster.reporting import report_store, request_store
 from orchestrator.cluster.revision import model_key, with_commit
 from orchestrator.cluster.switchover import wait_until_routable
 from orchestrator.config.errors import ConfigError
@@ -154,7 +153,7 @@ class RouterReplica:
             lambda: {*inspector.workers, *inspector.routers}, leads=lambda: self._leads
         )
         self._tasks = [*map(asyncio.create_task, (planner, retiring, self._follow(endpoint)))]
-        store, recent = KeyValueStore(f"baton-requests-{application}"), app.state.service.recent
+        store, recent = request_store(application), app.state.service.recent
         exchange = RecentRequestsExchange(replica_actor_name(), store, recent)
         self._tasks.append(asyncio.create_task(exchange.run()))
         self._member = await asyncio.to_thread(

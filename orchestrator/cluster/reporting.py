@@ -7,8 +7,13 @@ def report_store(application: str) -> KeyValueStore:
     return KeyValueStore(f"baton-reports-{application}")
 
 
+def request_store(application: str) -> KeyValueStore:
+    """For the routers' slow and failed requests."""
+    return KeyValueStore(f"baton-requests-{application}")
+
+
 def forget_reports(application: str) -> None:
-    """They outlive an application, and the next one of its name would start with its totals."""
-    store = report_store(application)
-    for key in store.keys():  # noqa: SIM118
-        store.delete(key)
+    """They outlive an application, and the next one of its name would start with its totals and requests."""
+    for store in (report_store(application), request_store(application)):
+        for key in store.keys():  # noqa: SIM118
+            store.delete(key)
