@@ -10,7 +10,7 @@ _ADVICE = {
     "use --chunk-tokens": "max-num-batched-tokens chunked-prefill-size",
     "use --page-tokens": "block-size page-size",
     "use --max-requests": "max-queued-requests",
-    "use --api-keys or --keys-file": "api-key",
+    "use --api-keys, with commas between the keys, or --keys-file": "api-key",
     "use --admin-key": "admin-api-key",
     "use --cors-origins": "allowed-origins",
     "use --tool-format, or leave it out to have the format told from the model": "tool-call-parser",
