@@ -89,6 +89,10 @@ _REFUSED = {
         is_embedding prefill_only_disable_kv_cache enable_mis encoder_* language_only
         enable_adaptive_dispatch_to_encoder enable_multimodal enable_return_* return_*
         aux_hidden_state_capture enable_prefill_weight_versions asr_*
+        allow_local_media_files allow_private_media_hosts allowed_local_media_paths allowed_media_domains
+        media_url_* enable_mm_global_cache mm_global_cache_backend enable_prefix_mm_cache mm_io_worker_num
+        mm_processor_worker_num mm_preprocess_cache_size_mb trust_mm_content_hashes
+        enable_token_space_processor
     """,
     "Baton gives each request its place in the queue": """
         enable_priority_scheduling disable_priority_preemption default_priority_value
@@ -99,7 +103,7 @@ _REFUSED = {
         enable_tokenizer_batch_encode disable_tokenizer_batch_decode chat_template hf_chat_template_name
         trust_request_chat_template default_chat_template_kwargs completion_template reasoning_parser
         strip_thinking_cache enable_strict_thinking tool_server constrained_json_* grammar_backend
-        preferred_sampling_params allow_auto_truncate
+        preferred_sampling_params allow_auto_truncate inkling2_tool_call_author_name_mode
     """,
     "Baton's router is the server, with its own API, logs, metrics and traces": """
         enable_response_store fastapi_root_path enable_http* http2_* grpc_* sidecar* ssl_* enable_ssl_refresh
@@ -107,7 +111,8 @@ _REFUSED = {
         enable_cache_report stream_* batch_notify_size incremental_streaming_output sleep_on_idle
         log_level_http log_requests* uvicorn_* crash_dump_folder enable_metrics* enable_mfu_metrics
         extra_metric_labels bucket_* prompt_tokens_buckets generation_tokens_buckets export_metrics_*
-        enable_trace trace_modules otlp_*
+        enable_trace trace_modules otlp_* delete_ckpt_after_loading debug_tensor_dump_input_file
+        engine_info_bootstrap_port remote_instance_weight_loader_start_seed_via_transfer_engine
     """,
 }
 _ONE_ONLY = {
@@ -131,7 +136,12 @@ ALIKE_IN_BOTH_POOLS = (
     "enable_deepseek_v4_fp4_indexer",
     "speculative_algorithm",
     "speculative_draft_model_path",
+    "speculative_draft_model_revision",
+    "speculative_draft_model_quantization",
     "speculative_draft_kv_cache_dtype",
+    "speculative_eagle_topk",
+    "enable_deterministic_inference",
+    "disaggregation_max_top_logprobs_num",
 )
 """They shape the pages. A decode worker with other pages than every prefill worker could serve nothing."""
 

@@ -17,6 +17,7 @@ from tests.support.sglang_workers import needs_sglang
 from workers.api import sglang_options
 from workers.api.sglang_options import ALIKE_IN_BOTH_POOLS, by_field, check_options
 from workers.api.vllm_options import UnsupportedError
+from workers.checkpoint.files import Checkpoint
 
 FLASH = ROOT / "configs" / "v4-flash-4p4d-sglang.yaml"
 PASSED = Path(__file__).with_name("passed_options.txt")
@@ -53,10 +54,15 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
         ({"sglang_options": {"speculative_accept_threshold_acc": 0.5}}, "would not give"),
         ({"sglang_options": {"context-length": 4096}}, "Baton's setting max_length"),
         ({"sglang_options": {"reasoning_parser": "deepseek-v4"}}, "router renders prompts"),
+        ({"sglang_options": {"allowed_media_domains": ["a.example"]}}, "text generation only"),
+        ({"sglang_options": {"delete-ckpt-after-loading": True}}, "router is the server"),
         ({"sglang_options": {"tp_size": "two"}}, "whole number"),
         ({"sglang_options": {"tp_size": 2}, "gpus_per_worker": 4}, "remove gpus_per_worker"),
         ({"decode_gpus_per_worker": 2}, "tp_size is 1 for prefill and 2 for decode"),
         ({"decode_sglang_options": {"speculative_algorithm": "DSPARK"}}, "unset for prefill and DSPARK"),
+        ({"decode_sglang_options": {"speculative_eagle_topk": 4}}, "unset for prefill and 4"),
+        ({"decode_sglang_options": {"enable_deterministic_inference": True}}, "unset for prefill and True"),
+        ({"prefill_sglang_options": {"disaggregation_max_top_logprobs_num": 20}}, "20 for prefill and unset"),
         ({"sglang_options": "--tp 4"}, "--sglang-options is '--tp 4'"),
         ({"index_dtype": "fp8"}, "index_dtype is for the torch engine"),
         ({"vllm_options": {"seed": 1}}, "use --engine vllm"),
@@ -145,3 +151,14 @@ def test_every_spelling_of_its_command_line_is_understood(fields, parser):
     ]
     spellings = {flag: each.dest for each in current for flag in each.option_strings if flag[:5] != "--no-"}
     assert {flag: dest for flag, dest in spellings.items() if by_field({flag: 1}) != {dest: 1}} == {}
+
+
+@needs_sglang
+@pytest.mark.full
+def test_a_clients_priority_preempts_no_other_answer(tmp_path):
+    """SGLang knows no tenants, and without a prefill pool it would preempt by priority."""
+    from workers.engines.sglang.ranks.arguments import server_arguments
+
+    engine = load(prefill=0).worker("decode", host="127.0.0.1", threads=1).engine
+    arguments = server_arguments(engine, Checkpoint(tmp_path, {}), on_cpu=False)
+    assert arguments.enable_priority_scheduling and arguments.disable_priority_preemption

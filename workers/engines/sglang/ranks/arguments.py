@@ -42,7 +42,11 @@ def server_arguments(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool)
         "random_seed": secrets.randbits(30),
     }
     if config.sglang_options.get("schedule_policy", "fcfs") == "fcfs":
-        options |= {"enable_priority_scheduling": True}
+        # A client must not preempt another's answer. With a prefill pool, SGLang preempts none by priority.
+        options |= {
+            "enable_priority_scheduling": True,
+            "disable_priority_preemption": not config.disaggregated,
+        }
     if on_cpu:
         options |= _cpu_defaults(config, checkpoint)
     options |= config.sglang_options
