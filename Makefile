@@ -59,7 +59,7 @@ test-vllm: install-vllm
 # V4's cache under the newest release's scheduler, whose source comes ahead of the CPU build.
 test-vllm-newest: install-vllm
 	VLLM_TARGET_DEVICE=cpu PYTHONPATH=$(CURDIR)/.venv-vllm/official/site .venv-vllm/bin/python -m pytest \
-		$(addprefix tests/workers/engines/vllm/test_v4_,cache.py conversations.py drafters.py) $(ARGS)
+		$(addprefix tests/workers/engines/vllm/test_v4_,cache.py conversations.py drafters.py tiers.py) $(ARGS)
 
 # The workers' tests again, on the model runner of GPUs. The variables are V2_RUNNER's, in tests/support.
 ON_V2_RUNNER = VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/v2_runner \

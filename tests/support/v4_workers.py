@@ -11,6 +11,7 @@ import numpy as np
 from tests.support.engines import request
 from tests.support.vllm_workers import Remote, stop_here
 from transfer.protocol.settings import HandoffSettings
+from transfer.tiers.settings import TierSettings
 from workers.api.config import EngineConfig, WorkerConfig
 from workers.api.request import Sampling
 from workers.engines.registry import load_engine
@@ -21,7 +22,7 @@ ON_NEWEST = bool((_vllm := find_spec("vllm")) and "official" in Path(_vllm.origi
 
 
 @contextlib.asynccontextmanager
-async def _worker(role, model, megabytes, transport, speculation):
+async def _worker(role, model, megabytes, transport, speculation, tiers):
     from tests.support.vllm_v4 import ScriptedExecutor
 
     options = {
@@ -31,7 +32,9 @@ async def _worker(role, model, megabytes, transport, speculation):
         "speculative_config": speculation and dict(speculation),
     }
     engine = EngineConfig(str(model), dtype="bfloat16", engine="vllm", vllm_options=options)
-    config = WorkerConfig(role, engine, HandoffSettings(transport=transport, silence_seconds=60))
+    config = WorkerConfig(
+        role, engine, HandoffSettings(transport=transport, silence_seconds=60), tiers=tiers or TierSettings()
+    )
     engine, shards = await asyncio.to_thread(load_engine, config)
     worker = Worker(config, engine, shards)
     await worker.start()
@@ -44,16 +47,18 @@ async def _worker(role, model, megabytes, transport, speculation):
 
 
 @contextlib.asynccontextmanager
-async def v4_pair(folder, transport="nixl", speculation=None, of_source=None, megabytes=(250, 200)):
+async def v4_pair(
+    folder, transport="nixl", speculation=None, of_source=None, megabytes=(250, 200), tiers=None
+):
     """`of_source` has what only the source adds to `speculation`."""
     from tests.support.vllm_v4 import write_flash
 
     model = write_flash(folder, speculation and speculation["method"])
     async with (
         _worker(
-            "prefill", model, megabytes[0], transport, speculation and speculation | (of_source or {})
+            "prefill", model, megabytes[0], transport, speculation and speculation | (of_source or {}), tiers
         ) as source,
-        _worker("decode", model, megabytes[1], transport, speculation) as sink,
+        _worker("decode", model, megabytes[1], transport, speculation, tiers) as sink,
     ):
         yield SimpleNamespace(source=source, sink=sink)
 
