@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
+from tokenizers import Tokenizer
 
 from tests.support.engines import random_tokens, request
 from tests.support.oracle import assert_greedy, distributions
 from tests.support.sglang_models.drafting import write_drafter
-from tests.support.sglang_workers import needs_sglang, wiping, worker_config, workers, write_model
-from workers.api.request import Finish, Sampling
+from tests.support.sglang_workers import PAGE, needs_sglang, wiping, worker_config, workers, write_model
+from tests.support.tiny_llama import EOS
+from transfer.protocol.messages import Cause
+from workers.api.request import Finish, Sampling, ThinkingBudget
 
 pytestmark = [needs_sglang, pytest.mark.full, pytest.mark.asyncio(loop_scope="module")]
 
@@ -27,9 +30,10 @@ async def started(tmp_path_factory):
         "speculative_num_draft_tokens": 4,
     }
     configs = [worker_config(role, model, options, {"silence_seconds": 60}) for role in ("prefill", "decode")]
-    async with workers(*configs, models="drafting") as (source, sink):
+    configs.append(worker_config("decode", model, options, disaggregated=False))
+    async with workers(*configs, models="drafting") as (source, sink, single):
         sizes = [(await end.until(lambda status: status.pages.total)).pages.total for end in (source, sink)]
-        yield SimpleNamespace(model=model, source=source, sink=sink, sizes=sizes)
+        yield SimpleNamespace(model=model, source=source, sink=sink, single=single, sizes=sizes)
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -49,10 +53,20 @@ async def drafts(pair, worker, prompt, count=24):
         ]
 
     before = await counts()
-    answer = await worker.ask(request(prompt, count), pair.source)
+    answer = await worker.ask(request(prompt, count), *([pair.source] if worker is pair.sink else []))
     assert len(answer.tokens) == count
     assert_greedy(pair.model, prompt, answer.tokens, answer.logprobs)
     return [new - old for new, old in zip(await counts(), before, strict=True)]
+
+
+async def test_the_drafter_drafts_after_a_handoff_as_it_does_without_one(pair):
+    start = random_tokens(4 * PAGE, "drafts")
+    # The last two share cached pages with the one before, but not the token that the drafter saw after them.
+    prompts = [[7], random_tokens(PAGE + 1), random_tokens(200), start, [*start, 8, 9], [*start, 10, 9]]
+    found = [await drafts(pair, pair.sink, prompt) for prompt in prompts]
+    assert found == [await drafts(pair, pair.single, prompt) for prompt in prompts]
+    assert all(map(sum, zip(*found, strict=True)))
+    assert not await pair.sink.metric("baton_handoffs_total", outcome=Cause.DAMAGED)
 
 
 async def test_without_its_pages_the_drafter_would_do_worse(pair):
@@ -98,6 +112,27 @@ async def test_penalties_hold_for_drafts_and_logprobs_stay_the_models_own(pair):
         assert output.token == row.argmax()
     rest = await pair.sink.ask(replace(asked, id="resumed", generated=answer.tokens[:17]), pair.source)
     assert rest.tokens == answer.tokens[17:]
+
+
+async def test_grammars_and_limits_hold_for_drafts(pair):
+    tokenizer = Tokenizer.from_file(str(pair.model / "tokenizer.json"))
+    prompt = random_tokens(100, "limits")
+    free = (await pair.sink.ask(request(prompt, 16), pair.source)).tokens
+    # The drafts are for the free answer, so they run past each limit.
+    closing = tokenizer.encode("</t>").ids
+    for tokens in range(1, 6):
+        budget = ThinkingBudget(tokens, "", "</t>", closing)
+        answer = await pair.sink.ask(request(prompt, 18, thinking_budget=budget), pair.source)
+        cut = answer.tokens.index(closing[0], tokens)
+        assert answer.tokens[: cut + len(closing)] == free[:cut] + closing
+        # Reasoning may overrun its budget only to finish a character.
+        assert all(tokenizer.decode(free[:end]).endswith("\ufffd") for end in range(tokens, cut))
+    eager = Sampling(0, logit_bias={EOS: 100.0})
+    answer = await pair.sink.ask(request(prompt, 20, eager, min_tokens=6, stop_tokens=[EOS]), pair.source)
+    assert answer.tokens == [*free[:6], EOS]
+    answer = await pair.sink.ask(request(prompt, 20, grammar='start: /[a-z]{7}/ "!"'), pair.source)
+    text = tokenizer.decode(answer.tokens)
+    assert (text[:7].isalpha(), text[7:], answer.finish) == (True, "!", Finish.STOP)
 
 
 @pytest.mark.parametrize(("sampling", "words"), [(Sampling(0, min_p=0.1), "min_p"), (Sampling(), "greedily")])
