@@ -84,7 +84,7 @@ def main(
     output_tokens: int = 64,
 ) -> None:
     folder = locate(model, weights=True).path
-    with baton("").start(folder) as (url,):
+    with baton("", in_all_loads=False).start(folder) as (url,):
         cross_check(
             program, url, str(folder), Workload("fixed", clients, requests, input_tokens, output_tokens)
         )

@@ -56,7 +56,7 @@ class Simulation:
             self._policy.uncached(query)
             route = self._policy.route(query)
             assert route
-            ticket = Ticket(0, route.tokens, route.decode, route.computed_on)
+            ticket = Ticket(tokens=route.tokens, decode=route.decode, computed_on=route.computed_on)
             ticket.middle = hash_near_end(query.hashes, query.tokens, route.tokens)
             self._policy.note(route, query)
             for worker in (route.decode, route.sources[0]):

@@ -121,7 +121,7 @@ def replica_actor_name() -> str:
 
 
 def replica_id_of(actor_name: str) -> str:
-    return ReplicaID.from_full_id_str(actor_name).unique_id
+    return str(ReplicaID.from_full_id_str(actor_name).unique_id)
 
 
 def replica_user_config() -> Any:

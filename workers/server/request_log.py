@@ -41,9 +41,10 @@ class RequestLog:
         """After a handoff, the engine only had to find the request a place."""
         if self._source or first.token is None:
             self.stopwatch.enter(Stage.DECODE)
+        elif first.admission:
+            self.stopwatch.enter(Stage.DECODE, first.admission.seconds)
         else:
-            in_engine = first.admission.seconds if first.admission else {Stage.PREFILL: math.inf}
-            self.stopwatch.enter(Stage.DECODE, in_engine)
+            self.stopwatch.enter(Stage.DECODE, {Stage.PREFILL: math.inf})
         first.admission = Admission(self.stopwatch.seconds, self._source, self._failed_handoffs)
 
     def end(self, outcome: Outcome) -> None:
