@@ -57,6 +57,7 @@ def sglang_rules():
         "batonsOwn": sglang_options._BATONS_OWN,
         "refused": patterns(sglang_options._REFUSED),
         "oneOnly": patterns(sglang_options._ONE_ONLY),
+        "refusedValues": sglang_options._REFUSED_VALUES,
         "alike": [*sglang_options.ALIKE_IN_BOTH_POOLS],
     }
 

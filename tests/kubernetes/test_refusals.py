@@ -52,6 +52,7 @@ def on_sglang(key="sglang_options", **given):
         (EQUAL, on_sglang(tp=2, dp_size=1, enable_lora=False, speculative_algorithm="DSPARK"), None),
         (EQUAL, on_sglang(**{"--enable-hicache": True}), "enable_hierarchical_cache is refused"),
         (EQUAL, on_sglang(hicache_size=0), "hicache_size is refused"),
+        (EQUAL, on_sglang(weight_cache_mode="daemon"), "weight_cache_mode cannot be daemon"),
         (EQUAL, on_sglang(pp=2), "pp_size must be 1"),
         (EQUAL, on_sglang(context_length=8), "Baton's setting max_length"),
         (EQUAL, on_sglang("decode_sglang_options", tp=4), "tp_size is 4"),

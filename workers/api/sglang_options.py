@@ -122,6 +122,10 @@ _ONE_ONLY = {
         speculative_accept_threshold_single speculative_accept_threshold_acc
     """,
 }
+_REFUSED_VALUES = {
+    "weight_cache_mode": {"daemon": "only SGLang's own server starts that daemon"},
+}
+_SIMULATING = "SGLANG_SIMULATE_"
 ALIKE_IN_BOTH_POOLS = (
     "tp_size",
     "page_size",
@@ -163,6 +167,15 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"SGLang's option {name} is refused, since {reason}; remove it")
         if value != 1 and (reason := _reason(_ONE_ONLY, name)):
             raise UnsupportedError(f"SGLang's option {name} must be 1, since {reason}; remove it")
+        if reason := _REFUSED_VALUES.get(name, {}).get(str(value)):
+            raise UnsupportedError(f"SGLang's option {name} cannot be {value}, since {reason}; remove it")
+
+
+def check_environment(environment: Mapping[str, str]) -> None:
+    if names := sorted(name for name, value in environment.items() if name.startswith(_SIMULATING) and value):
+        raise UnsupportedError(
+            f"{_SIMULATING}* variables are for benchmarks and give wrong answers; unset {', '.join(names)}"
+        )
 
 
 def _reason(table: Mapping[str, str], name: str) -> str | None:

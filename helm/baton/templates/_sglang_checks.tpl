@@ -33,6 +33,9 @@
 {{- fail (printf "%s %s is refused, since %s; remove it" $its $name $reason) }}
 {{- end }}
 {{- end }}
+{{- with get (get $rules.refusedValues $name | default dict) (toString $value) }}
+{{- fail (printf "%s %s cannot be %s, since %s; remove it" $its $name $value .) }}
+{{- end }}
 {{- range $reason, $names := $rules.oneOnly }}
 {{- if and (regexMatch $names $name) (ne (toJson $value) "1") }}
 {{- fail (printf "%s %s must be 1, since %s; remove it" $its $name $reason) }}

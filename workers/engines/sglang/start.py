@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 from transfer.protocol.settings import HandoffSettings
 from transfer.transports.shard import Shard
 from workers.api.config import EngineConfig
-from workers.api.sglang_options import check_options
+from workers.api.sglang_options import check_environment, check_options
 from workers.api.vllm_options import UnsupportedError
 from workers.checkpoint.files import Checkpoint, locate, require_protected_code
 from workers.engines.base.file_digests import digest_files
@@ -29,6 +29,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 def load(config: EngineConfig, settings: HandoffSettings) -> tuple[SglangEngine, Sequence[Shard]]:
     """Blocks. Raises `UnsupportedError`, `CheckpointError` or `SglangFailed`."""
     check_options(config.sglang_options)
+    check_environment(os.environ)
     if find_spec("sglang") is None:
         raise UnsupportedError("SGLang is not installed; run pip install 'baton-serve[sglang]'")
     checkpoint = locate(config.model, config.revision, weights=True)

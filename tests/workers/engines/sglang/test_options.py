@@ -18,6 +18,7 @@ from workers.api import sglang_options
 from workers.api.sglang_options import ALIKE_IN_BOTH_POOLS, by_field, check_options
 from workers.api.vllm_options import UnsupportedError
 from workers.checkpoint.files import Checkpoint
+from workers.engines.registry import load_engine
 
 FLASH = ROOT / "configs" / "v4-flash-4p4d-sglang.yaml"
 PASSED = Path(__file__).with_name("passed_options.txt")
@@ -50,6 +51,7 @@ def test_a_pools_options_override_the_common_ones_and_batons_own():
         ({"prefill_sglang_options": {"enable-hicache": True}}, "prefill pool.*enable_hierarchical_cache"),
         ({"sglang_options": {"hicache_ratio": 2}}, "outside the handoff"),
         ({"sglang_options": {"disaggregation_decode_host_receive_threshold": 0}}, "outside the handoff"),
+        ({"sglang_options": {"weight-cache-mode": "daemon"}}, "weight_cache_mode cannot be daemon"),
         ({"sglang_options": {"dp": 4}}, "dp_size must be 1"),
         ({"sglang_options": {"speculative_accept_threshold_acc": 0.5}}, "would not give"),
         ({"sglang_options": {"context-length": 4096}}, "Baton's setting max_length"),
@@ -74,8 +76,20 @@ def test_what_cannot_work_is_refused_by_name(flags, message):
         load(**flags)
 
 
+@pytest.mark.parametrize("name", ["SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS"])
+def test_a_worker_does_not_start_with_a_variable_that_gives_wrong_answers(name, monkeypatch, tmp_path):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(UnsupportedError, match=f"wrong answers; unset {name}"):
+        load_engine(load(model=str(tmp_path)).worker("decode", host="127.0.0.1", threads=1))
+
+
 def test_what_is_turned_off_is_no_reason_to_refuse():
-    given = {"enable_lora": False, "dp_size": 1, "speculative_accept_threshold_acc": 1.0}
+    given = {
+        "enable_lora": False,
+        "dp_size": 1,
+        "weight_cache_mode": "off",
+        "speculative_accept_threshold_acc": 1.0,
+    }
     assert options(load(sglang_options=given), "decode") == given
 
 
@@ -138,7 +152,7 @@ def test_the_tables_name_only_options_that_sglang_has(fields):
 
     tables = sglang_options._REFUSED, sglang_options._ONE_ONLY
     named = [name for table in tables for names in table.values() for name in names.split()]
-    named += [*sglang_options._BATONS_OWN, *ALIKE_IN_BOTH_POOLS]
+    named += [*sglang_options._BATONS_OWN, *sglang_options._REFUSED_VALUES, *ALIKE_IN_BOTH_POOLS]
     known = [*fields, *by_field(dict.fromkeys(REMOVED_FLAGS, True))]
     assert [name for name in named if not matching(known, name)] == []
     assert set(sglang_options._BATONS_OWN.values()) <= Config.model_fields.keys()
