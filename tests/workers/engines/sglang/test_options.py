@@ -170,7 +170,7 @@ def test_every_spelling_of_its_command_line_is_understood(fields, parser):
 @needs_sglang
 @pytest.mark.full
 def test_a_clients_priority_preempts_no_other_answer(tmp_path):
-    """SGLang knows no tenants, and without a prefill pool it would preempt by priority."""
+    """Without a prefill pool, SGLang would preempt for each request with an earlier place in the queue."""
     from workers.engines.sglang.ranks.arguments import server_arguments
 
     engine = load(prefill=0).worker("decode", host="127.0.0.1", threads=1).engine

@@ -1,6 +1,8 @@
 """A prefill and a decode worker on real SGLang and a tiny model. The reference is transformers."""
 
 import asyncio
+import os
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -80,6 +82,34 @@ async def test_the_sources_prefix_hits_are_counted_and_kept_apart_by_salt(pair):
     start = random_tokens(6 * PAGE + 5, "hits")
     for prompt, salt, cached in [(start, b"", 0), (start + [9] * 40, b"", 6 * PAGE), (start, b"other", 0)]:
         assert (await assert_right(pair, request(prompt, salt=salt))).cached_tokens == cached
+
+
+async def test_priority_orders_only_a_tenants_own_requests(pair, monkeypatch):
+    def asking(name, tenant, priority, length=2 * CHUNK):
+        return replace(request(random_tokens(length, name), 1, tenant=tenant, priority=priority), id=name)
+
+    def note(sequence, held):
+        begun.append(sequence.asked.id)
+        computed(sequence, held)
+
+    cached = asking("cached", "third", 0, 12 * CHUNK + 1)
+    await assert_right(pair, replace(cached, id="to cache"))
+    await pair.source.idle()
+    flood = [asking(f"flood {number}", "greedy", -1000) for number in range(5)]
+    begun, tasks, source = [], [], pair.source.engine
+    computed = source._computed
+    monkeypatch.setattr(source, "_computed", note)
+    # All are queued before the first is computed.
+    os.kill(source._schedulers.pid, signal.SIGSTOP)
+    try:
+        for asked in [*flood, asking("urgent", "greedy", -2000), asking("modest", "other", 1000), cached]:
+            tasks.append(asyncio.create_task(assert_right(pair, asked)))
+            await until(lambda: len(source._rooms) == len(tasks))
+    finally:
+        os.kill(source._schedulers.pid, signal.SIGCONT)
+    await asyncio.gather(*tasks)
+    order = list(dict.fromkeys(begun))
+    assert set(order[:3]) == {"cached", "urgent", "modest"}, order
 
 
 async def test_logprobs_are_the_models_own_from_the_first_token_on(pair):

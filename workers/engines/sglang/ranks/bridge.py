@@ -34,6 +34,7 @@ from workers.engines.sglang.ranks.grammar import Grammar
 from workers.engines.sglang.ranks.limits import describe
 from workers.engines.sglang.ranks.load import LoadMeter
 from workers.engines.sglang.ranks.memory import Memory
+from workers.engines.sglang.ranks.order import Order
 from workers.engines.sglang.ranks.service import RankService
 from workers.engines.sglang.ranks.writes import Writes
 
@@ -73,6 +74,7 @@ class Bridge:
         self._reports: list[Report] = []
         self._load: Load | None = None
         self._writes: Writes | None = None
+        self._order = Order()
         self._quiet_rounds = 0
 
     def start(self, scheduler: Any, args: Any) -> None:
@@ -140,6 +142,7 @@ class Bridge:
             case Drop():
                 room = self.rooms.pop(command.room)
                 room.dropped = True
+                self._order.forget(room.native)
                 if not (room.sent_all or room.native.finished()):
                     process(scheduler, AbortReq(rid=sampling.request_id(command.room)))
             case _:
@@ -150,6 +153,7 @@ class Bridge:
         room = self.rooms[int(native.rid, 16)]
         room.native = native
         sampling.adapt(native, room.submit)
+        self._order.place(native, room.submit.request, scheduler.tree_cache)
         # A sink's grammar is compiled while its pages are on their way.
         if not (room.submit.handoff and scheduler.disaggregation_mode.value == "decode"):
             self._constrain(room)
@@ -157,6 +161,7 @@ class Bridge:
     def begin_step(self, scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
         self._quiet_rounds = 0
         self._meter.begin_step(batch, self._is_probe)
+        self._order.note_step(batch)
         if self._writes:
             self._writes.note_step(batch.out_cache_loc)
         # Otherwise the next round tells of this step, together with what it gave.
@@ -175,6 +180,7 @@ class Bridge:
 
     def report_reserved(self, room: Room, kv: Any, states: Sequence[Any], slot: int) -> None:
         room.slot = slot
+        self._order.note_reserved(room.native)
         self._reports.append(Held(room.submit.room, room.length, self._memory.pages(kv, states, slot)))
 
     def send_output(self, _: Any, output: Any, *__: Any, **___: Any) -> None:

@@ -60,7 +60,6 @@ def translate(submit: Submit, mode: str, vocab_size: int) -> Any:
         stream=True,
         bootstrap_host=host,
         bootstrap_room=submit.room if host else None,
-        priority=request.priority,
         extra_key=submit.cache_key,
         filler_seed=seed,
     )
