@@ -41,6 +41,21 @@ def distributions(model, prompt, answer):
     return load(str(model))(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0].log_softmax(-1)
 
 
+@torch.inference_mode()
+def assert_penalized(model, request, tokens):
+    """Check a greedy answer against the documented order of the bias and the penalties."""
+    sampling, given = request.sampling, torch.tensor([[*request.prompt, *tokens[:-1]]])
+    rows = load(str(model))(given, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+    for at, row in enumerate(rows):
+        for token, bias in sampling.logit_bias.items():
+            row[token] += bias
+        for token in {*request.prompt, *tokens[:at]}:
+            row[token] *= sampling.repetition_penalty ** (1 if row[token] < 0 else -1)
+        for token in set(tokens[:at]):
+            row[token] -= sampling.presence_penalty + sampling.frequency_penalty * tokens[:at].count(token)
+    assert list(tokens) == rows.argmax(-1).tolist()
+
+
 def assert_greedy(model, prompt, tokens, logprobs):
     """Check an answer against `greedy`'s, at the cost of one pass."""
     expected_logprobs, expected_tokens = distributions(model, prompt, tokens).max(-1)

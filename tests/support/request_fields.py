@@ -3,12 +3,14 @@
 `ask(request, handoff)` gives a decode worker's `Answer`.
 """
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer
 
 from tests.support.engines import random_tokens, request
+from tests.support.oracle import assert_penalized
 from tests.support.tiny_llama import EOS
 from workers.api.request import Finish, Sampling, ThinkingBudget
 
@@ -36,6 +38,27 @@ async def check_min_p(ask):
         return (await ask(request(random_tokens(9, "min_p"), 5, Sampling(**sampling)), True)).tokens
 
     assert await tokens(temperature=2, min_p=1) == await tokens(temperature=0) != await tokens(temperature=2)
+
+
+async def check_penalties(ask, model):
+    """Side by side, and of unlike lengths, so that each must keep to its own prompt."""
+
+    async def check(number, sampling):
+        asked = request(random_tokens(150, f"penalties {number}"), 12 + 3 * number, sampling)
+        tokens = (await ask(asked, True)).tokens
+        assert_penalized(model, asked, tokens)
+        rest = await ask(replace(asked, id=f"{asked.id} resumed", generated=tokens[:7]), True)
+        assert rest.tokens == tokens[7:]
+
+    bias = {70: 30.0, 71: 25.0, 72: 20.0}
+    samplings = [
+        Sampling(0, repetition_penalty=3),
+        Sampling(0, repetition_penalty=0.5, presence_penalty=1, frequency_penalty=2),
+        Sampling(0, repetition_penalty=2, frequency_penalty=1.5, logit_bias=bias),
+        Sampling(0, frequency_penalty=2, logit_bias=bias),
+        Sampling(0),
+    ]
+    await asyncio.gather(*(check(*each) for each in enumerate(samplings)))
 
 
 async def check_prompt_scores(ask):

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from tests.support.engines import random_tokens, request
 from tests.support.oracle import assert_greedy, distributions
+from tests.support.request_fields import check_penalties
 from tests.support.sglang_models.drafting import write_drafter
 from tests.support.sglang_workers import PAGE, needs_sglang, wiping, worker_config, workers, write_model
 from tests.support.tiny_llama import EOS
@@ -112,6 +113,10 @@ async def test_penalties_hold_for_drafts_and_logprobs_stay_the_models_own(pair):
         assert output.token == row.argmax()
     rest = await pair.sink.ask(replace(asked, id="resumed", generated=answer.tokens[:17]), pair.source)
     assert rest.tokens == answer.tokens[17:]
+
+
+async def test_bias_and_penalties_apply_as_on_the_other_engines(pair):
+    await check_penalties(lambda asked, _: pair.sink.ask(asked, pair.source), pair.model)
 
 
 async def test_grammars_and_limits_hold_for_drafts(pair):

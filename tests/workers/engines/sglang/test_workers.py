@@ -12,7 +12,7 @@ import torch
 
 from tests.support.engines import random_tokens, request
 from tests.support.oracle import assert_greedy, distributions
-from tests.support.request_fields import check_limits, check_min_p
+from tests.support.request_fields import check_limits, check_min_p, check_penalties
 from tests.support.sglang_workers import CHUNK, PAGE, needs_sglang, worker_config, workers, write_model
 from tests.support.tiny_llama import EOS
 from tests.support.waiting import until
@@ -143,6 +143,10 @@ async def test_a_resumed_request_goes_on_with_the_same_draws_penalties_and_gramm
         for given in (11, 23):
             rest = await ask(pair, replace(asked, id=f"from {given}", generated=whole.tokens[:given]))
             assert (rest.tokens, rest.finish) == (whole.tokens[given:], whole.finish)
+
+
+async def test_bias_and_penalties_apply_as_on_the_other_engines(pair):
+    await check_penalties(lambda asked, _: ask(pair, asked), pair.model)
 
 
 async def test_limits_hold_from_the_first_token_on(pair):

@@ -10,7 +10,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from workers.api.vllm_options import UnsupportedError
-from workers.engines.sglang.ranks import backend, grammar, sampling
+from workers.engines.sglang.ranks import backend, grammar, penalties, sampling
 from workers.engines.sglang.ranks.bridge import BRIDGE
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., Any]]] = {
     f"{_SCHEDULER}.run_batch": (HookType.BEFORE, BRIDGE.begin_step),
     f"{_COMPONENTS}.output_sender.SenderWrapper.send_output": (HookType.REPLACE, BRIDGE.send_output),
     "sampling.grammar_mask.traverse_tree": (HookType.AROUND, grammar.traverse_drafts),
-    "sampling.penalties.PenaltyStatePool.reset_history": (HookType.AFTER, sampling.count_earlier_tokens),
+    "sampling.penalties.PenaltyStatePool.reset_history": (HookType.AFTER, penalties.note_history),
+    "sampling.sampling_pipeline._adjust_before_watermark": (HookType.AROUND, penalties.adjust),
     "sampling.sampling_pipeline.SamplingPipeline.sample": (HookType.AROUND, sampling.sample),
     "sampling.sampling_pipeline.VerifyStep._run_stages": (HookType.AROUND, sampling.adjust_a_copy),
     "layers.sampler.top_k_top_p_min_p_sampling_from_probs_torch": (HookType.AROUND, sampling.draw_after_cuts),

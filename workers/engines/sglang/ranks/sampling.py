@@ -1,7 +1,7 @@
 """A request in SGLang's terms, and the hooks that keep its draws and logprobs the same wherever it runs."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from torch import Tensor
 
 from workers.engines.sglang.messages import Submit
+from workers.engines.sglang.ranks.penalties import EARLIER
 
-_EARLIER = "baton_earlier_tokens"
 _Words = npt.NDArray[np.uint32]
 
 
@@ -68,14 +68,7 @@ def translate(submit: Submit, mode: str, vocab_size: int) -> Any:
 def adapt(native: Any, submit: Submit) -> None:
     """What SGLang's `Req` must know, and its input has no field for."""
     native.eos_token_ids = None  # The request's stop tokens have those, unless it ignores them.
-    setattr(native, _EARLIER, submit.request.generated)
-
-
-def count_earlier_tokens(_: None, pool: Any, reqs: Sequence[Any]) -> None:
-    """Penalties count the answer's tokens, also those from before it was resumed."""
-    for native in reqs:
-        if native.penalty_index is not None:
-            pool.pending_init[native.penalty_index] += getattr(native, _EARLIER, ())
+    setattr(native, EARLIER, submit.request.generated)
 
 
 def sample(original: Callable[..., Tensor], pipeline: Any, output: Any, batch: Any, **more: Any) -> Tensor:
