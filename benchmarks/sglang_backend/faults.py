@@ -204,6 +204,7 @@ def main(
     decode: Annotated[
         int | None, typer.Option(help="2 for the killed decode worker, 1 for the rest.")
     ] = None,
+    fault: Annotated[str, typer.Option(help="Only the faults with this in their names.")] = "",
 ) -> None:
     folder = str(locate(model, weights=True).path)
     parts: dict[tuple[int, int], list[Fault]] = {
@@ -211,8 +212,9 @@ def main(
         (1, 2): [Trials.killed_decode_worker],
     }
     for name in [only] if only else DEPLOYMENTS:
-        for pools, faults in parts.items():
-            if decode not in (None, pools[1]):
+        for pools, every in parts.items():
+            faults = [each for each in every if fault.replace(" ", "_") in each.__name__]
+            if not faults or decode not in (None, pools[1]):
                 continue
             with tempfile.TemporaryDirectory() as orders:
                 variables = VARIABLES | {hooks.ORDERS: orders}
