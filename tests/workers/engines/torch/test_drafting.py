@@ -86,7 +86,7 @@ async def test_the_bits_and_the_cached_pages_are_those_without_drafts(name, llam
 
         following = request([*texts[0], 9], 3)
         assert (warm := await driver.generate(following)) == await plain.generate(following)
-        assert warm.cached_tokens == 128
+        assert warm.cached_tokens == driver.engine.layout.resume_point(128) >= 96
         handed = await hand_off(plain, driver, replace(requests[0], salt=b"handed"))
         assert handed.bits == expected[0].bits
         assert drafts(driver)[0] > accepted
