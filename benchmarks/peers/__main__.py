@@ -160,7 +160,7 @@ def main(
         typer.Option(help="Flags for `baton serve`. Repeat to compare in chat. By default two layouts."),
     ] = None,
     vllm_step_tokens: Annotated[
-        list[int] | None, typer.Option(help="Repeat to compare. By default 1024, and for chat also 64.")
+        list[int] | None, typer.Option(help="Repeat to compare. By default 192, 1024 and in chat 32.")
     ] = None,
     llama: Annotated[
         list[str] | None,
@@ -179,14 +179,14 @@ def main(
         Load("agent", SMOLLM2, Workload("fixed", agents, agents, 4000, 200), side_rounds or rounds),
         Load("granite", GRANITE, Workload("fixed", 16, -(-requests // 3), 192, 64), side_rounds or rounds),
     ]
-    layouts, steps = baton or ["--prefill 2", "--prefill 1"], vllm_step_tokens or [1024, 64]
+    layouts, steps = baton or ["--prefill 2", "--prefill 1"], vllm_step_tokens or [192, 1024, 32]
     llamas = [deployments.llama_cpp(llama_server.absolute(), each, 16, 4352) for each in llama or _LLAMAS]
     if "llama.cpp" in present and wanted & {load.part for load in loads}:
         llamas = [run.fastest(llamas, Load("trial", SMOLLM2, Workload("fixed", 16, 16, 192, 64), 1))]
     by_system = {
         "baton": [deployments.baton(each, in_all_loads=each == layouts[0]) for each in layouts],
         "llama.cpp": llamas,
-        "vllm": [deployments.one_vllm(each, in_all_loads=each == steps[0]) for each in steps],
+        "vllm": [deployments.one_vllm(each, in_all_loads=each in steps[:2]) for each in steps],
         "pair": [deployments.vllm_pair()],
     }
     for model in (SMOLLM2, GRANITE):
