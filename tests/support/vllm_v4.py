@@ -35,26 +35,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from tests.support.flash import CACHE_SHAPE, VOCABULARY
 from workers.checkpoint.tiny_model import write_tiny_model
 
 OLD = vllm.__version__.startswith("0.32.")
-VOCABULARY = 512
-# What shapes the cache is Flash's; the rest is small.
-FLASH = {
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "num_hidden_layers": 43,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
-    "head_dim": 512,
-    "qk_rope_head_dim": 64,
-    "index_head_dim": 128,
-    "index_n_heads": 64,
-    "index_topk": 512,
-    "sliding_window": 128,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 1,
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
+FLASH = CACHE_SHAPE | {
     "hidden_act": "silu",
     "q_lora_rank": 128,
     "o_groups": 8,

@@ -11,25 +11,12 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-WRONG, VOCABULARY = 1, 512
+from tests.support.flash import CACHE_SHAPE, VOCABULARY
+
+WRONG = 1
 CROWDING = 500
 """The pool has no room to decode two prompts that start with this token."""
-# What shapes the pools is Flash's; the rest is small.
-FLASH = {
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "num_hidden_layers": 43,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
-    "head_dim": 512,
-    "qk_rope_head_dim": 64,
-    "index_head_dim": 128,
-    "index_n_heads": 64,
-    "index_topk": 512,
-    "sliding_window": 128,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 1,
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
+FLASH = CACHE_SHAPE | {
     "max_position_embeddings": 4096,
     "torch_dtype": "bfloat16",
     "bos_token_id": 0,
