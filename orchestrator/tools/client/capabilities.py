@@ -18,7 +18,8 @@ _FEW = 8
 
 
 def prose(chance: random.Random, words: int) -> str:
-    return " ".join(chance.choices(WORDS, k=words))
+    """The first word is fixed, as in `measure_words`: with no space before them, some take two tokens."""
+    return " ".join([WORDS[0], *chance.choices(WORDS, k=words - 1)])
 
 
 def said(route: str, text: str) -> Json:

@@ -94,9 +94,9 @@ def test_failed_requests_earn_nothing(tmp_path):
 
 def test_against_batons_router_the_lengths_are_exact(tmp_path):
     with scripted_router(write_v4_folder(tmp_path), profile="v4-0731") as router:
-        found = invoke(bench, router.url, "--sessions=4", "--output-tokens=9").report
-        assert [len(request.prompt) for request in router.backend.requests[-4:]] == [192] * 4
-    assert (found["failed"], found["input_tokens"], found["output_tokens"]) == (0, 4 * 192, 4 * 9)
+        found = invoke(bench, router.url, "--sessions=200", "--output-tokens=9").report
+        assert {len(request.prompt) for request in router.backend.requests[-200:]} == {192}
+    assert (found["failed"], found["input_tokens"], found["output_tokens"]) == (0, 200 * 192, 200 * 9)
 
 
 def test_against_batons_chat_route_each_token_arrives_once(tmp_path):
