@@ -54,6 +54,8 @@ INLINE void tile(int rows, Format format, vec out[ROWS][VECTORS], const float *x
     EACH_SUM(rows) sums[r][v] = splat(0);
     for (i64 k = 0; k < inputs; k++, panel += PANEL * size_of(format)) {
         __builtin_prefetch((const void *)(ahead + k * pace), 0, 2);
+        if (PANEL * size_of(format) > LINE_FLOATS * 4) /* a panel's only tile has more than a line to fetch */
+            __builtin_prefetch((const void *)(ahead + k * pace + pace / 2), 0, 2);
         load_weights(weights, format, panel);
         accumulate(rows, sums, x + k, inputs, weights);
     }
