@@ -1,14 +1,13 @@
 """The bytes of the pages, on a CPU or a GPU, and the fences that order access to them."""
 
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from transfer.pages import digest
+from transfer.pages import digest, host_memory
 from transfer.pages.layout import Layout
 
 
@@ -119,9 +118,4 @@ class PageStore:
 def _zeros(pages: int, page_bytes: int, device: torch.device) -> torch.Tensor:
     if device.type != "cpu":
         return torch.zeros(pages, page_bytes, dtype=torch.uint8, device=device)
-    # Attention reads a little of many pages, so it gains from huge memory pages where the system has them.
-    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    # Writing takes the memory now, rather than under load.
-    return torch.frombuffer(memory, dtype=torch.uint8).view(pages, page_bytes).zero_()
+    return host_memory.zeros(pages * page_bytes).view(pages, page_bytes)
