@@ -11,6 +11,7 @@ from orchestrator.cluster.environment import replica_environment
 from orchestrator.cluster.launcher import PRELOADED
 from orchestrator.cluster.replicas import RouterReplica, WorkerReplica
 from orchestrator.cluster.resources import with_gpu_share, worker_gpus, worker_threads
+from orchestrator.config.errors import ConfigError
 from orchestrator.config.growth import why_no_prefill
 from orchestrator.config.settings import Config
 from orchestrator.config.sources import config_from_args
@@ -24,8 +25,11 @@ STOP_SECONDS = 5
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` has the keys of a config file."""
+    config = config_from_args(args)
+    if config.prefill_cores:
+        raise ConfigError("prefill_cores needs the Ray that baton serve starts; remove it from the args")
     # With a user_config, even an empty one, the routers replace the changes of an earlier deployment.
-    return bind(config_from_args(args), user_config={})
+    return bind(config, user_config={})
 
 
 def bind(config: Config, user_config: dict[str, Any] | None = None) -> serve.Application:

@@ -22,6 +22,7 @@ from rich.console import Console
 
 from orchestrator.cluster.application import bind, preloaded_module
 from orchestrator.cluster.connect import join_ray, start_dashboard, start_ray
+from orchestrator.cluster.cores import reserve_cores
 from orchestrator.cluster.fork_server import start_fork_servers
 from orchestrator.cluster.live_settings import publish
 from orchestrator.cluster.progress import banner, progress, start_failure
@@ -198,6 +199,8 @@ def main() -> None:
             shutil.rmtree(scratch, ignore_errors=True)
         return
     config = Config(**json.loads(settings))
+    if config.prefill_cores:
+        reserve_cores(config.prefill_cores)
     if scratch:
         start_fork_servers(scratch, preloaded_module(config))
     Driver(config, scratch).run()

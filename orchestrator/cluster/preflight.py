@@ -12,6 +12,7 @@ import psutil
 
 from orchestrator.api.keys.keyring import Keyring
 from orchestrator.chat.model import load_model
+from orchestrator.cluster.cores import split_cores
 from orchestrator.cluster.environment import ray_token_path
 from orchestrator.cluster.folders import ensure_ray_token
 from orchestrator.cluster.tier_checks import check_tiers
@@ -40,6 +41,8 @@ def preflight(config: Config) -> Config:
     config = check_tiers(config)
     if config.slots and not config.address:
         raise ConfigError("slots needs nodes that declare them; give --address, or turn slots off")
+    if config.prefill_cores:
+        split_cores(config.prefill_cores)
     if config.address == "auto":
         config = config.model_copy(update={"address": _own_cluster()})
     elif config.address:

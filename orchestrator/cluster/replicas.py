@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import ray
 from ray import serve
 
+from orchestrator.cluster.cores import enter_reserved_cores
 from orchestrator.cluster.credentials import cluster_credentials
 from orchestrator.cluster.directory import Directory
 from orchestrator.cluster.folders import leave_shared_folders
@@ -55,6 +56,8 @@ JOIN_SECONDS = 10.0
 
 class WorkerReplica:
     async def __init__(self, config: Config, role: Literal["prefill", "decode"], threads: int) -> None:  # type: ignore[misc]
+        if config.prefill_cores and role == "prefill":
+            enter_reserved_cores()
         node = _prepare_process(role, config)
         import_quickly("workers.server.worker")  # Imports torch, which a router must not.
         from workers.server.worker import start_worker
@@ -63,7 +66,7 @@ class WorkerReplica:
         application = _application(config)
         self._directory = Directory(application, model_key(config))
         config = await asyncio.to_thread(with_commit, config, application)
-        threads = min(threads, os.cpu_count() or 1)
+        threads = min(threads, len(os.sched_getaffinity(0)))
         credentials = await asyncio.to_thread(
             cluster_credentials, with_secrets(config, os.environ), application
         )

@@ -11,9 +11,12 @@ Resources = Mapping[str, float]
 
 
 def worker_threads(config: Config, role: str, resources: Resources) -> int:
-    """Each rank gets an equal share of the cores."""
-    ranks = sum(count * config.ranks(pool) for pool, count in config.pools.items())
-    return config.threads or max(1, int(resources.get("CPU", 1)) * config.ranks(role) // ranks)
+    """Each rank gets an equal share of the cores that its pool runs on."""
+    cores, pools = int(resources.get("CPU", 1)), config.pools
+    if reserved := config.prefill_cores:
+        cores, pools = reserved if role == "prefill" else cores - reserved, {role: pools[role]}
+    ranks = sum(count * config.ranks(pool) for pool, count in pools.items())
+    return config.threads or max(1, cores * config.ranks(role) // ranks)
 
 
 def worker_gpus(config: Config, resources: Resources) -> dict[str, float]:

@@ -82,6 +82,9 @@ class Config(BaseModel):
     threads: int | None = Field(
         default=None, ge=1, description="CPU threads a worker; by default, an equal share."
     )
+    prefill_cores: int = Field(
+        default=0, ge=0, description="Cores of this host on which only the prefill workers run."
+    )
     gpus_per_worker: float | None = Field(
         default=None,
         ge=0,
@@ -347,6 +350,14 @@ class Config(BaseModel):
             )
         if self.speculate and self.deterministic is False:
             raise ValueError("speculate needs deterministic mode, or drafts would change answers; drop one")
+        return self
+
+    @model_validator(mode="after")
+    def _can_reserve_cores(self) -> Self:
+        if self.prefill_cores and not self.prefill:
+            raise ValueError("prefill_cores needs prefill workers; remove it, or raise prefill")
+        if self.prefill_cores and self.address:
+            raise ValueError("prefill_cores needs the Ray that baton serve starts; remove it, or address")
         return self
 
     @model_validator(mode="after")

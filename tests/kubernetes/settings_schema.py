@@ -18,7 +18,8 @@ SGLANG_RULES = VLLM_RULES.with_name("sglang_options.json")
 LIVE_SETTINGS = VLLM_RULES.with_name("live_settings.json")
 CHOICES = {"profile": [*PROFILES], "tool_format": [AUTO, *sorted(TOOL_FORMATS)]}
 FROM_VALUES = {"prefill", "decode", "routers", "drain_seconds", "tls_dir", "keys_file", *GPU_KEYS, *SECRETS}
-FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", "dashboard", "dashboard_port"}
+EMBEDDED_ONLY = {"dashboard", "dashboard_port", "prefill_cores"}
+FIXED = {"host", "port", "slots", "allow_unauthenticated", "address", *EMBEDDED_ONLY}
 
 
 def settings():
