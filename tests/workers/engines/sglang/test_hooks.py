@@ -36,6 +36,7 @@ def test_a_hook_that_sglang_could_not_apply_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        ({"page_size": "large"}, "page_size is 'large': Input should be a valid integer"),
         ({"page_sise": 8}, "no option page_sise; did you mean page_size"),
         ({"speculative_algorithm": "standalone"}, "cannot start STANDALONE drafts from a handoff"),
     ],
@@ -77,3 +78,12 @@ def test_the_hash_of_a_draw_is_murmur3():
     seeds = torch.tensor([0, 0x0706050403020100]).to(torch.uint64)
     hashes = hash_draws(None, seeds, torch.tensor([0, 0x0B0A0908]), torch.tensor([0, 0x0F0E0D0C]))
     assert hashes.numpy().diagonal().tolist() == [0x8134CDF8, 0x191573DD]
+
+
+def test_quoted_numbers_and_switches_mean_what_plain_ones_do(checkpoint):
+    from workers.engines.sglang.ranks.arguments import server_arguments
+
+    plain = {"page_size": 8, "mem_fraction_static": 0.5, "disable_radix_cache": False, "dtype": "float32"}
+    quoted = {name: str(value).lower() for name, value in plain.items()}
+    arguments = server_arguments(worker_config("prefill", checkpoint.path, quoted).engine, checkpoint, True)
+    assert {name: getattr(arguments, name) for name in plain} == plain

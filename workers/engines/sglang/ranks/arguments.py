@@ -4,8 +4,9 @@ import difflib
 import json
 import logging
 import secrets
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
 from sglang import __version__
 from sglang.srt.server_args import ServerArgs
 
@@ -49,7 +50,8 @@ def server_arguments(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool)
         }
     if on_cpu:
         options |= _cpu_defaults(config, checkpoint)
-    options |= config.sglang_options
+    kinds = get_type_hints(ServerArgs)
+    options |= {name: _unquoted(name, value, kinds[name]) for name, value in config.sglang_options.items()}
     given = options.get("json_model_override_args") or {}
     overrides = checkpoint.context_override | (json.loads(given) if isinstance(given, str) else given)
     options |= {
@@ -71,6 +73,16 @@ def server_arguments(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool)
         options |= {"disaggregation_mode": config.role, "disaggregation_transfer_backend": "nixl"}
         options["disaggregation_decode_first_token_stream"] = "admission"
     return ServerArgs(**options)
+
+
+def _unquoted(name: str, value: Any, kind: Any) -> Any:
+    """`ServerArgs` checks no types, so it would take the text "false" for true."""
+    if not isinstance(value, str) or not set(get_args(kind) or [kind]) <= {bool, int, float, type(None)}:
+        return value
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise UnsupportedError(f"SGLang's option {name} is {value!r}: {error.errors()[0]['msg']}") from None
 
 
 def _cpu_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
