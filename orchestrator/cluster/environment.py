@@ -36,6 +36,8 @@ _DEFAULTS = {
     "RAY_worker_niceness": "0",
     # Loading a model is slow by nature, and a single node has nothing to wait for.
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "1800",
+    # At ten rounds a second, an idle controller and its questions to Ray take 6% of a core.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     # Every replica has a runtime environment, so it could not use a process that was started ahead.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
