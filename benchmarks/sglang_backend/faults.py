@@ -31,9 +31,9 @@ VARIABLES = {
     "BATON_SILENCE_SECONDS": str(TIMER),
     "BATON_PROBE_SECONDS": "0",  # A probe's handoff would take a fault.
 }
-# So small that a freed page is soon used again, as on a busy server.
+# The long prompt fits only with some of the short one's pages, so those are used again, as on a busy server.
 SMALL_POOL = {"max_total_tokens": 768, "num_reserved_decode_tokens": 32}
-SHORT, LONG = prose(random.Random(0), 200), prose(random.Random(1), 450)
+SHORT, LONG = prose(random.Random(0), 200), prose(random.Random(1), 640)
 TOKENS, TOLERANCE, PATIENCE = 16, 0.001, 60
 
 
@@ -81,7 +81,7 @@ class Trials:
         # SGLang may take 4 s to notice that a client has gone.
         outcome = await self._cancel(4 * TIMER)
         held, *later = (set(line.split()) for line in file.read_text().splitlines())
-        return f"{outcome} ({'on the same' if any(held & each for each in later) else 'on other'} pages)"
+        return f"{outcome} ({'with' if any(held & each for each in later) else 'without'} those pages)"
 
     async def killed_prefill_worker(self) -> str:
         asked = await self._held()
@@ -108,7 +108,9 @@ class Trials:
         answer = Answer()
         asked = asyncio.create_task(self._outcome(LONG, answer))
         if seconds > TIMER:
-            await answer.begun.wait()
+            # A server that keeps the pages from the next request cannot begin its answer.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(answer.begun.wait(), PATIENCE / 3)
         self._go_on()
         return await asked
 
