@@ -157,7 +157,7 @@ def main(
     agents: Annotated[int, typer.Option(min=1, help="The clients of agent, with a request each.")] = 2,
     baton: Annotated[
         list[str] | None,
-        typer.Option(help="Flags for `baton serve`. Repeat to compare in chat. By default two layouts."),
+        typer.Option(help="Flags for `baton serve`. Repeat to compare. By default three layouts."),
     ] = None,
     vllm_step_tokens: Annotated[
         list[int] | None, typer.Option(help="Repeat to compare. By default 192, 1024 and in chat 32.")
@@ -179,12 +179,13 @@ def main(
         Load("agent", SMOLLM2, Workload("fixed", agents, agents, 4000, 200), side_rounds or rounds),
         Load("granite", GRANITE, Workload("fixed", 16, -(-requests // 3), 192, 64), side_rounds or rounds),
     ]
-    layouts, steps = baton or ["--prefill 2", "--prefill 1"], vllm_step_tokens or [192, 1024, 32]
+    layouts = baton or [f"--prefill-cores {CORES // 2}", "--prefill 2", "--prefill 1"]
+    steps = vllm_step_tokens or [192, 1024, 32]
     llamas = [deployments.llama_cpp(llama_server.absolute(), each, 16, 4352) for each in llama or _LLAMAS]
     if "llama.cpp" in present and wanted & {load.part for load in loads}:
         llamas = [run.fastest(llamas, Load("trial", SMOLLM2, Workload("fixed", 16, 16, 192, 64), 1))]
     by_system = {
-        "baton": [deployments.baton(each, in_all_loads=each == layouts[0]) for each in layouts],
+        "baton": [deployments.baton(each, in_all_loads=each in layouts[:2]) for each in layouts],
         "llama.cpp": llamas,
         "vllm": [deployments.one_vllm(each, in_all_loads=each in steps[:2]) for each in steps],
         "pair": [deployments.vllm_pair()],
