@@ -3,6 +3,7 @@
 HF_HOME: /models/huggingface
 RAY_ROTATION_BACKUP_COUNT: "3"
 RAY_ROTATION_MAX_BYTES: "52428800"
+RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
 RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 # By default, three failed starts, as while the hub is down, end an install for good.
 RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT: "1000000"
