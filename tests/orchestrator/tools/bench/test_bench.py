@@ -5,6 +5,7 @@ import pytest
 
 from orchestrator.cli.bench import bench
 from orchestrator.tools.bench.figures import Limits, figures
+from orchestrator.tools.bench.plot import Series, plot
 from orchestrator.tools.client.answer import Answer
 from orchestrator.tools.client.streaming import CHAT, Target, connect
 from tests.support.foreign import Say, foreign, invoke, solve
@@ -63,6 +64,17 @@ def test_fixed_lengths(tmp_path, refused):
     picture = ElementTree.parse(tmp_path / "plot.svg")
     assert picture.find(f"{SVG}title").text.startswith(r"<b>&\x07")
     assert len(picture.findall(f"{SVG}polyline")) == 2
+
+
+def test_the_eight_servers_of_a_comparison_can_be_told_apart_in_its_picture():
+    picture = ElementTree.fromstring(plot("load", [Series(f"server {n}", 10, {}) for n in range(8)]))
+    _, *bars = picture.findall(f"{SVG}rect")
+    names = [text for text in picture.findall(f"{SVG}text") if text.text.startswith("server")]
+    assert len({bar.get("fill") for bar in bars}) == 8
+    ends = [float(bar.get("y")) + float(bar.get("height")) for bar in bars]
+    tops = [float(name.get("y")) - float(picture.get("font-size")) for name in names]
+    for end, below in zip(ends, [*tops[1:], float(picture.get("viewBox").split()[-1])], strict=True):
+        assert end <= below
 
 
 def test_agents_resend_their_history_with_its_reasoning():
