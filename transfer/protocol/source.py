@@ -1,7 +1,7 @@
 """The source's side of the handoff, as a state machine: events in, commands out; no I/O and no clock."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from transfer.pages.layout import Layout, Plane
@@ -13,8 +13,7 @@ from transfer.protocol.offer_digests import Contents, offer_digests
 from transfer.protocol.shares import Shares
 from transfer.protocol.states import LEASE, LeaseState
 
-OFFER_BYTES = 8 << 20
-"""An offer is the unit of reading and of checking, so this sets how finely the two overlap."""
+_SMALL_OFFER_BYTES, _LARGE_OFFER_BYTES = 8 << 20, 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +89,20 @@ class _History:
         return fresh
 
 
+def offer_runs(count: int, page_bytes: int) -> Iterator[slice]:
+    """Splits so many pages into offers, which get smaller toward the end.
+
+    Each offer costs the sink's event loop about the same, so they should be few. But nothing overlaps the
+    check of the last one. A third of what is left is about checked by the time that the next has been read.
+    """
+    small, large = (max(1, size // page_bytes) for size in (_SMALL_OFFER_BYTES, _LARGE_OFFER_BYTES))
+    start = 0
+    while start < count:
+        end = start + min(max((count - start) // 3, small), large)
+        yield slice(start, end)
+        start = end
+
+
 class Source:
     """All of a worker's leases. Messages may be lost, repeated or late; so may the reports on commands."""
 
@@ -123,14 +136,12 @@ class Source:
         for name, unpinned in lease.unpinned.items():
             plane = self._layout[name]
             count = len(unpinned) if last else self._finished(plane, unpinned, progress.length)
-            step = max(1, OFFER_BYTES // plane.page_bytes)
             if not count:
                 continue
             indexes = unpinned[:count]
             pages = list(map(progress.tables[name].__getitem__, indexes))
             generations = self._pins[name].pin(pages)
-            for start in range(0, count, step):
-                number, run = len(lease.offers), slice(start, start + step)
+            for number, run in enumerate(offer_runs(count, plane.page_bytes), len(lease.offers)):
                 lease.offers.append(Offer(id, number, name, indexes[run], pages[run], generations[run]))
                 lease.sealing[number] = progress.length
             del unpinned[:count]
