@@ -155,7 +155,7 @@ class RandomModel:
     def walk(self, matcher, seed):
         """A random answer under the mask. Tokens longer than a byte, which end things, come more often."""
         rng, tokens = random.Random(seed), []
-        while len(tokens) < 20_000:
+        while len(tokens) < 200_000:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
             assert not matcher.is_error(), matcher.get_error()
             long = allowed[allowed >= 256]

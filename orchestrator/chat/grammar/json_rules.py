@@ -30,7 +30,13 @@ from orchestrator.chat.grammar.schema_shapes import (
     loosened,
     self_contained,
 )
-from orchestrator.chat.grammar.string_rules import STRING_KEYWORDS, bounds, constraints, looks_ahead, repeat
+from orchestrator.chat.grammar.string_rules import (
+    STRING_KEYWORDS,
+    bounds,
+    constraints,
+    needs_own_rule,
+    repeat,
+)
 
 # Runs of digits and whitespace are bounded, so that no model can stay in one for good.
 _INTEGER = r"-?(0|[1-9]\d{0,39})"
@@ -163,7 +169,7 @@ class JsonRules:
             return self.object({key: value for key, value in schema.items() if value or key != "properties"})
         if kind == "string" and keywords <= {"minLength", "maxLength"}:
             return self._string(*bounds(schema, "minLength", "maxLength"))
-        if kind == "string" and keywords <= STRING_KEYWORDS and looks_ahead(schema):
+        if kind == "string" and keywords <= STRING_KEYWORDS and needs_own_rule(schema):
             return self._unescaped_string(schema)
         if kind == "array" and keywords <= {"prefixItems", "items", "minItems", "maxItems"}:
             first, items = schema.get("prefixItems", []), schema.get("items", True)
@@ -187,7 +193,7 @@ class JsonRules:
         return lark.rule(f"{whole} | {start} {self._think} ({text} {self._think})* {end}")
 
     def _unescaped_string(self, schema: Schema) -> str:
-        """llguidance's compiler has no look-ahead, and a terminal cannot see through an escape."""
+        """A terminal cannot see through an escape."""
         text = " & ".join([regex(_UNESCAPED), *constraints(schema, self._banned)])
         check(f"start: TEXT\nTEXT: {text}", schema)
         return self._lark.terminal(f"{_QUOTE} ({text}) {_QUOTE}")

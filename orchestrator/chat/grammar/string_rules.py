@@ -76,8 +76,11 @@ def constraints(schema: Mapping[str, Any], banned: Banned) -> list[str]:
     return [regex(f"[^{re.escape(banned.character)}]{repeat(*length)}"), *terminals]
 
 
-def looks_ahead(schema: Mapping[str, Any]) -> bool:
-    return str(schema.get("pattern")).startswith(("^(?=", "^(?!"))
+def needs_own_rule(schema: Mapping[str, Any]) -> bool:
+    """llguidance's compiler has no look-ahead, and gives February 29 days in every year."""
+    if "pattern" in schema:
+        return str(schema["pattern"]).startswith(("^(?=", "^(?!"))
+    return schema.get("format") in ("date", "date-time")
 
 
 def whole_match(pattern: str) -> str:

@@ -5,6 +5,7 @@ import enum
 import ipaddress
 import json
 import pathlib
+import re
 import uuid
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,8 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr, create_model
 
 from orchestrator.chat.conversation import ResponseFormat, ToolChoice
+from orchestrator.chat.events import Malformed, MalformedKind
+from orchestrator.chat.tool_formats.registry import DEFAULT_TOOL_FORMAT
 from orchestrator.config.errors import InvalidRequest
 from tests.support.dsml import block
 from tests.support.grammars import REQUIRED, read, request, shape, small, string
@@ -71,13 +74,25 @@ PYDANTIC = {
 CHOICES = ToolChoice(parallel=False), ToolChoice("required", parallel=False), ToolChoice("required", "a")
 
 
+def reported_beyond_the_grammar(conversation, schema, text):
+    """No grammar keeps a key of a map from coming twice, or every number within a double."""
+    parser = DEFAULT_TOOL_FORMAT.parser(conversation.tools, conversation.tool_choice, in_reasoning=False)
+    *_, last = [*parser.feed(text), *parser.finish(truncated=False)] or [None]
+    if not isinstance(last, Malformed):
+        return False
+    if last.kind is MalformedKind.DUPLICATE_PARAMETER:
+        return '"additionalProperties": {' in json.dumps(schema)
+    return last.kind is MalformedKind.INVALID_JSON and bool(re.search(r"\d[eE]\+?\d{3}", text))
+
+
 def answers(schema, seeds):
     """Under each tool choice, strict or not, and then as a response."""
     for seed in seeds:
         choice = CHOICES[seed % 3]
         conversation = request({"a": schema}, choice, strict=choice.mode == "auto" or seed % 2 == 1)
-        for call in read(conversation, small().walk(small().matcher(conversation), seed))["calls"]:
-            yield call["arguments"]
+        text = small().walk(small().matcher(conversation), seed)
+        if not reported_beyond_the_grammar(conversation, schema, text):
+            yield from (call["arguments"] for call in read(conversation, text)["calls"])
         if seed % 3 == 1:
             conversation = request({}, response_format=ResponseFormat(schema))
             yield json.loads(small().walk(small().matcher(conversation), seed))
@@ -96,6 +111,12 @@ def test_pydantic_accepts_what_a_random_model_writes_for_its_schema(name, seeds)
         model.model_validate_json(json.dumps(value))
 
 
+def ascii_pattern(validator, pattern, value, schema):
+    """By default Python takes some control characters for spaces, which JSON Schema does not."""
+    if isinstance(value, str) and not re.search(pattern, value, re.ASCII):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
 def without_nullable(schema):
     if isinstance(schema, list):
         return [without_nullable(part) for part in schema]
@@ -109,6 +130,7 @@ def without_nullable(schema):
 @pytest.mark.parametrize("case", ZOD, ids=lambda case: f"{case['name']}-{case['target']}")
 def test_a_random_model_keeps_to_a_schema_from_zod(case, seeds):
     draft = jsonschema.validators.validator_for(case["schema"], jsonschema.Draft4Validator)
+    draft = jsonschema.validators.extend(draft, {"pattern": ascii_pattern})
     written = list(answers(case["schema"], seeds))
     assert written
     for value in written:
@@ -131,6 +153,8 @@ NULLABLE = {"type": "integer", "nullable": True}
         ({"type": "object", "properties": {}, "additionalProperties": False}, {}, {"any": 1}),
         (string(format="path", maxLength=3), "a/b", "a/bc"),
         (string(format="duration"), "PT1H", "an hour"),
+        (string(format="date"), "2028-02-29", "2027-02-29"),
+        (string(format="date-time"), "2000-02-29T08:00:00Z", "2100-02-29T08:00:00Z"),
         ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
         ({"type": "integer", "maximum": 0, "exclusiveMaximum": False}, 0, 1),
         ({"type": "array", "items": [string()], "additionalItems": False}, ["a"], ["a", "b"]),
