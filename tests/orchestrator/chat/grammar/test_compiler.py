@@ -217,7 +217,7 @@ def test_any_schema_gives_a_grammar_or_a_refusal_within_the_memory_limit(start, 
         future = compiler.submit(specs[seed % 3], "")
         while not wait([future], 0.02).done:
             with suppress(psutil.NoSuchProcess):
-                peak = max([peak, *(fork.memory_info().vms for fork in compiler.forks())])
+                peak = max([peak, *(fork.memory_info().rss for fork in compiler.forks())])
         error = future.exception()
         assert error is None or isinstance(error, InvalidRequest), (seed, error)
         outcomes.add("built" if error is None else "limit" if "MiB to compile" in str(error) else "refused")
