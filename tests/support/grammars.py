@@ -195,11 +195,15 @@ def request(schemas, choice=None, *, strict=False, thinking=False, **fields):
     return Conversation([Message("user", "Go")], tools, choice or ToolChoice(), thinking=thinking, **fields)
 
 
-def read(conversation, text):
+def parsed(conversation, text):
     parser = DEFAULT_TOOL_FORMAT.parser(
         conversation.tools, conversation.tool_choice, in_reasoning=conversation.thinking
     )
-    result = reading(checked([*parser.feed(text), *parser.finish(truncated=False)]))
+    return [*parser.feed(text), *parser.finish(truncated=False)]
+
+
+def read(conversation, text):
+    result = reading(checked(parsed(conversation, text)))
     assert result["outcome"] == "ok", text
     return result
 

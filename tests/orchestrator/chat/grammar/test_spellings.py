@@ -15,10 +15,9 @@ from pydantic import BaseModel, Field, SecretStr, create_model
 
 from orchestrator.chat.conversation import ResponseFormat, ToolChoice
 from orchestrator.chat.events import Malformed, MalformedKind
-from orchestrator.chat.tool_formats.registry import DEFAULT_TOOL_FORMAT
 from orchestrator.config.errors import InvalidRequest
 from tests.support.dsml import block
-from tests.support.grammars import REQUIRED, read, request, shape, small, string
+from tests.support.grammars import REQUIRED, parsed, read, request, shape, small, string
 
 ZOD = [
     json.loads(line)
@@ -76,8 +75,7 @@ CHOICES = ToolChoice(parallel=False), ToolChoice("required", parallel=False), To
 
 def reported_beyond_the_grammar(conversation, schema, text):
     """No grammar keeps a key of a map from coming twice, or every number within a double."""
-    parser = DEFAULT_TOOL_FORMAT.parser(conversation.tools, conversation.tool_choice, in_reasoning=False)
-    *_, last = [*parser.feed(text), *parser.finish(truncated=False)] or [None]
+    *_, last = parsed(conversation, text) or [None]
     if not isinstance(last, Malformed):
         return False
     if last.kind is MalformedKind.DUPLICATE_PARAMETER:
